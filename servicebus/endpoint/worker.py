@@ -29,6 +29,7 @@ from servicebus.pipeline.crashes import suspects_queue
 from servicebus.pipeline.incoming import IHandler
 from servicebus.pipeline.plain import PlainHandler
 from servicebus.pipeline.receiver import Receiver
+from servicebus.ports.examination import IWorkerCheck
 from servicebus.ports.transport import IConsumer, IDelivery
 from servicebus.telemetry import metrics
 from servicebus.telemetry.probes import watch_backlog, watch_line, watch_timeouts
@@ -213,6 +214,9 @@ async def work(session: Session, *, chores: bool = True) -> AsyncIterator[Worker
     registry, parts = session.registry, session.parts
     await session.open_stores()
     await session.declare_for_worker()
+    for adapter in (session.connection, *parts.openable):
+        if isinstance(adapter, IWorkerCheck):
+            await adapter._check_for_worker(registry.name)
     for storage in parts.storages.values():
         if storage.definition.check is not None:
             await storage.definition.check(storage)

@@ -1,7 +1,8 @@
-"""What the shipped transports and stores can tell `servicebus doctor`. Asking changes nothing."""
+"""What the shipped transports and stores can tell `servicebus doctor`, and a worker that is starting."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Final, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 Level: TypeAlias = Literal["ok", "note", "warning", "error"]
@@ -43,3 +44,19 @@ class IExaminedTransport(Protocol):
 @runtime_checkable
 class IExaminedStore(Protocol):
     async def _examine_sagas(self) -> Examination: ...
+
+
+@runtime_checkable
+class IWorkerCheck(Protocol):
+    """A connection or a store that can tell at start-up whether it will allow all that a worker does."""
+
+    async def _check_for_worker(self, endpoint: str) -> None:
+        """Raises `ConfigurationError` with the remedy, or `UnavailableError` if it cannot tell now."""
+
+
+@runtime_checkable
+class IServerClock(Protocol):
+    """A store on a server, whose time a worker compares with its own."""
+
+    async def _server_time(self) -> datetime | None:
+        """In UTC. None if there is no server to ask."""
