@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import bson
 import pytest
+from mongomock_motor import AsyncMongoMockClient
 from pymongo import AsyncMongoClient, MongoClient, WriteConcern
 
 from servicebus.errors import (
@@ -265,6 +266,14 @@ async def test_a_shared_store_stays_open_until_its_last_user_leaves(mongo_url):
 
     async with store:
         assert (await load(store, "1")).concurrency_token == await insert
+
+
+async def test_the_servers_time_is_in_utc_and_mongomock_has_none(store):
+    before = datetime.now(UTC) - timedelta(milliseconds=1)
+    assert before <= await store._server_time() <= datetime.now(UTC)
+
+    async with MongoSagaStore(AsyncMongoMockClient()["shop"]) as mocked:
+        assert await mocked._server_time() is None
 
 
 async def test_a_callers_client_is_left_open(database):

@@ -13,6 +13,7 @@ confirmed write just after an election; "linearizable" waits up to 100 ms for th
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Final
 
 from bson import CodecOptions, encode
@@ -94,6 +95,17 @@ class Connection:
     async def drain(self) -> None:
         for batcher in (self.loads, self.mark_lookups, self.writes):
             await batcher.drain()
+
+    async def server_time(self) -> datetime | None:
+        # The caller's client may decode dates in any way.
+        options = CodecOptions[Row](tz_aware=True, tzinfo=UTC)
+        try:
+            with bounded(self.settings.seconds):
+                hello = await self._database.command({"hello": 1}, codec_options=options)
+        except NotImplementedError:  # mongomock
+            return None
+        now: datetime = hello["localTime"]
+        return now
 
     def collection(self, name: str) -> Any:
         # Nothing is inherited from the caller's client, which may read from secondaries or skip the journal.

@@ -98,6 +98,9 @@ class MongoSagaStore:
     async def _examine_sagas(self) -> Examination:
         return await examine(self._connector)
 
+    async def _server_time(self) -> datetime | None:
+        return await self._connector.current().server_time()
+
     async def find_by_correlation_id(self, data_type: str, correlation_id: str) -> FoundSaga | None:
         row = await self._connector.current().loads.submit(saga_id(data_type, correlation_id))
         return None if row is None else FoundSaga(document_of(row), token_of(row))
