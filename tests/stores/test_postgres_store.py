@@ -5,7 +5,7 @@ import json
 import random
 import subprocess
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from urllib.parse import urlsplit
 
 import psycopg
@@ -364,3 +364,14 @@ async def test_a_locked_table_is_an_outage_and_no_conflict(postgres_url):
             other.execute("LOCK servicebus_sagas")
             with pytest.raises(StoreUnavailableError, match="no answer in 1 s"):
                 await store.insert(ORDER, record("1"))
+
+
+async def test_the_servers_time_is_in_utc_whatever_its_zone_and_style(postgres_url):
+    set_default(postgres_url, "timezone = 'Asia/Tokyo'")
+    set_default(postgres_url, "datestyle = German")
+
+    async with PostgresSagaStore(postgres_url) as store:
+        before, told, after = datetime.now(UTC), await store._server_time(), datetime.now(UTC)
+
+    assert before - timedelta(milliseconds=1) <= told <= after + timedelta(milliseconds=1)
+    assert told.utcoffset() == timedelta(0)

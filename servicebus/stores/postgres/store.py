@@ -38,6 +38,8 @@ log = get_logger(__name__)
 
 _CONNECTIONS: Final = 10
 
+# As a number, since the driver cannot read a timestamp in every DateStyle.
+_NOW: Final = "SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 _STRANDED: Final = """
     SELECT correlation_id FROM servicebus_sagas
     WHERE data_type = %s AND oldest_effect_at <= %s ORDER BY oldest_effect_at LIMIT %s"""
@@ -133,6 +135,10 @@ class PostgresSagaStore:
 
     async def _examine_sagas(self) -> Examination:
         return await examine(self._lender())
+
+    async def _server_time(self) -> datetime:
+        [(millis,)] = await self._database().query(_NOW)
+        return from_millis(millis)
 
     async def find_by_correlation_id(self, data_type: str, correlation_id: str) -> FoundSaga | None:
         row = await self._database().loads.submit(to_json((data_type, correlation_id)))
