@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,10 @@ from starlette.types import Message, Receive, Scope, Send
 from servicebus.bus import Bus
 from servicebus.dashboard import openapi
 from servicebus.dashboard.api import Api
-from servicebus.dashboard.guard import HEADERS, Guard, UserOf
+from servicebus.dashboard.guard import HEADERS, Guard
 from servicebus.dashboard.problems import Refusal, failure_of
 from servicebus.dashboard.routing import BASE, OPERATIONS, Operation
+from servicebus.dashboard.users import UserOf
 from servicebus.operations.estate import Estate
 from servicebus.operations.events import Event
 from servicebus.operations.parked import audit
@@ -31,14 +32,15 @@ from servicebus.operations.parked import audit
 _STATIC: Final = Path(__file__).parent / "static"
 _LIVE: Final = "/health/live"
 _UNLOGGED: Final = ("payload", "body", "output")
+_RECHECK_SECONDS: Final = 15.0
 
 
 class Dashboard:
     """An ASGI app that shows these buses. Making one does no I/O, and it needs no lifespan.
 
     With neither `token` nor `user`, it serves only its own machine. `user` is given each request to the API,
-    and names the caller, or refuses them with None. `allowed_hosts` are the names that it answers to, beside
-    localhost.
+    and returns the caller's name or an authenticated user. Anything else refuses them. `allowed_hosts` are
+    the names that it answers to, beside localhost.
     """
 
     def __init__(
@@ -101,7 +103,7 @@ class Dashboard:
             given = await operation.arguments(request, user)
             answer = await operation.function(self._api, **given)
             if isinstance(answer, AsyncGenerator):
-                return _EventStream(answer)
+                return _EventStream(answer, partial(self._guard.caller, request))
             response = _json(answer, operation.status)
         except Exception as error:
             response = _failed(error)
@@ -120,8 +122,11 @@ class Dashboard:
 
 
 class _EventStream(StreamingResponse):
-    def __init__(self, events: AsyncGenerator[Event, None]) -> None:
+    def __init__(
+        self, events: AsyncGenerator[Event, None], check_caller: Callable[[], Awaitable[str]]
+    ) -> None:
         self._events = events
+        self._check_caller = check_caller
         super().__init__(self._lines(), media_type="text/event-stream", headers={"x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -130,8 +135,15 @@ class _EventStream(StreamingResponse):
 
     async def _lines(self) -> AsyncIterator[bytes]:
         yield b"retry: 5000\n\n"
-        id = 0
+        id, checked_at = 0, time.monotonic()
         async for event in self._events:
+            # A stream can stay open for days after its caller has lost the right to it.
+            if time.monotonic() - checked_at >= _RECHECK_SECONDS:
+                try:
+                    await self._check_caller()
+                except Refusal:
+                    return
+                checked_at = time.monotonic()
             # From the clock, so that ids go on rising after a reconnect.
             id = max(id + 1, time.time_ns() // 1000)
             yield b"id: %d\nevent: %s\ndata: %s\n\n" % (id, event.event.encode(), msgspec.json.encode(event))

@@ -1,18 +1,16 @@
 """Who may look, and who may change things."""
 
 import hmac
-import inspect
 import ipaddress
 import re
-from collections.abc import Awaitable, Callable, Collection
-from typing import Final, TypeAlias
+from collections.abc import Collection
+from typing import Final
 
 from starlette.requests import Request
 
 from servicebus.dashboard.problems import Refusal
+from servicebus.dashboard.users import UserOf, Users
 from servicebus.errors import ConfigurationError
-
-UserOf: TypeAlias = Callable[[Request], str | Awaitable[str | None] | None]
 
 HEADERS: Final = {
     "content-security-policy": (
@@ -39,6 +37,11 @@ class Guard:
                 "The dashboard's token must be 16 or more ASCII characters, with no space. "
                 "Make one with: openssl rand -hex 16"
             )
+        if user is not None and not callable(user):
+            raise ConfigurationError(
+                f"The dashboard's user is a {type(user).__name__}. "
+                "Pass a function that takes the request and returns the caller's name, or None to refuse."
+            )
         if isinstance(allowed_hosts, str):
             raise ConfigurationError(f"allowed_hosts is a list of names. Pass [{allowed_hosts!r}].")
         self._hosts = set(map(_allowed, allowed_hosts))
@@ -46,7 +49,8 @@ class Guard:
             raise ConfigurationError(
                 f"Anyone who can reach {others[0]} could use the dashboard. Pass token= or user=."
             )
-        self._token, self._user, self.read_only = token, user, read_only
+        self._token, self.read_only = token, read_only
+        self._users = None if user is None else Users(user)
 
     def check_host(self, request: Request) -> None:
         """A page elsewhere can point its own name at this address, but cannot change the name it sends."""
@@ -66,11 +70,10 @@ class Guard:
             matches = hmac.compare_digest(given.strip().encode(), self._token.encode())
             if not matches or scheme.lower() != "bearer":
                 raise Refusal(401, "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`.")
-        if self._user is not None:
-            found = self._user(request)
-            if not (name := await found if inspect.isawaitable(found) else found):
+        if self._users is not None:
+            if (name := await self._users.name_of(request)) is None:
                 raise Refusal(403, "The application does not let you use the dashboard. Sign in to it first.")
-            return str(name)
+            return name
         if self._token is not None:
             return f"token@{client}"
         _check_local(request)

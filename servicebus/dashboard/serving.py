@@ -9,7 +9,8 @@ import uvicorn
 
 from servicebus.bus import Bus
 from servicebus.dashboard.app import Dashboard
-from servicebus.dashboard.guard import UserOf, is_loopback
+from servicebus.dashboard.guard import is_loopback
+from servicebus.dashboard.users import UserOf
 from servicebus.errors import ConfigurationError
 
 
