@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from servicebus.drivers.urls import redact
+from servicebus.drivers.urls import read_url
 from servicebus.errors import ConfigurationError
 from servicebus.ports.store import ISagaStore
 
@@ -31,27 +31,27 @@ else:
 
 def store_from_url(url: str) -> ISagaStore:
     """The store that the URL names, not yet open."""
-    scheme, separator, _ = url.partition("://")
-    match scheme + separator:
-        case "memory://":
+    scheme, url = read_url(url)
+    match scheme:
+        case "memory":
             from servicebus.stores.memory import InMemorySagaStore
 
             return InMemorySagaStore()
-        case "sqlite://":
+        case "sqlite":
             from servicebus.drivers.sqlite import path_from_url
             from servicebus.stores.sqlite import SqliteSagaStore
 
             return SqliteSagaStore(path_from_url(url))
-        case "mongodb://" | "mongodb+srv://":
+        case "mongodb" | "mongodb+srv":
             from servicebus.stores.mongodb import MongoSagaStore
 
             return MongoSagaStore(url)
-        case "postgresql://" | "postgres://":
+        case "postgresql" | "postgres":
             from servicebus.stores.postgres import PostgresSagaStore
 
             return PostgresSagaStore(url)
     # Only the scheme is shown: in a malformed URL there is no telling which part is the password.
-    found = f"the unknown scheme {redact(scheme)!r}" if separator and "@" not in scheme else "no scheme"
+    found = f"the unknown scheme {scheme!r}" if scheme else "no scheme"
     raise ConfigurationError(
         f"The store URL has {found}. "
         "Start it with memory://, sqlite:///, postgresql://, mongodb:// or mongodb+srv://."

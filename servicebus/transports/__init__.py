@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from servicebus.drivers.urls import redact
+from servicebus.drivers.urls import read_url, redact
 from servicebus.errors import ConfigurationError
 from servicebus.ports.transport import ITransport
 
@@ -31,9 +31,8 @@ else:
 
 def transport_from_url(url: str) -> ITransport:
     """A new transport, without any I/O. Two `memory://` URLs share nothing."""
-    url = url.strip()
-    scheme, separator, _ = url.partition("://")
-    match scheme.lower() if separator else None:
+    scheme, url = read_url(url)
+    match scheme:
         case "memory":
             from servicebus.transports.memory import InMemoryTransport
 
@@ -52,7 +51,7 @@ def transport_from_url(url: str) -> ITransport:
 
             return RedisTransport(url)
     # Without a scheme there is no telling which part is the password.
-    shown = redact(url) if separator and ":" not in scheme else redact(f"://{url.rpartition('@')[2]}")[3:]
+    shown = redact(url) if scheme else redact(f"://{url.rpartition('@')[2]}")[3:]
     raise ConfigurationError(
         f"The transport URL {shown!r} has no known scheme. "
         "Start it with amqp://, amqps://, redis://, rediss://, sqlite:/// or memory://."

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from urllib.parse import unquote
 
-from servicebus.drivers.urls import redact
+from servicebus.drivers.urls import read_url, redact
 from servicebus.errors import ConfigurationError
 
 
 def path_from_url(url: str) -> Path:
     """The file named by `sqlite:///relative` or `sqlite:////absolute`."""
-    scheme, separator, path = url.strip().partition(":///")
-    if scheme.lower() != "sqlite" or not separator or not path:
+    scheme, separator, path = read_url(url)[1].partition(":///")
+    if scheme != "sqlite" or not separator or not path:
         raise ConfigurationError(
             f"The URL {redact(url)!r} names no SQLite file. Write sqlite:///relative/path.db, "
             "with three slashes, or sqlite:////absolute/path.db, with four."
@@ -29,7 +29,7 @@ def absolute_path(path: str | os.PathLike[str]) -> Path:
     text = os.fspath(path)
     if text == ":memory:":
         raise ConfigurationError("SQLite's :memory: cannot be shared. Name a file, or use memory://.")
-    if text.lower().startswith("sqlite:"):
+    if text.lstrip().lower().startswith("sqlite:"):
         return absolute_path(path_from_url(text))
     if not text.strip() or "\0" in text:
         raise ConfigurationError(f"{text!r} is not a path. Name the SQLite file, such as servicebus.db.")
