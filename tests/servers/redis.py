@@ -18,11 +18,12 @@ SAFE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noevi
 class Redis:
     """`with Redis() as server:` starts it as the manual advises, and removes it and its data afterwards."""
 
-    def __init__(self, settings=None):
+    def __init__(self, settings=None, *, sentinel=False):
         self.program = find_program("redis-server", "redis-server")
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
-        self.settings = {**SAFE, **(settings or {})}
+        self.sentinel = sentinel
+        self.settings = {**({} if sentinel else SAFE), **(settings or {})}
         self.folder = Path(tempfile.mkdtemp(prefix="servicebus-redis-"))
         self.client = redis.Redis.from_url(self.url, password=self.settings.get("requirepass"))
         self.process = None
@@ -41,6 +42,9 @@ class Redis:
     def start(self):
         settings = {"bind": "127.0.0.1", "port": self.port, "dir": self.folder, "save": "", **self.settings}
         options = [text for name, value in settings.items() for text in (f"--{name}", str(value))]
+        if self.sentinel:
+            (file := self.folder / "sentinel.conf").touch()
+            options = [file, *options, "--sentinel"]
         with (self.folder / "redis.log").open("ab") as log:
             self.process = subprocess.Popen([self.program, *options], stdout=log, stderr=log)
         wait_until(self._answers)
@@ -70,9 +74,9 @@ def start_redis():
     """Gives a new server for each call: one starts in a few hundredths of a second."""
     with ExitStack() as stack:
 
-        def start(settings=None):
+        def start(settings=None, **options):
             try:
-                return stack.enter_context(Redis(settings))
+                return stack.enter_context(Redis(settings, **options))
             except MissingProgram as missing:
                 skip_or_fail(missing)
 

@@ -290,4 +290,60 @@ async def test_failing_and_damaged_messages_end_in_the_poison_queue(redis_server
         assert await connection.depth("payments") == 0
     assert attempts == [(2, 1), (2, 2), (2, 3)]
     assert first.body == b"\xc1 damaged"
+    assert "its entry in Redis is damaged" in str(first.headers)
     assert (second.body, second.text("ExceptionType")) == (b'{"Amount":2}', "ValueError")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "mending", "cause"),
+    [
+        (["ACL SETUSER shop resetpass >new", "CLIENT KILL USER shop"], "ACL SETUSER shop >old", "the login"),
+        (["ACL SETUSER shop -evalsha"], "ACL SETUSER shop +@all", "refused a command"),
+        (["ACL SETUSER shop -@write"], "ACL SETUSER shop +@all", "refused a command"),
+        (["REPLICAOF 127.0.0.1 {primary}"], "REPLICAOF NO ONE", "is a replica"),
+        (["CONFIG SET min-replicas-to-write 1"], "CONFIG SET min-replicas-to-write 0", "good replicas"),
+    ],
+)
+async def test_a_refusal_in_mid_run_is_an_outage(redis_server, start_redis, caplog, trouble, mending, cause):
+    # It wants a password, so a replica of it never gets to replace its own data.
+    primary = start_redis({"requirepass": "unknown"})
+    redis_server.client.execute_command("ACL SETUSER shop on >old ~* &* +@all")
+    url = redis_server.url.replace("//", "//shop:old@")
+    bus = Bus("payments", transport=url, retry=RetryPolicy(attempts=1))
+    seen, troubled = [], asyncio.Event()
+
+    @bus.handler
+    async def charge(message: Charge, context: ConsumeContext):
+        seen.append((message.amount, context.attempt))
+        if message.amount == 1:
+            await troubled.wait()
+            context.send(Charge(2))
+
+    async with bus.consuming():
+        await bus.send(Charge(1))
+        await eventually(lambda: seen and bus.ready)
+        for command in trouble:
+            redis_server.client.execute_command(command.format(primary=primary.port))
+        troubled.set()
+        with pytest.raises(BrokerUnavailableError, match=f"127.0.0.1:{redis_server.port}.*{cause}"):
+            await bus.send(Charge(3))
+        await eventually(lambda: {"Waiting for Redis", "Waiting for a server"} <= set(caplog.messages))
+        assert not bus.ready
+        redis_server.client.execute_command(mending)
+        await eventually(lambda: len(seen) == 2 and bus.ready)
+    assert seen == [(1, 1), (2, 1)]
+    assert leftovers(redis_server) == []
+
+
+async def test_a_consumer_that_loses_its_channel_says_so_once_and_goes_on(connection, redis_server, caplog):
+    async with consuming(connection, "q") as inbox:
+        await eventually(redis_server.client.pubsub_channels)
+        redis_server.client.execute_command("ACL SETUSER default resetchannels")
+        await eventually(lambda: any("refused" in getattr(it, "error", "") for it in caplog.records))
+        caplog.clear()
+        for number in range(3):
+            await connection.send("q", numbered(number))
+            assert numbers(await inbox.take(1, ack=True)) == [number]
+        assert (inbox.consumer.active, caplog.messages) == (False, [])
+        redis_server.client.execute_command("ACL SETUSER default allchannels")
+        await eventually(lambda: inbox.consumer.active)

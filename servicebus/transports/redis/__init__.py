@@ -12,7 +12,7 @@ from servicebus.errors import ConfigurationError
 if not (find_spec("redis") and find_spec("packaging")):
     raise ConfigurationError(
         "The Redis transport needs the redis and packaging packages. Install servicebus with its `redis` "
-        'extra, or run: pip install "redis>=8,<9" packaging'
+        'extra, or run: pip install "redis>=6.1,<9" packaging'
     )
 
 from servicebus.transports.redis.transport import RedisTransport

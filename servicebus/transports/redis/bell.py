@@ -1,58 +1,91 @@
 """What a consumer's thread sleeps on: news from the server, or from the event loop."""
 
-import selectors
-import socket
+import threading
 from contextlib import suppress
 from typing import Any
 
-from redis import Redis
+from redis.exceptions import RedisError
 
-from servicebus.transports.redis.queues import bell_of
+from servicebus.transports.redis.queues import Queues, bell_of
+
+_LISTEN_SECONDS = 0.25
+"""How long a listener takes to leave when the server does not answer."""
+
+
+def count_consumers(queues: Queues, queue: str) -> int | None:
+    """None if there is none for sure, but there are some that do not say which database they use."""
+    client: Any = queues.client
+    bell, own = bell_of(queue).encode(), _presence(queues, queue).encode()
+    present = [it for it in client.pubsub_channels(f"{bell_of('*')}@*") if it.rpartition(b"@")[0] == bell]
+    counts = dict(client.pubsub_numsub(bell, *present))
+    unplaced = counts.pop(bell) > sum(counts.values())
+    return counts.get(own) or (None if unplaced else 0)
+
+
+def channels_of(queues: Queues, queue: str) -> tuple[str, str]:
+    return bell_of(queue), _presence(queues, queue)
+
+
+def _presence(queues: Queues, queue: str) -> str:
+    """All of a server's databases share its channels, so the bell's own cannot tell whose a consumer is."""
+    return f"{bell_of(queue)}@{queues.settings.database}"
 
 
 class Bell:
-    """`wake` is for any thread."""
+    """`wake` is for any thread. The driver can wait only on its own socket, so a second thread listens."""
 
-    def __init__(self, client: Redis, queue: str) -> None:
-        self._channel = bell_of(queue)
-        self._subscription: Any = client.pubsub()
-        self._reader, self._writer = socket.socketpair()
-        self._writer.setblocking(False)
-        self._woken = False
+    def __init__(self, queues: Queues, queue: str) -> None:
+        self._channels = channels_of(queues, queue)
+        self._subscription: Any = queues.client.pubsub()
+        self._listener: threading.Thread | None = None
+        self._listening = False
+        self._failure: Exception | None = None
+        self._news = threading.Event()
+        self._rung = False
+        self._for_messages = False
 
     def wake(self) -> None:
-        if not self._woken:
-            self._woken = True
-            with suppress(OSError):  # It is closed.
-                self._writer.send(b"!")
+        if not self._news.is_set():
+            self._news.set()
 
     def wait(self, seconds: float, *, for_messages: bool) -> None:
-        if not self._subscription.subscribed:
-            # The confirmation ends a wait too, so nothing that was sent before it is missed.
-            self._subscription.subscribe(self._channel)
-        with selectors.PollSelector() as selector:
-            selector.register(self._reader, selectors.EVENT_READ)
-            if self._has_rung() and for_messages:
-                seconds = 0
-            elif for_messages:
-                # The driver has no public way to wait on its socket beside another.
-                selector.register(self._subscription.connection._sock, selectors.EVENT_READ)
-            ready = [key.fileobj for key, _ in selector.select(seconds)]
-        if self._reader in ready:
-            self._reader.recv(64)
-            self._woken = False
-        self._has_rung()
-
-    def hang_up(self) -> None:
-        self._subscription.reset()
+        if self._listener is None:
+            self._subscribe()
+        self._for_messages = for_messages
+        if self._failure is None and not (for_messages and self._rung):
+            self._news.wait(seconds)
+        self._for_messages = self._rung = False
+        self._news.clear()
+        if self._failure is not None:
+            raise self._failure
 
     def close(self) -> None:
-        self.hang_up()
-        self._reader.close()
-        self._writer.close()
+        """The next `wait` subscribes again."""
+        self._listening = False
+        if self._listener is not None:
+            if self._failure is None:
+                with suppress(RedisError, OSError):
+                    self._subscription.unsubscribe()  # The answer wakes the listener.
+            self._listener.join()
+        self._listener = self._failure = None
+        self._subscription.reset()
 
-    def _has_rung(self) -> bool:
-        rung = False
-        while self._subscription.get_message(timeout=0) is not None:
-            rung = True
-        return rung
+    def _subscribe(self) -> None:
+        self._subscription.subscribe(*self._channels)
+        # A refusal is raised here. The other confirmation ends a wait, so nothing sent before it is missed.
+        self._subscription.get_message(timeout=_LISTEN_SECONDS)
+        self._listening = True
+        self._listener = threading.Thread(target=self._listen, name="servicebus-redis-bell", daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        try:
+            while self._listening:
+                if self._subscription.get_message(timeout=_LISTEN_SECONDS) is not None:
+                    self._rung = True
+                    if self._for_messages:
+                        self.wake()
+        except Exception as error:
+            # Whatever the driver raises here, the remedy is to subscribe again.
+            self._failure = error if isinstance(error, RedisError) else ConnectionError(error)
+            self.wake()

@@ -1,5 +1,6 @@
 """Getting a Redis client from kombu, and saying plainly why a call on it failed."""
 
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -22,7 +23,10 @@ _MISTAKES = {
     "DB index is out of range": "has no database of that number. Correct the end of the URL.",
     "Error compiling script": "is too old. Use Redis 7 or later.",
     "cluster": "is in cluster mode, which the transport cannot use. Use a server with cluster-enabled no.",
+    "protected mode": "is in protected mode, and serves only its own machine. Give it a password.",
 }
+_UNKNOWN_COMMAND = re.compile(r"unknown command [`'](\w+)")
+_TLS_ALERTS = ("CERTIFICATE_REQUIRED", "ALERT_UNKNOWN_CA", "ALERT_BAD_CERTIFICATE")
 
 
 @contextmanager
@@ -30,8 +34,10 @@ def dial(settings: Settings) -> Iterator[Redis]:
     """A client for any thread. It reconnects when next used, and never repeats a command by itself."""
     check_tls_files("Redis", settings.ca_file, settings.cert_file, settings.key_file)
     tls = {
-        "ssl_cert_reqs": ssl.CERT_REQUIRED,  # kombu's default for rediss:// trusts any certificate
-        "ssl_check_hostname": True,
+        # Always given, since kombu's default for rediss:// trusts any certificate.
+        "ssl_cert_reqs": ssl.CERT_REQUIRED if settings.ssl_cert_reqs else ssl.CERT_NONE,
+        "ssl_check_hostname": settings.ssl_cert_reqs and settings.ssl_check_hostname,
+        "ssl_ca_path": settings.ssl_ca_path,
         "ssl_ca_certs": settings.ca_file,
         "ssl_certfile": settings.cert_file,
         "ssl_keyfile": settings.key_file,
@@ -56,9 +62,21 @@ def dial(settings: Settings) -> Iterator[Redis]:
         yield client
 
 
+def outage(settings: Settings, error: Exception) -> BrokerUnavailableError:
+    """For a server that has worked. Whatever it refuses now, no message is to blame."""
+    return BrokerUnavailableError(str(explain(settings, error)))
+
+
 def explain(settings: Settings, error: Exception) -> ServiceBusError:
-    """A `ConfigurationError` if waiting will not mend it."""
+    """For start-up: a `ConfigurationError` if waiting will not mend it."""
     server, reason = f"Redis at {settings.where}", " ".join(str(error).split()).rstrip(".")
+    # First, and without the rest of the server's words: they repeat the arguments, a password among them.
+    if unknown := _UNKNOWN_COMMAND.search(reason):
+        return ConfigurationError(
+            f"{server} does not know the command {unknown[1].upper()}. If this is a Sentinel's port, "
+            "name the primary instead, which `SENTINEL get-master-addr-by-name` gives. Otherwise use Redis 7 "
+            "or later, with that command enabled."
+        )
     if isinstance(error, AuthenticationError):
         return ConfigurationError(
             f"{server} refused the login. Check the URL, which has the form redis://user:password@host, "
@@ -73,6 +91,10 @@ def explain(settings: Settings, error: Exception) -> ServiceBusError:
         return ConfigurationError(
             f"{server} has a certificate that is not trusted: {cause.verify_message.rstrip('.')}. "
             "Set ca_file to its authority's certificate, and use the host name that it was issued for."
+        )
+    if any(alert in reason for alert in _TLS_ALERTS):
+        return ConfigurationError(
+            f"{server} wants a client certificate that it trusts. Name one with cert_file and key_file."
         )
     if isinstance(error, OutOfMemoryError):
         return BrokerUnavailableError(

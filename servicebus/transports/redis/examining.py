@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from servicebus.ports.examination import Examination, QueueFacts, Remark
-from servicebus.transports.redis.queues import Queues, bell_of
+from servicebus.transports.redis.bell import count_consumers
+from servicebus.transports.redis.queues import Queues
 from servicebus.transports.redis.safety import unsafe_settings
 
 
@@ -16,10 +17,13 @@ def examine(queues: Queues, wanted: Mapping[str, Collection[str]]) -> Examinatio
         found.remarks.append(Remark("warning", f"{text}.", advice))
     if len(found.remarks) == 1:
         found.remarks.append(Remark("ok", "It syncs every write to disk, and evicts no queue."))
+    if not queues.settings.ssl_cert_reqs:
+        text = "The server's certificate is not checked, so another machine could pose as it."
+        found.remarks.append(Remark("warning", text, "Remove ssl_cert_reqs from the URL, and set ca_file."))
     for queue, types in wanted.items():
         if client.zscore("servicebus:queues", queue) is not None:
             subscribed = client.smembers(f"servicebus:subscriptions:{queue}")
-            [(_, consumers)] = client.pubsub_numsub(bell_of(queue))
+            consumers = count_consumers(queues, queue)
             missing = [name for name in types if name.encode() not in subscribed]
             found.queues[queue] = QueueFacts(client.zcard(f"servicebus:ready:{queue}"), consumers, missing)
     return found

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from redis.exceptions import RedisError
 
-from servicebus.errors import ServiceBusError, UsageError
-from servicebus.transports.redis.dialing import dial, explain
+from servicebus.errors import UsageError
+from servicebus.transports.redis.dialing import dial, explain, outage
 from servicebus.transports.redis.queues import Queues
 from servicebus.transports.redis.settings import Settings
 
@@ -28,7 +28,7 @@ class Link:
         self._pid = os.getpid()
         self._calls: SimpleQueue[tuple[Callable[[Queues], Any], float, Future[Any]] | None] = SimpleQueue()
         self._queues: Queues | None = None
-        self._failure: tuple[float, ServiceBusError] | None = None
+        self._failure: tuple[float, Exception] | None = None
         self._closed = False
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()
@@ -45,11 +45,17 @@ class Link:
         if self._closed:
             raise UsageError("This Redis connection is closed. Use it inside its `async with` block.")
 
-    async def call(self, function: Callable[[Queues], T], *, asked_at: float | None = None) -> T:
+    async def call(
+        self, function: Callable[[Queues], T], *, asked_at: float | None = None, starting: bool = False
+    ) -> T:
+        """Only when `starting` is a refusal a `ConfigurationError`. Later, the server is what has changed."""
         self.check_usable()
         result: Future[T] = Future()
         self._calls.put((function, asked_at or time.monotonic(), result))
-        return await asyncio.wrap_future(result)
+        try:
+            return await asyncio.wrap_future(result)
+        except (RedisError, OSError) as error:
+            raise (explain if starting else outage)(self._settings, error) from None
 
     async def close(self) -> None:
         self._closed = True
@@ -76,7 +82,7 @@ class Link:
                     self._queues = Queues(stack.enter_context(dial(self._settings)), self._settings)
                 return function(self._queues)
             except (RedisError, OSError) as error:
-                self._failure = (time.monotonic(), explain(self._settings, error))
+                self._failure = (time.monotonic(), error)
                 if self._queues is not None:
                     self._queues.hang_up()
-        raise type(self._failure[1])(*self._failure[1].args)
+        raise self._failure[1].with_traceback(None)

@@ -12,7 +12,7 @@ from redis.exceptions import RedisError
 from servicebus.errors import BrokerUnavailableError, QueueNotFoundError
 from servicebus.logs import get_logger
 from servicebus.transports.redis.bell import Bell
-from servicebus.transports.redis.dialing import explain
+from servicebus.transports.redis.dialing import outage
 from servicebus.transports.redis.queues import Declaration, Message, OutOfStep, Queues, Turn
 
 log = get_logger(__name__)
@@ -56,9 +56,10 @@ class Pump:
         self._queue = queue
         self._prefetch = prefetch
         self._deliver = deliver
-        self._bell = Bell(queues.client, queue)
+        self._bell = Bell(queues, queue)
         self._leaving = threading.Event()
         self._acks: deque[Delivery] = deque()
+        self._waiting_for = ""
 
         self._holder = uuid.uuid4().hex
         self._turns = map(str, itertools.count())
@@ -100,11 +101,12 @@ class Pump:
                 longest = min(_LONGEST_PAUSE, self._queues.settings.lease / 5)
                 has_room = not self.stopped and len(self._held) < self._prefetch
                 self._bell.wait(min(pause, longest) if has_room else longest, for_messages=has_room)
+                if not self.active:
+                    self.active = True
+                    log.info("Consuming again", queue=self._queue)
         except (RedisError, OSError) as error:
-            if not isinstance(failure := explain(self._queues.settings, error), BrokerUnavailableError):
-                raise failure from None
-            self._pause_intake(failure)
-            self._bell.hang_up()
+            self._pause_intake(outage(self._queues.settings, error))
+            self._bell.close()
             self._queues.hang_up()
             self._leaving.wait(_OUTAGE_PAUSE)
         return leaving
@@ -129,9 +131,6 @@ class Pump:
         deliveries = [Delivery(message, self._ack) for message in answer.messages]
         self._held.update((delivery.id, delivery) for delivery in deliveries)
         self._last_turn = turn.this if self._held else ""
-        if not self.active:
-            self.active = True
-            log.info("Consuming again", queue=self._queue)
         if deliveries:
             self._deliver(deliveries)
         return answer.more_in
@@ -176,6 +175,7 @@ class Pump:
         self._queues.declare(declared)
 
     def _pause_intake(self, failure: BrokerUnavailableError) -> None:
-        if self.active:
-            self.active = False
+        # A server that comes back and then refuses the login is news too.
+        if self.active or str(failure) != self._waiting_for:
+            self.active, self._waiting_for = False, str(failure)
             log.warning("Waiting for Redis", queue=self._queue, error=str(failure))

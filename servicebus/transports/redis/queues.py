@@ -8,6 +8,7 @@ import msgspec
 from redis import Redis
 
 from servicebus.errors import MessageRefusedError, QueueNotFoundError, StoredFormatError
+from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.transports.redis.settings import Settings
 
@@ -22,7 +23,7 @@ _SOURCE = files(__package__).joinpath("queues.lua").read_text(encoding="utf-8")
 class _Stored(msgspec.Struct, array_like=True):
     """As MessagePack, which keeps bytes apart from text."""
 
-    headers: Any
+    headers: dict[str, Any]
     content_type: str | None
     content_encoding: str | None
     published: bool
@@ -94,10 +95,11 @@ def pack(envelope: Envelope, *, published: bool) -> bytes:
 def _unpack(message_id: bytes, redelivered: int, packed: bytes) -> Message:
     try:
         found = _stored.decode(packed)
-        envelope = Envelope(found.body, dict(found.headers), found.content_type, found.content_encoding)
-    except (TypeError, ValueError, RecursionError, msgspec.DecodeError):
-        # With no type it goes to the poison queue, whole, and does not block the messages behind it.
-        return Message(message_id, Envelope(packed, {}), False, bool(redelivered))
+        envelope = Envelope(found.body, found.headers, found.content_type, found.content_encoding)
+    except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        # It goes to the poison queue, whole, and does not block the messages behind it.
+        reason = f"its entry in Redis is {f'damaged ({error})' if packed else 'missing'}"
+        return Message(message_id, Envelope(packed, {h.UNREADABLE: reason}), False, bool(redelivered))
     return Message(message_id, envelope, found.published, bool(redelivered))
 
 

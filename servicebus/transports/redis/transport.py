@@ -18,6 +18,7 @@ from servicebus.transports.redis.consumer import Browser, Consumer
 from servicebus.transports.redis.examining import examine
 from servicebus.transports.redis.link import Link
 from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
+from servicebus.transports.redis.rights import check_rights
 from servicebus.transports.redis.safety import unsafe_settings
 from servicebus.transports.redis.settings import Settings, read_settings
 
@@ -35,6 +36,8 @@ class RedisTransport:
     - `connect_timeout`: how long the server gets to accept a connection, 5 s.
     - `ca_file`: authorities to trust besides the system's.
     - `cert_file`, `key_file`: a client certificate.
+
+    The URL also takes the TLS options of redis-py and Celery, such as `ssl_cert_reqs`.
     """
 
     networked = True
@@ -63,6 +66,10 @@ class RedisTransport:
     def __repr__(self) -> str:
         return f"<RedisTransport {self._settings.where}/{self._settings.database}>"
 
+    @property
+    def _server(self) -> tuple[str, int]:
+        return self._settings.host, self._settings.port
+
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[IConnection]:
         async with open_link(self._settings) as link:
@@ -79,14 +86,14 @@ class RedisTransport:
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         async with open_link(self._settings) as link:
-            return await link.call(lambda server: examine(server, queues))
+            return await link.call(lambda server: examine(server, queues), starting=True)
 
 
 @asynccontextmanager
 async def open_link(settings: Settings) -> AsyncIterator[Link]:
     link = Link(settings)
     try:
-        await link.call(Queues.check_format)
+        await link.call(Queues.check_format, starting=True)
         yield link
     finally:
         if not link.inherited:
@@ -161,8 +168,12 @@ class _Connection:
         waiting, _ = await self._link.call(lambda queues: queues.survey(queue))
         return waiting
 
+    async def _check_for_worker(self, endpoint: str) -> None:
+        declared = [declaration.queue for declaration in self._declared]
+        await self._link.call(lambda queues: check_rights(queues, endpoint, declared), starting=True)
+
     async def _declare(self, *declarations: Declaration) -> None:
-        await self._link.call(lambda queues: queues.declare(declarations))
+        await self._link.call(lambda queues: queues.declare(declarations), starting=not self._declared)
         self._declared.update(declarations)
 
     def _post(
