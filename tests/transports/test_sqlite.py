@@ -70,7 +70,8 @@ async def test_damaged_headers_do_not_block_the_queue(connection, path):
     await connection.send("q", Envelope(b"kept", {}))
     sql(path, "UPDATE servicebus_messages SET properties = x'c1'")
     await connection.send("q", EMPTY)
-    assert await receive(connection, 2) == [Envelope(b"kept", {"DamagedProperties": b"\xc1"}), EMPTY]
+    damaged, sound = await receive(connection, 2)
+    assert (damaged.body, damaged.headers["DamagedProperties"], sound) == (b"kept", b"\xc1", EMPTY)
 
 
 async def test_large_messages_and_large_batches_keep_their_order(connection):

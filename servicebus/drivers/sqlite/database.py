@@ -7,12 +7,13 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from servicebus.drivers.sqlite.link import is_outage
-from servicebus.drivers.sqlite.schema import Schema
+from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite.failures import outage_advice
+from servicebus.drivers.sqlite.schema import Schema, refusing_for_good
 from servicebus.drivers.sqlite.worker import Call, Job, Operation, Result, Worker
 from servicebus.errors import UnavailableError, UsageError
 
@@ -51,6 +52,16 @@ class Database:
             await asyncio.to_thread(self._schema.install, self.path)
         self.retain()
 
+    async def check_writable(self) -> None:
+        """For a worker's start. `open` does not ask, since a reader has no need to write."""
+
+        def check() -> None:
+            with refusing_for_good(self.path), closing(link.Link(self.path)) as file:
+                file.begin(time.monotonic() + link.PATIENCE)
+
+        with self.translating_outages():
+            await asyncio.to_thread(check)
+
     async def close(self) -> None:
         """The last to close waits for the calls made so far."""
         if (file := self._let_go()) is not None:
@@ -71,13 +82,13 @@ class Database:
         """Queued at once, in the order of the calls, and done when it is on disk."""
         verdict: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         with _lock:
-            self._file().writer.submit(Job(operation, call, verdict, self._outage, time.monotonic()))
+            self._file().writer.submit(Job(operation, call, verdict, self.outage, time.monotonic()))
         return verdict
 
     def read(self, operation: Operation[Call, Result], call: Call) -> asyncio.Future[Result]:
         verdict: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         with _lock:
-            self._file().reader.submit(Job(operation, call, verdict, self._outage, time.monotonic()))
+            self._file().reader.submit(Job(operation, call, verdict, self.outage, time.monotonic()))
         return verdict
 
     def change(self, work: Callable[[sqlite3.Connection], Result]) -> asyncio.Future[Result]:
@@ -90,7 +101,7 @@ class Database:
     def change_blocking(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         verdict: concurrent.futures.Future[Result] = concurrent.futures.Future()
         with _lock:
-            self._file().writer.submit(Job(_one_by_one, work, verdict, self._outage, time.monotonic()))
+            self._file().writer.submit(Job(_one_by_one, work, verdict, self.outage, time.monotonic()))
         return verdict.result()
 
     @contextmanager
@@ -109,14 +120,14 @@ class Database:
         try:
             yield
         except Exception as error:
-            if is_outage(error):
-                raise self._outage(error) from error
+            if outage_advice(error):
+                raise self.outage(error) from error
             raise
 
-    def _outage(self, error: Exception) -> Exception:
+    def outage(self, error: Exception) -> Exception:
+        cause = str(error) or "out of memory"
         return self._unavailable(
-            f"The SQLite file {self.path} cannot be used now: {error}. "
-            "Check its disk, and that no stopped process or long transaction holds its write lock."
+            f"The SQLite file {self.path} cannot be used now: {cause}. {outage_advice(error)}"
         )
 
     def _file(self) -> _File:

@@ -21,7 +21,7 @@ def examine(
     if not path.exists():
         advice = "Start a worker, which makes it; or change to the directory where the workers run."
         return Examination([Remark("warning", f"There is no file at {path}.", advice)])
-    found = Examination(_place(path))
+    found = Examination([*_place(path), *_library()])
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             installed = schema.is_installed(db, path)
@@ -43,6 +43,19 @@ def examine(
             f"The SQLite file {path} cannot be read: {error}. Check the path and its permissions."
         ) from None
     return found
+
+
+def _library() -> list[Remark]:
+    """See https://sqlite.org/wal.html#walresetbug."""
+    version = sqlite3.sqlite_version_info
+    if version >= (3, 51, 3) or (3, 50, 7) <= version < (3, 51) or (3, 44, 6) <= version < (3, 45):
+        return []
+    text = (
+        f"This Python has SQLite {'.'.join(map(str, version))}, whose rare WAL-reset bug can corrupt a file "
+        "that several connections write to."
+    )
+    advice = "Unless your vendor has patched it, use SQLite 3.51.3 or later, 3.50.7 or 3.44.6. Keep backups."
+    return [Remark("note", text, advice)]
 
 
 def _place(path: Path) -> list[Remark]:

@@ -1,6 +1,7 @@
 """One connection to the file: its settings, its turn at the write lock, and what a fork does to it."""
 
 import fcntl
+import math
 import os
 import sqlite3
 import threading
@@ -10,12 +11,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from servicebus.drivers.sqlite.failures import FileGoneError, result_code
+
 PATIENCE = 10.0
 """Seconds that a call waits for a locked file."""
 
 _LOCK_POLL = 0.0005
 _LOCK_POLL_WHEN_STALLED = 0.01
 _GATE_PATIENCE = 0.05
+_PLACE_CHECK_SECONDS = 1.0
 
 _SETTINGS = """
     PRAGMA synchronous = FULL;
@@ -26,27 +30,10 @@ _SETTINGS = """
     PRAGMA journal_size_limit = 67108864;
 """
 
-_OUTAGES = {
-    sqlite3.SQLITE_BUSY,
-    sqlite3.SQLITE_CANTOPEN,
-    sqlite3.SQLITE_CORRUPT,
-    sqlite3.SQLITE_FULL,
-    sqlite3.SQLITE_IOERR,
-    sqlite3.SQLITE_LOCKED,
-    sqlite3.SQLITE_NOTADB,
-    sqlite3.SQLITE_PROTOCOL,
-    sqlite3.SQLITE_READONLY,
-}
 
-
-def result_code(error: BaseException) -> int:
-    code: int = getattr(error, "sqlite_errorcode", 0)
-    return code & 0xFF
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether the file is at fault, and not the call."""
-    return isinstance(error, OSError) or result_code(error) in _OUTAGES
+def try_writing(db: sqlite3.Connection) -> None:
+    """SQLite opens a file that it may not write to, and even begins a transaction, without a word."""
+    db.execute("DELETE FROM servicebus_schema WHERE false")
 
 
 class Link:
@@ -57,6 +44,8 @@ class Link:
         self._path = path
         self._db: sqlite3.Connection | None = None
         self._log: int | None = None
+        self._inode: int | None = None
+        self._place_checked_at = -math.inf
         self._in_use = threading.RLock()
         with _links_lock:
             _links.add(self)
@@ -64,7 +53,14 @@ class Link:
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
         with self._in_use:
-            yield self._db or self._connect()
+            self._check_place()
+            try:
+                yield self._db or self._connect()
+            except sqlite3.Error as error:
+                # A connection that was opened read-only stays so, even when the file no longer is.
+                if result_code(error) == sqlite3.SQLITE_READONLY:
+                    self.close()
+                raise
 
     @contextmanager
     def transaction(self, deadline: float) -> Iterator[sqlite3.Connection]:
@@ -82,6 +78,7 @@ class Link:
         """Take the file's write lock until a commit or `close`. A fork meanwhile rolls the work back."""
         with self.connection() as db:
             self._begin(db, deadline)
+            try_writing(db)
             return db
 
     def close(self) -> None:
@@ -92,12 +89,20 @@ class Link:
                 self._db.close()
             self._db = self._log = None
 
+    def _check_place(self) -> None:
+        """With a write-ahead log SQLite goes on committing to a deleted file, which nobody else can see."""
+        if self._inode is not None and time.monotonic() - self._place_checked_at >= _PLACE_CHECK_SECONDS:
+            if not self._path.exists() or self._path.stat().st_ino != self._inode:
+                raise FileGoneError("it was deleted or replaced while in use")
+            self._place_checked_at = time.monotonic()
+
     def _connect(self) -> sqlite3.Connection:
         db = self._db = sqlite3.connect(
             self._uri, timeout=PATIENCE, uri=True, isolation_level=None, check_same_thread=False
         )
         try:
             db.executescript(_SETTINGS)
+            self._inode = self._inode or self._path.stat().st_ino
             # SQLite keeps no lock of its own on the log, so this descriptor cannot disturb one.
             with suppress(FileNotFoundError):
                 self._log = os.open(f"{self._path.resolve()}-wal", os.O_RDONLY)

@@ -2,14 +2,15 @@
 
 import sqlite3
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import tenacity
 
 from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite.failures import result_code
 from servicebus.errors import ConfigurationError, StoredFormatError
 
 VERSIONS = "CREATE TABLE IF NOT EXISTS servicebus_schema (part TEXT PRIMARY KEY, version INTEGER NOT NULL)"
@@ -17,8 +18,20 @@ VERSIONS = "CREATE TABLE IF NOT EXISTS servicebus_schema (part TEXT PRIMARY KEY,
 _ADVICE = {
     sqlite3.SQLITE_CANTOPEN: "Check that it is a file, and that this user may write to it and its directory.",
     sqlite3.SQLITE_READONLY: "Check that this user may write to it and its directory.",
+    sqlite3.SQLITE_CORRUPT: "Restore it from a backup.",
     sqlite3.SQLITE_NOTADB: "Name another file; this one has not been touched.",
 }
+
+
+@contextmanager
+def refusing_for_good(path: Path) -> Iterator[None]:
+    """For start-up, when a file that waiting will not mend is a mistake and not an outage."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        if advice := _ADVICE.get(result_code(error)):
+            raise ConfigurationError(f"The SQLite file {path} cannot be used: {error}. {advice}") from None
+        raise
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,19 +49,13 @@ class Schema:
             )
         # A change of journal mode does not wait for a lock as other statements do.
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: link.result_code(error) == sqlite3.SQLITE_BUSY),
+            retry=tenacity.retry_if_exception(lambda error: result_code(error) == sqlite3.SQLITE_BUSY),
             wait=tenacity.wait_random(0.001, 0.02),
             stop=tenacity.stop_after_delay(link.PATIENCE),
             reraise=True,
         )
-        try:
+        with refusing_for_good(path):
             retrying(self._install, path)
-        except sqlite3.Error as error:
-            if advice := _ADVICE.get(link.result_code(error)):
-                raise ConfigurationError(
-                    f"The SQLite file {path} cannot be used: {error}. {advice}"
-                ) from None
-            raise
 
     def _install(self, path: Path) -> None:
         with closing(link.Link(path, create=True)) as file, file.connection() as db:

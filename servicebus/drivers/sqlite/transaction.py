@@ -8,10 +8,14 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from servicebus.drivers.sqlite.database import Database
-from servicebus.drivers.sqlite.link import PATIENCE, Link, result_code
+from servicebus.drivers.sqlite.failures import result_code
+from servicebus.drivers.sqlite.link import PATIENCE, Link
 from servicebus.errors import UsageError
 
 Result = TypeVar("Result")
+
+# The lock is held and the file takes writes, so a handler's "locked" or "readonly" is about another file.
+_NOT_THE_HANDLERS = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
 
 class Transaction:
@@ -48,6 +52,8 @@ async def transaction(database: Database) -> AsyncIterator[Transaction]:
         yield opened
         await opened.run(sqlite3.Connection.commit)
     except sqlite3.Error as error:
+        if result_code(error) in _NOT_THE_HANDLERS:
+            raise database.outage(error) from error
         if result_code(error) != sqlite3.SQLITE_AUTH:
             raise
         raise UsageError(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite.failures import outage_advice
 
 Call = TypeVar("Call")
 Result = TypeVar("Result")
@@ -90,7 +91,7 @@ class Worker:
         try:
             return self._run(file, jobs)
         except Exception as error:
-            if link.is_outage(error):
+            if outage_advice(error):
                 return [(job, job.outage(error)) for job in jobs]
             if len(jobs) == 1:
                 return [(jobs[0], error)]

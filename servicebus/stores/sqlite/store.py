@@ -114,6 +114,9 @@ class SqliteSagaStore:
     async def __aexit__(self, *_: object) -> None:
         await self._database.close()
 
+    async def _check_for_worker(self, endpoint: str) -> None:
+        await self._database.check_writable()
+
     async def _examine_sagas(self) -> Examination:
         return await asyncio.to_thread(examine, self.path)
 

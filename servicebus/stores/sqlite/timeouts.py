@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from servicebus.drivers.sqlite import Database, execute_rows, json_text, select_json, select_rows
 from servicebus.ports.clock import due_millis, from_millis, to_millis
@@ -13,11 +13,23 @@ _SCHEDULE = """
     SELECT column1, column2, column3, column3, column4, column5 FROM {rows} WHERE true
     ON CONFLICT (id) DO NOTHING"""
 _AVAILABLE = "FROM servicebus_timeouts WHERE endpoint = ? AND available_at <= ? ORDER BY available_at, number"
-_ANY_DUE = f"SELECT 1 {_AVAILABLE} LIMIT 1"
-_NEXT_DUE = "SELECT min(available_at) FROM servicebus_timeouts WHERE endpoint = ?"
+# SQLite lets any column hold any type, and sorts text and blobs after all numbers.
+_UNTIMED = "endpoint = ?1 AND available_at >= ''"
+_ANY_UNTIMED = f"EXISTS (SELECT 1 FROM servicebus_timeouts WHERE {_UNTIMED})"
+_LOOK = f"SELECT json_array(EXISTS (SELECT 1 {_AVAILABLE}), {_ANY_UNTIMED})"
+# Such a row would never fall due. With this before its payload it cannot be read, and so is parked, whole.
+_CONDEMN = f"""
+    UPDATE servicebus_timeouts
+    SET payload = 'available_at was ' || quote(available_at) || ': ' || payload, available_at = 0
+    WHERE {_UNTIMED}"""
+_NEXT_DUE = f"""
+    SELECT CASE WHEN {_ANY_UNTIMED} THEN 0
+    ELSE (SELECT min(available_at) FROM servicebus_timeouts WHERE endpoint = ?1) END"""
+# With casts, so that one damaged row cannot fail the claim of all the others.
 _DUE = f"""
-    SELECT json_group_array(json_array(available_at, number, id, due_at, claims, payload))
-    FROM (SELECT * {_AVAILABLE} LIMIT ?)"""
+    SELECT json_group_array(json_array(
+        available_at, number, CAST(id AS TEXT), CAST(due_at AS INTEGER), CAST(claims AS INTEGER), hex(payload)
+    )) FROM (SELECT * {_AVAILABLE} LIMIT ?)"""
 _LEASE = """
     UPDATE servicebus_timeouts SET available_at = ?, claims = claims + 1
     WHERE number IN (SELECT value FROM json_each(?))"""
@@ -43,21 +55,24 @@ class SqliteTimeoutStore:
         due_by, leased_until = to_millis(now), due_millis(now + lease)
 
         def claim(db: sqlite3.Connection) -> list[TimeoutRecord]:
+            if untimed:
+                db.execute(_CONDEMN, (endpoint,))
             due = sorted(select_json(db, _DUE, (endpoint, due_by, max(limit, 0))))
             db.execute(_LEASE, (leased_until, json_text([row[1] for row in due])))
             return [
-                TimeoutRecord(timeout_id, endpoint, from_millis(due_at), payload, claims + 1)
+                TimeoutRecord(timeout_id, endpoint, _time(due_at), _text(payload), claims + 1)
                 for _, _, timeout_id, due_at, claims, payload in due
             ]
 
         # Looking first keeps an idle poll away from the write lock.
-        if not await self._database.query(lambda db: db.execute(_ANY_DUE, (endpoint, due_by)).fetchall()):
+        any_due, untimed = await self._database.query(lambda db: select_json(db, _LOOK, (endpoint, due_by)))
+        if not (any_due or untimed):
             return []
         return await self._database.change(claim)
 
     async def next_due(self, endpoint: str) -> datetime | None:
         [(due_at,)] = await self._database.query(lambda db: db.execute(_NEXT_DUE, (endpoint,)).fetchall())
-        return None if due_at is None else from_millis(due_at)
+        return None if due_at is None else _time(due_at)
 
     async def delete(self, timeout_id: str) -> None:
         await self._database.write(_delete, timeout_id)
@@ -68,6 +83,19 @@ class SqliteTimeoutStore:
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
         row = {"id": claimed.id, "claims": claimed.claims, "due_at": to_millis(due_at), "payload": payload}
         return await self._database.change(lambda db: db.execute(_RELEASE, row).rowcount > 0)
+
+
+def _time(milliseconds: int) -> datetime:
+    """The nearest that Python has."""
+    try:
+        return from_millis(milliseconds)
+    except OverflowError:
+        return datetime.max.replace(tzinfo=UTC) if milliseconds > 0 else datetime.min.replace(tzinfo=UTC)
+
+
+def _text(hexadecimal: str) -> str:
+    # JSON has no such escapes, so a payload that is not UTF-8 stays unreadable.
+    return bytes.fromhex(hexadecimal).decode(errors="backslashreplace")
 
 
 def _schedule(db: sqlite3.Connection, timeouts: Sequence[TimeoutRecord]) -> list[None]:

@@ -6,19 +6,31 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from servicebus.drivers.sqlite import json_text, select_json
-from servicebus.transports.sqlite.tables import LEASE_MILLISECONDS, Message, now, unpack
+from servicebus.transports.sqlite.tables import FLAGS, LEASE_MILLISECONDS, UNTIMED, Message, now, unpack
 
 _CLAIM_BYTES = 16 * 1024 * 1024
 
 _FREE = "FROM servicebus_messages WHERE queue = :queue AND holder = 0"
-# Two short walks along the index, whatever the backlog.
+# Short walks along the index, whatever the backlog. The last two find only damaged rows.
 _FRONT = f"""
     SELECT id FROM (SELECT id {_FREE} AND due_at = 0 ORDER BY id LIMIT :limit)
     UNION ALL
-    SELECT id FROM (SELECT id {_FREE} AND due_at BETWEEN 1 AND :now ORDER BY due_at LIMIT :limit)"""
+    SELECT id FROM (SELECT id {_FREE} AND due_at > 0 AND due_at <= :now ORDER BY due_at LIMIT :limit)
+    UNION ALL
+    SELECT id FROM (SELECT id {_FREE} AND due_at < 0 LIMIT :limit)
+    UNION ALL
+    SELECT id FROM (SELECT id {_FREE} AND {UNTIMED} LIMIT :limit)"""
+# Held by a consumer that has no row, so that nobody would ever find it silent.
+_ORPHANS = """
+    SELECT id FROM servicebus_messages WHERE queue = :queue AND holder < 0
+    UNION ALL
+    SELECT id FROM servicebus_messages WHERE queue = :queue AND holder > 0
+        AND holder NOT IN (SELECT id FROM servicebus_consumers WHERE queue = :queue)"""
 _LOOK = f"""
-    SELECT json_array(count(*), min(id), (SELECT min(due_at) {_FREE} AND due_at > :now), json((
-        SELECT json_group_array(json_array(c.id, prefetch, renewed_at, (
+    SELECT json_array(count(*), min(id), (
+        SELECT min(due_at) {_FREE} AND due_at > :now AND due_at < 1e18
+    ), EXISTS ({_ORPHANS}), json((
+        SELECT json_group_array(json_array(c.id, CAST(prefetch AS INTEGER), CAST(renewed_at AS INTEGER), (
             SELECT count(*) FROM servicebus_messages WHERE queue = :queue AND holder = c.id
         ))) FROM servicebus_consumers AS c WHERE queue = :queue
     ))) FROM ({_FRONT})"""
@@ -33,13 +45,15 @@ _CLAIM = f"""
     )"""
 _HELD_BESIDES = "queue = ? AND holder = ? AND id NOT IN (SELECT value FROM json_each(?))"
 _FETCH = f"""
-    SELECT json_group_array(json_array(id, published, redelivered, hex(properties), hex(body)))
+    SELECT json_group_array(json_array(id, {FLAGS}, hex(properties), hex(body)))
     FROM servicebus_messages WHERE {_HELD_BESIDES}"""
 _GIVE_BACK = f"UPDATE servicebus_messages SET holder = 0 WHERE {_HELD_BESIDES}"
 _ACK = "DELETE FROM servicebus_messages WHERE id IN (SELECT value FROM json_each(?)) AND holder = ?"
 _REGISTER = "INSERT INTO servicebus_consumers (queue, prefetch, renewed_at) VALUES (?, ?, ?)"
 _RENEW = "UPDATE servicebus_consumers SET prefetch = ?, renewed_at = ? WHERE id = ?"
-_UNREGISTER = "DELETE FROM servicebus_consumers WHERE id = ?1 AND renewed_at = coalesce(?2, renewed_at)"
+_UNREGISTER = """
+    DELETE FROM servicebus_consumers WHERE id = ?1 AND (?2 IS NULL OR CAST(renewed_at AS INTEGER) = ?2)"""
+_FREE_ORPHANS = f"UPDATE servicebus_messages SET holder = 0, redelivered = 1 WHERE id IN ({_ORPHANS})"
 _REDELIVER = "UPDATE servicebus_messages SET holder = 0, redelivered = 1 WHERE queue = ? AND holder = ?"
 
 
@@ -60,13 +74,15 @@ class View(NamedTuple):
     """Counted only as far as the consumers could take."""
     first: int | None
     next_due: int | None
+    orphans: bool
     holders: list[Holder]
 
 
 def look(db: sqlite3.Connection, queue: str, limit: int) -> View:
     at = now()
-    waiting, first, next_due, holders = select_json(db, _LOOK, {"queue": queue, "now": at, "limit": limit})
-    return View(at, waiting, first, next_due, [Holder(*holder) for holder in holders])
+    found = select_json(db, _LOOK, {"queue": queue, "now": at, "limit": limit})
+    waiting, first, next_due, orphans, holders = found
+    return View(at, waiting, first, next_due, bool(orphans), [Holder(*holder) for holder in holders])
 
 
 def fair_share(waiting: int, held: int, room: int, peers: Sequence[Holder]) -> int:
@@ -81,7 +97,10 @@ def fair_share(waiting: int, held: int, room: int, peers: Sequence[Holder]) -> i
 
 def fetch(db: sqlite3.Connection, queue: str, holder: int, besides: Collection[int]) -> list[Message]:
     found = sorted(select_json(db, _FETCH, (queue, holder, json_text(besides))))
-    return [unpack(n, sent, again, bytes.fromhex(p), bytes.fromhex(b)) for n, sent, again, p, b in found]
+    return [
+        unpack(n, sent, again, untimed, bytes.fromhex(p), bytes.fromhex(b))
+        for n, sent, again, untimed, p, b in found
+    ]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -94,6 +113,7 @@ class Turn:
     acks: Sequence[int]
     claim: int = 0
     evict: Sequence[Holder] = ()
+    free_orphans: bool = False
     keep_only: Collection[int] | None = None
     """Give the other messages back as if they had never been claimed."""
     leave: bool = False
@@ -109,6 +129,8 @@ class Turn:
             db.execute(_GIVE_BACK, (self.queue, holder, json_text(self.keep_only)))
         for peer in self.evict:
             self._unregister(db, peer.id, unless_renewed_since=peer.renewed_at)
+        if self.free_orphans:
+            db.execute(_FREE_ORPHANS, {"queue": self.queue})
         if self.leave:
             self._unregister(db, holder)
         if not self.claim:

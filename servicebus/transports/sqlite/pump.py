@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 
 from servicebus.drivers.sqlite import Database, Link
+from servicebus.drivers.sqlite.failures import is_altered
 from servicebus.errors import BrokerUnavailableError
 from servicebus.logs import get_logger
 from servicebus.transports.sqlite import leases
@@ -80,6 +81,8 @@ class Pump:
                     with self._database.translating_outages():
                         worked = self._step(link, leaving)
                 except BrokerUnavailableError as error:
+                    if error.__cause__ and is_altered(error.__cause__):
+                        raise  # Waiting brings no table back.
                     if self.active or leaving:
                         log.warning("Queue unavailable", queue=self._queue, reason=str(error))
                     self.active = False
@@ -116,7 +119,8 @@ class Pump:
             self._plan_pause(view)
             self._plan_claim(turn, view)
             new_suspects = self._plan_evictions(turn, view)
-            needed = needed or all(holder.id != self.holder for holder in view.holders)
+            turn.free_orphans = view.orphans
+            needed = needed or view.orphans or all(holder.id != self.holder for holder in view.holders)
         renewal_due = self._held and time.monotonic() - self._renewed >= _RENEW_EVERY
         if not (needed or acks or renewal_due or turn.claim or turn.evict or new_suspects):
             return False

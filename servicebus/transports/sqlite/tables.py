@@ -10,6 +10,7 @@ import msgspec
 
 from servicebus.drivers.sqlite import Schema, execute_rows, json_text, select_json, select_rows
 from servicebus.errors import MessageRefusedError, QueueNotFoundError
+from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.examination import Examination, QueueFacts
 
@@ -52,6 +53,10 @@ SCHEMA = Schema(
     ],
 )
 
+# SQLite lets any column hold any type, and sorts text and blobs after all numbers.
+UNTIMED = "due_at >= ''"
+FLAGS = f"published IS 1, redelivered IS 1, {UNTIMED}"
+
 _ROUTES = """
     SELECT json_group_array(json_array(column1, queue))
     FROM {rows} CROSS JOIN servicebus_routes ON kind = column2 AND name = column3"""
@@ -71,7 +76,7 @@ _AMONG_WAITING = (
 class _Properties(msgspec.Struct, array_like=True):
     """Stored as MessagePack, which keeps bytes apart from text."""
 
-    headers: Any
+    headers: dict[str, Any]
     content_type: str | None
     content_encoding: str | None
 
@@ -108,13 +113,18 @@ def pack(envelope: Envelope) -> bytes:
         ) from None
 
 
-def unpack(message_id: int, published: int, redelivered: int, packed: bytes, body: bytes) -> Message:
+def unpack(
+    message_id: int, published: int, redelivered: int, untimed: int, packed: bytes, body: bytes
+) -> Message:
+    """A damaged row goes to the poison queue, whole, and does not block the messages behind it."""
+    damaged = "its row in servicebus_messages is damaged"
     try:
         found = _properties.decode(packed)
-        envelope = Envelope(body, dict(found.headers), found.content_type, found.content_encoding)
-    except (TypeError, ValueError, msgspec.DecodeError):
-        # With no type it goes to the poison queue, whole, and does not block the messages behind it.
-        envelope = Envelope(body, {"DamagedProperties": packed})
+        envelope = Envelope(body, found.headers, found.content_type, found.content_encoding)
+    except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        envelope = Envelope(body, {"DamagedProperties": packed, h.UNREADABLE: f"{damaged} ({error})"})
+    if untimed:
+        envelope = envelope.with_headers({h.UNREADABLE: f"{damaged} (due_at is not a number)"})
     return Message(message_id, envelope, bool(published), bool(redelivered))
 
 
@@ -169,7 +179,8 @@ def waiting_ids(db: sqlite3.Connection, queue: str) -> list[int]:
 
 
 def read_waiting(db: sqlite3.Connection, queue: str, ids: Sequence[int]) -> list[Message]:
-    sql = f"SELECT id, published, redelivered, properties, body FROM {_AMONG_WAITING} ORDER BY id"
+    columns = f"id, {FLAGS}, CAST(properties AS BLOB), CAST(body AS BLOB)"
+    sql = f"SELECT {columns} FROM {_AMONG_WAITING} ORDER BY id"
     found = db.execute(sql, {"queue": queue, "now": now(), "ids": json_text(ids)}).fetchall()
     return [unpack(*row) for row in found]
 

@@ -45,6 +45,7 @@ class SqliteTransport:
 class _Connection:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._starting = True
 
     async def declare(
         self, queue: str, *, subscriptions: Collection[str] = (), error_queue: str | None = None
@@ -56,7 +57,10 @@ class _Connection:
             tables.declare(db, routes)
             temporary.remove_lapsed(db)
 
+        if self._starting:
+            await self._database.check_writable()
         await self._database.change(change)
+        self._starting = False
 
     def temporary_queue(self, queue: str) -> AbstractAsyncContextManager[None]:
         return temporary.temporary_queue(self._database, queue)
@@ -72,6 +76,8 @@ class _Connection:
         return self._post(("type", type_name), envelope, 0)
 
     def _post(self, route: tables.Route, envelope: Envelope, due_at: int) -> Awaitable[None]:
+        # A name from another program's header may not be valid text.
+        route = route[0], route[1].encode(errors="backslashreplace").decode()
         try:
             post = tables.Post(route, due_at, tables.pack(envelope), envelope.body)
         except MessageRefusedError as error:
