@@ -23,7 +23,7 @@ from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.sender import Sender
 from servicebus.ports.clock import to_millis
 from servicebus.ports.transport import IConnection
-from servicebus.telemetry.recorder import Telemetry, system_of
+from servicebus.telemetry.recorder import Telemetry, server_of, system_of
 
 
 class Session:
@@ -35,7 +35,9 @@ class Session:
         self.connection = connection
         self.router = registry.router()
         self.outages = Outages(parts.clock)
-        self.telemetry = Telemetry(registry.name, system_of(parts.transport), registry.tally)
+        self.telemetry = Telemetry(
+            registry.name, system_of(parts.transport), registry.tally, server_of(parts.transport)
+        )
         self.sender = Sender(
             connection,
             registry.name,

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 
@@ -12,6 +13,9 @@ import msgspec
 
 from servicebus.hosting.channel import Report, Settings, encode
 from servicebus.hosting.metrics import Totals
+
+_RESOURCE = "OTEL_RESOURCE_ATTRIBUTES"
+_INSTANCE = "service.instance.id"
 
 
 class Child:
@@ -100,6 +104,7 @@ async def spawn(
                 *(str(their_lifeline), str(their_reports), str(their_asks)),
                 pass_fds=(their_lifeline, their_reports, their_asks),
                 start_new_session=True,
+                env={**os.environ, _RESOURCE: _own_resource()} if settings.workers > 1 else None,
             )
         child = Child(process, reports, asks, on_ready, totals)
         os.set_blocking(reports, False)
@@ -111,6 +116,18 @@ async def spawn(
             loop.remove_reader(reports)
             child.kill()
             await process.wait()
+
+
+def _own_resource() -> str:
+    """OpenTelemetry's resource for one of several workers. Under one id, their counters overwrite each other.
+
+    It goes in the environment because `opentelemetry-instrument` sets the SDK up before any of our code runs.
+    """
+    pairs = (item.partition("=") for item in os.environ.get(_RESOURCE, "").split(","))
+    attributes = {name.strip(): value.strip() for name, equals, value in pairs if equals}
+    shared, own = attributes.get(_INSTANCE), uuid.uuid4()
+    attributes[_INSTANCE] = f"{shared}-{own.hex[:8]}" if shared else str(own)
+    return ",".join(f"{name}={value}" for name, value in attributes.items())
 
 
 def _pipe(*, reader: ExitStack, writer: ExitStack) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from servicebus.hosting.output import configure_logging, printable
 from servicebus.logs import get_logger
 from servicebus.pipeline.poison import reason_of
 from servicebus.stores import InMemorySagaStore
+from servicebus.telemetry.recorder import label_by_process
 from servicebus.telemetry.tally import Series
 
 _STARTING_POLL_SECONDS = 0.02
@@ -40,6 +41,8 @@ def main() -> int:
     settings = msgspec.json.decode(lifeline.readline(), type=Settings)
     _die_with_supervisor(lifeline)
     configure_logging(settings.log_level, settings.log_format)
+    if settings.workers > 1:
+        label_by_process()
 
     def report(value: Report) -> None:
         reports.write(encode(value))

@@ -101,6 +101,7 @@ def _attributes(
 ) -> dict[str, Any]:
     return {
         "messaging.system": telemetry.system,
+        **telemetry.server,
         "messaging.operation.type": kind,
         metrics.OPERATION: operation,
         metrics.DESTINATION: destination,

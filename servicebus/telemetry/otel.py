@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from opentelemetry import metrics, trace
 from opentelemetry.context import Context
@@ -14,6 +14,8 @@ from servicebus.drivers.urls import redact
 from servicebus.messages.envelope import Envelope
 from servicebus.telemetry.metrics import ERROR, Metric
 from servicebus.telemetry.tally import Labels, plain
+
+Attributes: TypeAlias = Mapping[str, str | int]
 
 _SCOPE = "servicebus"
 _W3C = TraceContextTextMapPropagator()
@@ -105,27 +107,27 @@ class Tracer:
 
 
 class Meter:
-    def __init__(self, provider: metrics.MeterProvider, common: Mapping[str, str]) -> None:
+    def __init__(self, provider: metrics.MeterProvider, common: Attributes, server: Attributes) -> None:
         self._meter = provider.get_meter(_SCOPE)
         self._common = common
-        self._instruments: dict[Metric, Callable[[float, dict[str, str]], None]] = {}
+        self._messaging = {**common, **server}
+        self._instruments: dict[Metric, Callable[[float, Attributes], None]] = {}
 
     @classmethod
-    def if_configured(cls, common: Mapping[str, str]) -> "Meter | None":
+    def if_configured(cls, common: Attributes, server: Attributes) -> "Meter | None":
         provider = metrics.get_meter_provider()
         # The API's stand-in for a provider has no public name, so go by where it comes from.
-        return (
-            None if type(provider).__module__.startswith("opentelemetry.metrics.") else cls(provider, common)
-        )
+        stand_in = type(provider).__module__.startswith("opentelemetry.metrics.")
+        return None if stand_in else cls(provider, common, server)
 
     def record(self, metric: Metric, labels: Labels, value: float) -> None:
-        attributes = {name: label for name, label in zip(metric.labels, labels, strict=True) if label}
-        attributes.update(self._common)
+        attributes = dict(self._messaging if metric.name.startswith("messaging.") else self._common)
+        attributes.update((name, label) for name, label in zip(metric.labels, labels, strict=True) if label)
         self._instrument(metric)(value, attributes)
         if metric.counter is not None:
             self._instrument(metric.counter)(1, attributes)
 
-    def _instrument(self, metric: Metric) -> Callable[[float, dict[str, str]], None]:
+    def _instrument(self, metric: Metric) -> Callable[[float, Attributes], None]:
         if metric not in self._instruments:
             meter, described = self._meter, (metric.name, metric.unit, metric.description)
             if metric.kind == "counter":

@@ -1,5 +1,6 @@
 """The one object through which an endpoint makes spans and measurements."""
 
+import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +23,12 @@ Readings: TypeAlias = Iterable[tuple[Metric, Labels, float]]
 Probe: TypeAlias = Callable[[], Awaitable[Readings]]
 
 _NO_SPAN: Final = nullcontext()
+_process_labels: Final[dict[str, int]] = {}
+
+
+def label_by_process() -> None:
+    """For one of several workers, whose application may give them all the same resource."""
+    _process_labels["process.pid"] = os.getpid()
 
 
 def _otel_is_imported() -> bool:
@@ -44,9 +51,12 @@ def with_trace(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:
 
 
 class Telemetry:
-    def __init__(self, endpoint: str, system: str, tally: Tally) -> None:
+    def __init__(
+        self, endpoint: str, system: str, tally: Tally, server: Mapping[str, str | int] | None = None
+    ) -> None:
         self.endpoint = endpoint
         self.system = system
+        self.server = server or {}
         self.tracer: Tracer | None = None
         self._meter: Meter | None = None
         self._tally = tally
@@ -58,7 +68,8 @@ class Telemetry:
         self._probes = []
         if _otel_is_imported():
             self.tracer = _otel().Tracer.if_configured()
-            self._meter = _otel().Meter.if_configured({"messaging.system": self.system})
+            common = {"messaging.system": self.system, **_process_labels}
+            self._meter = _otel().Meter.if_configured(common, self.server)
 
     # Spans
 
@@ -118,3 +129,11 @@ def system_of(transport: object) -> str:
         if cls.__module__.startswith("servicebus.transports."):
             return cls.__module__.split(".")[2]
     return type(transport).__name__
+
+
+def server_of(transport: object) -> dict[str, str | int]:
+    """The conventions' attributes for a broker on the network, which has its host and port as `_server`."""
+    match getattr(transport, "_server", None):
+        case (str(host), int(port)):
+            return {"server.address": host, "server.port": port}
+    return {}
