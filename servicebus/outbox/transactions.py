@@ -3,8 +3,8 @@
 import inspect
 import re
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -172,14 +172,14 @@ def _in_psycopg(connection: Any, statement: str, parameters: Parameters) -> Rows
     psycopg = sys.modules["psycopg"]
     # Not `connection.cursor`, whose placeholders and rows the application may have changed.
     with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-        cursor.execute(_with_percents(statement), parameters)
+        cursor.execute(_with_percents(statement), parameters, prepare=False)
         return cursor.fetchall() if cursor.description else []
 
 
 async def _in_async_psycopg(connection: Any, statement: str, parameters: Parameters) -> Rows:
     psycopg = sys.modules["psycopg"]
     async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-        await cursor.execute(_with_percents(statement), parameters)
+        await cursor.execute(_with_percents(statement), parameters, prepare=False)
         return await cursor.fetchall() if cursor.description else []
 
 
@@ -188,7 +188,8 @@ def _psycopg_holds_writes(connection: Any) -> bool:
 
 
 def _in_sqlalchemy(connection: Any, statement: str, parameters: Parameters) -> Rows:
-    result = connection.execute(sys.modules["sqlalchemy"].text(statement), parameters)
+    with _unprepared(connection.connection.driver_connection):
+        result = connection.execute(sys.modules["sqlalchemy"].text(statement), parameters)
     return list(result) if result.returns_rows else []
 
 
@@ -199,9 +200,23 @@ def _sqlalchemy_holds_writes(connection: Any) -> bool:
 
 
 def _in_django(connection: Any, statement: str, parameters: Parameters) -> Rows:
-    with connection.cursor() as cursor:
+    with connection.cursor() as cursor, _unprepared(connection.connection):
         cursor.execute(_with_percents(statement), parameters or None)
         return list(cursor.fetchall()) if cursor.description else []
+
+
+@contextmanager
+def _unprepared(driver_connection: Any) -> Iterator[None]:
+    """Behind a pooler, a statement that psycopg has prepared can run as another client's of the same name."""
+    threshold = getattr(driver_connection, "prepare_threshold", None)
+    if threshold is None:
+        yield
+        return
+    driver_connection.prepare_threshold = None
+    try:
+        yield
+    finally:
+        driver_connection.prepare_threshold = threshold
 
 
 def _with_percents(statement: str) -> str:

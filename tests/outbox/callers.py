@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sqlite3
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import psycopg
@@ -187,6 +187,16 @@ for server in ("sqlite", "postgres"):
         f"async-session-{server}": Kind(server, False, partial(with_sqlalchemy, True, True)),
         f"async-connection-{server}": Kind(server, False, partial(with_sqlalchemy, True, False)),
     }
+POOLED = {
+    f"{name}-pgbouncer": replace(kind, server="pgbouncer")
+    for name, kind in KINDS.items()
+    if kind.server == "postgres"
+}
+KINDS |= POOLED
+
+
+def and_pooled(names):
+    return [*names, *(pooled for name in names if (pooled := f"{name}-pgbouncer") in POOLED)]
 
 
 def query(url, statement):

@@ -35,6 +35,8 @@ def new_database(request, tmp_path):
         else:
             postgres = request.getfixturevalue("postgres")
             url = postgres.url(postgres.new_database())
+        if server == "pgbouncer":
+            url = request.getfixturevalue("pgbouncer").before(url)
         query(url, "CREATE TABLE orders (id TEXT PRIMARY KEY)")
         return url
 

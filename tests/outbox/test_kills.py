@@ -10,7 +10,7 @@ import pytest
 
 from servicebus import Bus
 from servicebus.ports.clock import SystemClock
-from tests.outbox.callers import KINDS, orders, waiting
+from tests.outbox.callers import KINDS, and_pooled, orders, waiting
 from tests.outbox.shop import relay_all, shop
 from tests.outbox.test_transactions import kinds
 from tests.waiting import eventually
@@ -29,7 +29,10 @@ async def killed(*arguments):
 
 
 @pytest.mark.parametrize(
-    "name", ["sqlite3", "django-sqlite", "psycopg", "django-postgres", "async-session-postgres", "pymongo"]
+    "name",
+    and_pooled(
+        ["sqlite3", "django-sqlite", "psycopg", "django-postgres", "async-session-postgres", "pymongo"]
+    ),
 )
 async def test_a_killed_web_process_leaves_both_or_neither(name, new_database, request):
     url = new_database(KINDS[name].server)

@@ -23,7 +23,7 @@ class Ahead(SystemClock):
         return super().now() + self.by
 
 
-@pytest.fixture(params=["rabbitmq", "redis"])
+@pytest.fixture
 def broker(request):
     if request.param == "redis":
         yield request.getfixturevalue("redis_server")
@@ -32,7 +32,11 @@ def broker(request):
             yield node
 
 
-@kinds("psycopg")
+@pytest.mark.parametrize(
+    ("kind", "broker"),
+    [("psycopg", "rabbitmq"), ("psycopg", "redis"), ("psycopg-pgbouncer", "redis")],
+    indirect=True,
+)
 async def test_nothing_is_lost_or_parked_while_the_broker_is_dead(kind, url, broker):
     clock, ids = Ahead(), [f"{number:03}" for number in range(700)]
     bus, got = shop(url, broker.url, clock=clock)

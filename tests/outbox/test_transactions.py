@@ -13,14 +13,14 @@ from pymongo import AsyncMongoClient
 
 from servicebus import Bus, ConfigurationError, StoredFormatError, UsageError
 from servicebus.stores import MongoSagaStore, PostgresSagaStore
-from tests.outbox.callers import KINDS, Placed, Undo, orders, path_of, query, waiting
+from tests.outbox.callers import KINDS, Placed, Undo, and_pooled, orders, path_of, query, waiting
 from tests.outbox.shop import relay_all, shop
 from tests.servers.mongodb import ReplicaSet
 from tests.servers.programs import free_port
 
 
 def kinds(*names):
-    return pytest.mark.parametrize("kind", names, indirect=True)
+    return pytest.mark.parametrize("kind", and_pooled(names), indirect=True)
 
 
 def placing(id):
@@ -111,7 +111,7 @@ async def test_a_standalone_mongodb_is_refused_on_connecting(mongo_url):
         await shop(mongo_url)[0].__aenter__()
 
 
-@kinds(*(name for name, kind in KINDS.items() if not kind.blocking))
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if not kind.blocking], indirect=True)
 async def test_the_blocking_sender_refuses_what_must_be_awaited(kind, url):
     with pytest.raises(UsageError, match=r"await bus\.send"):
         await kind.run(shop(url)[0], url, placing("A"), blocking=True)
@@ -140,8 +140,9 @@ async def test_the_applications_search_path_does_not_matter_and_lost_tables_come
     await kind.run(bus, url, placing("A"))
     query(url, "DROP SCHEMA public CASCADE; CREATE SCHEMA public")
 
-    with psycopg.connect(url, options="-c search_path=tenant") as connection:
+    with psycopg.connect(url) as connection:
         connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        connection.execute("SET LOCAL search_path = tenant")
         await bus.send(Placed("B"), transaction=connection)
 
     await relay_all(bus, url)

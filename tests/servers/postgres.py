@@ -16,6 +16,8 @@ import pytest
 from tests.servers.programs import MissingProgram, find_program, free_port, skip_or_fail
 from tests.waiting import wait_until
 
+pytest_plugins = ["tests.servers.pgbouncer"]
+
 
 def postgres_programs():
     # Debian keeps the server's programs off PATH.
@@ -32,6 +34,7 @@ class Postgres:
         self.password = password
         self.folder = Path(tempfile.mkdtemp(prefix="servicebus-postgres-"))
         self.process = None
+        self._original = None
         # It refuses to run as root.
         self._as_user = {"cwd": self.folder, "user": "nobody" if os.getuid() == 0 else None}
 
@@ -54,6 +57,12 @@ class Postgres:
     def execute(self, statement):
         with psycopg.connect(self.url(), autocommit=True, connect_timeout=5) as connection:
             connection.execute(statement)
+
+    def restored_copy(self):
+        """A server, not yet started, on a backup of this one's files."""
+        copy = Postgres(password=self.password)
+        copy._original = self
+        return copy
 
     def new_database(self):
         name = f"test_{uuid.uuid4().hex[:12]}"
@@ -91,14 +100,20 @@ class Postgres:
             wait_until(lambda: not any(map(_alive, children)), within=30)
 
     def close(self):
-        # A clean stop gives its shared memory back.
-        self.stop()
+        # Unlike a kill, this gives its shared memory back. Unlike a stop, it does not wait for the disk.
+        if self.running:
+            self.process.send_signal(signal.SIGQUIT)
+            self.process.wait(60)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _initialise(self):
         (self.folder / "password").write_text(self.password or "unused")
         if self._as_user["user"]:
             shutil.chown(self.folder, self._as_user["user"])
+        if self._original:
+            backup = [self.programs / "pg_basebackup", "-D", self.folder / "data", "-d", self._original.url()]
+            subprocess.run([*backup, "--checkpoint=fast", "--no-sync"], check=True, **self._as_user)
+            return
         command = [
             *(self.programs / "initdb", "-D", self.folder / "data", "-U", "postgres", "--no-sync"),
             *("--encoding", "UTF8", "--locale", "C", "--pwfile", self.folder / "password"),

@@ -1,5 +1,9 @@
 """Another program's view of the store's database."""
 
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
 import psycopg
 
 from tests.waiting import eventually
@@ -24,3 +28,16 @@ async def sessions_gone(url):
     """Which is when their counts are sure to be in the statistics."""
     others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     await eventually(lambda: not sql(url, others))
+
+
+def new_role(url):
+    """Its name, and the URL that logs in as it."""
+    role = f"{urlsplit(url).path[1:]}_role"
+    sql(url, f"CREATE ROLE {role} LOGIN PASSWORD 'secret'")
+    return role, re.sub(r"//[^@]*@", f"//{role}:secret@", url)
+
+
+def grant_as_documented(url, page, role, placeholder):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    [grants] = re.findall(r"```sql\n(GRANT.*?)```", text, re.DOTALL)
+    sql(url, grants.replace(f"TO {placeholder};", f"TO {role};"))

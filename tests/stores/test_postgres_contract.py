@@ -1,4 +1,4 @@
-"""The contracts, on both ways of reaching PostgreSQL."""
+"""The contracts, on both ways of reaching PostgreSQL, directly and through a pooler."""
 
 from contextlib import asynccontextmanager
 
@@ -9,6 +9,7 @@ from psycopg_pool import AsyncConnectionPool
 
 from servicebus.stores import PostgresSagaStore
 from servicebus.testing import store_contract as contract
+from tests.stores.postgres_support import sql
 
 
 @pytest.fixture(scope="module")
@@ -57,5 +58,22 @@ class TestCallersPool(Contracts):
     async def store(self, awkward_url):
         habits = {"row_factory": dict_row, "cursor_factory": AsyncClientCursor}
         pool = AsyncConnectionPool(awkward_url, kwargs=habits, min_size=1, max_size=4, open=False)
+        async with pool, emptied(pool) as store:
+            yield store
+
+
+class TestUrlThroughPgBouncer(Contracts):
+    @pytest.fixture
+    async def store(self, pgbouncer, plain_url):
+        sql(plain_url, "CREATE SCHEMA IF NOT EXISTS bus")
+        async with emptied(f"{pgbouncer.before(plain_url)}?options=-csearch_path%3Dbus") as store:
+            yield store
+
+
+class TestCallersPoolThroughPgBouncer(Contracts):
+    @pytest.fixture
+    async def store(self, pgbouncer, awkward_url):
+        eager = {"prepare_threshold": 0}
+        pool = AsyncConnectionPool(pgbouncer.before(awkward_url), kwargs=eager, max_size=4, open=False)
         async with pool, emptied(pool) as store:
             yield store

@@ -26,7 +26,7 @@ from servicebus.stores import PostgresSagaStore, store_from_url
 from servicebus.stores.postgres import database
 from servicebus.testing.store_contract.documents import ORDER, at, load, record
 from servicebus.testing.store_contract.timeouts import claim, due
-from tests.stores.postgres_support import on_every_write, sessions_gone, sql
+from tests.stores.postgres_support import grant_as_documented, on_every_write, sessions_gone, sql
 
 
 @pytest.fixture
@@ -125,11 +125,11 @@ async def test_a_role_that_may_not_create_tables_can_use_them_once_they_exist(po
         await limited.__aenter__()
 
     async with PostgresSagaStore(postgres_url):
-        sql(postgres_url, f"GRANT SELECT ON servicebus_schema TO {role}")
-        tables = "servicebus_sagas, servicebus_marks, servicebus_timeouts"
-        sql(postgres_url, f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {role}")
+        sql(postgres_url, "REVOKE USAGE ON SCHEMA public FROM PUBLIC")
+        grant_as_documented(postgres_url, "postgresql.md", role, "worker")
 
     async with limited:
+        await limited._check_for_worker("orders")
         await limited.update(ORDER, record("1"), await limited.insert(ORDER, record("1")))
         await limited.delete(ORDER, "1")
         await limited.timeouts.schedule(due("a", 1))

@@ -7,8 +7,11 @@ from typing import Final
 import psycopg
 
 from servicebus.drivers.batching import Batcher
+from servicebus.errors import ConfigurationError
 from servicebus.stores.postgres import rows, schema
-from servicebus.stores.postgres.failures import LOST_A_RACE, blames_a_row, conflict, is_held, translated
+from servicebus.stores.postgres.failures import LOST_A_RACE, blames_a_row, conflict, is_held
+from servicebus.stores.postgres.location import Location, search_path_of
+from servicebus.stores.postgres.permissions import missing_grants
 from servicebus.stores.postgres.pools import Lender
 from servicebus.stores.postgres.statements import Row, escape, fetch
 from servicebus.stores.postgres.transactions import Transactions
@@ -25,6 +28,7 @@ _FIND_MARKS: Final = """
         jsonb_array_elements_text(call -> 1) WITH ORDINALITY AS marks(wanted, place),
         LATERAL (SELECT FROM servicebus_marks WHERE record_id = call ->> 0 AND mark = wanted LIMIT 1) AS found
     GROUP BY n"""
+_WRITE: Final = "SELECT servicebus_write(%s::jsonb) FROM set_config('search_path', %s, true)"
 
 _BATCH_CHARACTERS: Final = 16_000_000
 """Far below the 256 MB that a JSONB value can hold."""
@@ -32,9 +36,10 @@ _RACES: Final = 10
 
 
 class Database:
-    def __init__(self, lender: Lender) -> None:
+    def __init__(self, lender: Lender, location: Location) -> None:
         self._lender = lender
-        self.transactions = Transactions(lender)
+        self.location = location
+        self.transactions = Transactions(lender, location)
         self.writes = Batcher(self._write, name="postgres-writes")
         self.loads = Batcher(self._load, name="postgres-loads")
         self.mark_lookups = Batcher(self._find_marks, name="postgres-marks")
@@ -46,24 +51,39 @@ class Database:
             try:
                 async with lender.connection() as connection:
                     with lender.deadline(connection):
-                        await schema.install(connection)
+                        location = await schema.install(connection, await search_path_of(lender, connection))
             except psycopg.Error as error:
-                raise translated(error) from None
-            database = cls(lender)
+                raise lender.translated(error) from None
+            lender.starting = False
+            database = cls(lender, location)
             try:
                 yield database
             finally:
                 for batcher in (database.loads, database.mark_lookups, database.writes):
                     await batcher.drain()
 
+    async def check_grants(self, endpoint: str) -> None:
+        try:
+            async with self._lender.connection() as connection:
+                with self._lender.deadline(connection):
+                    remedies = await missing_grants(connection, self.location)
+        except psycopg.Error as error:
+            raise self._lender.translated(error, starting=True) from None
+        if remedies:
+            raise ConfigurationError(
+                f"{self._lender.server} would not let the worker of {endpoint!r} use the store's tables. "
+                f"As their owner, run: {' '.join(remedies)}"
+            )
+
     async def query(self, sql: str, *parameters: object) -> list[Row]:
         escaped = [escape(value) if isinstance(value, str) else value for value in parameters]
         try:
             return await self._run(sql, escaped)
         except psycopg.Error as error:
-            raise translated(error) from None
+            raise self._lender.translated(error) from None
 
     async def _run(self, sql: str, parameters: Sequence[object]) -> list[Row]:
+        sql = self.location.qualified(sql)
         async with self._lender.connection() as connection:
             with self._lender.deadline(connection):
                 # Races are lost where the database's default isolation is stricter than READ COMMITTED.
@@ -92,11 +112,12 @@ class Database:
         if len(batch) == 1 or sum(len(call.json) for call in batch) <= _BATCH_CHARACTERS:
             calls = f"[{','.join(call.json for call in batch)}]"
             try:
-                return [done for (done,) in await self._run("SELECT servicebus_write(%s::jsonb)", [calls])]
+                return [done for (done,) in await self._run(_WRITE, [calls, self.location.search_path])]
             except psycopg.Error as error:
                 if not blames_a_row(error):
-                    raise translated(error) from None
+                    raise self._lender.translated(error) from None
                 if len(batch) == 1:
-                    return [conflict(error) if batch[0].saves and is_held(error) else translated(error)]
+                    lost = batch[0].saves and is_held(error)
+                    return [(conflict if lost else self._lender.translated)(error)]
         half = len(batch) // 2
         return [*await self._commit(batch[:half]), *await self._commit(batch[half:])]

@@ -4,7 +4,8 @@ import psycopg
 
 from servicebus.ports.examination import SAMPLE, Examination, Remark
 from servicebus.stores.postgres import schema
-from servicebus.stores.postgres.failures import translated
+from servicebus.stores.postgres.location import search_path_of
+from servicebus.stores.postgres.permissions import open_to_the_web
 from servicebus.stores.postgres.pools import Lender
 from servicebus.stores.postgres.statements import fetch, from_json, unescape
 
@@ -22,12 +23,20 @@ async def examine(lender: Lender) -> Examination:
         async with lender, lender.connection() as connection:
             with lender.deadline(connection):
                 [settings] = await fetch(connection, _SETTINGS)
-                installed = await schema.is_ready(connection)
-                rows = await fetch(connection, _SAMPLE) if installed else []
+                location = await schema.find(connection, await search_path_of(lender, connection))
+                rows = await fetch(connection, location.qualified(_SAMPLE)) if location else []
+                tables, roles = await open_to_the_web(connection, location) if location else ([], [])
     except psycopg.Error as error:
-        raise translated(error) from None
+        raise lender.translated(error) from None
     remarks = _judged(*settings)
-    if not installed:
+    if tables:
+        text = (
+            f"The store's tables are open to {' and '.join(roles)}, with no row security. Where their schema "
+            "is served over HTTP, as Supabase serves public, callers from the web can use them."
+        )
+        advice = f"Run: REVOKE ALL ON {', '.join(tables)} FROM PUBLIC, {', '.join(roles)};"
+        remarks.append(Remark("warning", text, advice))
+    if location is None:
         advice = "Check the database's name, or start a worker, which makes them."
         remarks.append(Remark("warning", "The database has no saga tables yet.", advice))
     return Examination(

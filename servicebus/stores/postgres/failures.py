@@ -1,6 +1,7 @@
-"""The driver's errors, as ours."""
+"""Whose fault each of the driver's errors is, and the errors of ours that they become."""
 
 import re
+from enum import Enum, auto
 from typing import Final
 
 import psycopg
@@ -19,13 +20,57 @@ from servicebus.errors import (
 
 LOST_A_RACE: Final = (errors.DeadlockDetected, errors.SerializationFailure)
 
-# The classes of SQLSTATE that blame a row: its values, its size or depth, a user's constraint or trigger.
-_ROW_REFUSED: Final = ("22", "23", "54", "P0")
-# An error while connecting comes with no SQLSTATE.
+
+class Fault(Enum):
+    """Why a statement of the store's own failed."""
+
+    ROW = auto()
+    """Its values, its size or depth, or a user's constraint or trigger."""
+    LOGIN = auto()
+    TABLES = auto()
+    """They, or the right to use them, are missing."""
+    POOL_MODE = auto()
+    SERVER = auto()
+
+
+# By SQLSTATE or its class, from the appendix "PostgreSQL Error Codes". Every other class is about a row, or
+# is raised only by a user's trigger, which may also make up codes of its own.
+_FAULTS: Final = {
+    **dict.fromkeys(["28", "3D"], Fault.LOGIN),
+    **dict.fromkeys(["0A", "0L", "0P", "3F", "42"], Fault.TABLES),
+    **dict.fromkeys(
+        ["03", "08", "0B", "25", "26", "40", "53", "55", "57", "58", "72", "F0", "HV", "XX"], Fault.SERVER
+    ),
+    "2200H": Fault.SERVER,  # A sequence has run out.
+}
+# A server that stops writing to avoid wraparound uses the code of a row that is too large.
+_OUT_OF_TRANSACTION_IDS: Final = ("GetNewTransactionId", "GetNewMultiXactId")
+# An error while connecting comes with no SQLSTATE, and PgBouncer has one for all of its own.
+_TOLD_BY_TEXT: Final = ("", "08P01")
 _LOGIN_REFUSED: Final = re.compile(
     r'authentication failed|no password supplied|pg_hba\.conf|(database|role) ".*" does not exist'
-    r"|permission denied|not permitted to log in|invalid \S+ value|invalid integer value"
+    r"|permission denied|not permitted to log in|invalid (\S+ )?value|unrecognized configuration parameter"
+    r"|no such (database|user)|login rejected|unsupported startup parameter"
 )
+_REMEDIES: Final = {
+    Fault.LOGIN: "Check the user, password, database and options in the store's URL.",
+    Fault.TABLES: "Open it once as a role that may create tables in the first schema of its search_path, "
+    "and let this role read and write the servicebus_ tables.",
+    Fault.POOL_MODE: "Making the tables, and transactional handlers, need pool_mode = transaction.",
+}
+
+
+def fault_of(error: psycopg.Error) -> Fault:
+    state = error.sqlstate or ""
+    if state in _TOLD_BY_TEXT:
+        if isinstance(error, psycopg.DataError):
+            return Fault.ROW
+        if "statement pooling mode" in str(error):
+            return Fault.POOL_MODE
+        return Fault.LOGIN if _LOGIN_REFUSED.search(cause_of(error)) else Fault.SERVER
+    if error.diag.source_function in _OUT_OF_TRANSACTION_IDS:
+        return Fault.SERVER
+    return _FAULTS.get(state) or _FAULTS.get(state[:2], Fault.ROW)
 
 
 def is_held(error: psycopg.Error) -> bool:
@@ -34,43 +79,39 @@ def is_held(error: psycopg.Error) -> bool:
 
 
 def blames_a_row(error: psycopg.Error) -> bool:
-    return is_held(error) or (error.sqlstate or "").startswith(_ROW_REFUSED)
+    return is_held(error) or fault_of(error) is Fault.ROW
 
 
-def unavailable(cause: str) -> StoreUnavailableError:
+def unavailable(server: str, cause: str) -> StoreUnavailableError:
     return StoreUnavailableError(
-        f"PostgreSQL is unreachable or cannot write: {cause}. Check that it is running and is the primary."
+        f"{server} is unreachable or cannot write: {cause}. Check that it is running and is the primary."
     )
 
 
 def conflict(error: psycopg.Error) -> ConcurrencyError:
-    return ConcurrencyError(f"PostgreSQL let another transaction go first: {_cause(error)}. Try again.")
+    return ConcurrencyError(f"PostgreSQL let another transaction go first: {cause_of(error)}. Try again.")
 
 
-def translated(error: psycopg.Error) -> ServiceBusError:
-    cause, state = _cause(error), error.sqlstate or ""
+def translated(error: psycopg.Error, server: str, *, starting: bool) -> ServiceBusError:
+    """A refusal is a wrong setting at the start. Later it is an outage, since no message is to blame."""
+    cause, fault = cause_of(error), fault_of(error)
     if isinstance(error, PoolClosed):
         return UsageError("The pool given to PostgresSagaStore is not open. Open it before the bus or store.")
-    if not state and _LOGIN_REFUSED.search(cause):
-        return ConfigurationError(
-            f"PostgreSQL cannot be used as configured: {cause}. "
-            "Check the user, password, database and options in the store's URL."
-        )
-    if state.startswith(("42", "3F")):
-        return ConfigurationError(
-            f"PostgreSQL refused the store: {cause}. Open it once as a role that may create tables in the "
-            "first schema of its search_path, and let this role read and write the servicebus_ tables."
-        )
-    if state.startswith(_ROW_REFUSED):
+    if fault is Fault.ROW and starting:
+        fault = Fault.LOGIN  # No row has been sent yet, so the bad value is in the URL.
+    if fault is Fault.ROW:
         return InvalidMessageError(f"PostgreSQL refused the row: {cause}. Change what is stored in it.")
+    if fault in _REMEDIES:
+        kind = ConfigurationError if starting else StoreUnavailableError
+        return kind(f"{server} refused the store: {cause}. {_REMEDIES[fault]}")
     if is_held(error):
         return StoreUnavailableError(
-            "Another transaction holds a lock on the store's rows in PostgreSQL. "
+            f"Another transaction holds a lock on the store's rows in {server}. "
             "If this goes on, find it in pg_stat_activity."
         )
-    return unavailable(cause)
+    return unavailable(server, cause)
 
 
-def _cause(error: psycopg.Error) -> str:
+def cause_of(error: psycopg.Error | str) -> str:
     # The lines behind the first can quote a row.
     return redact(str(error)).partition("\n")[0].rstrip(".")[:300]

@@ -1,27 +1,31 @@
 """Borrowing connections, with a prompt answer when the server is away."""
 
 import asyncio
+import inspect
 import math
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Final, Self
+from weakref import WeakKeyDictionary
 
 import psycopg
 from psycopg import AsyncConnection
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
-from psycopg_pool import AsyncConnectionPool
+from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
-from servicebus.errors import ConfigurationError
-from servicebus.stores.postgres.failures import translated, unavailable
+from servicebus.errors import ConfigurationError, ServiceBusError
+from servicebus.stores.postgres.failures import Fault, fault_of, translated, unavailable
+from servicebus.stores.postgres.poolers import is_pooled, settings_in
 
 # The driver's own words are left out, as they can quote part of the password.
 _BAD_URL: Final = (
     "The PostgreSQL URL is not valid. Write it as postgresql://user:password@host:5432/database, check its "
     "options, and percent-encode any of : / ? # @ % in the user and password."
 )
+_DIAGNOSIS_SECONDS: Final = 2
 
 
 def read_url(url: str) -> dict[str, Any]:
@@ -46,12 +50,28 @@ def _has_died(idle: AsyncConnection[Any]) -> bool:
     return idle.closed
 
 
+def _name_of(host: object, port: object, database: object) -> str:
+    return f"PostgreSQL at {host}:{port}/{database}"
+
+
+async def _given(setting: Any) -> Any:
+    """A pool takes each of its connection's arguments as a value, or as a function that gives one."""
+    value = setting() if callable(setting) else setting
+    return await value if inspect.isawaitable(value) else value
+
+
 class Lender:
     """Lends the connections of a pool, and leaves them as it found them."""
 
     def __init__(self, pool: AsyncConnectionPool[Any], seconds: float) -> None:
         self.pool = pool
         self.seconds = seconds
+        self.server = "PostgreSQL"
+        """With its address, once that is known."""
+        self.starting = True
+        self._pooled_settings: WeakKeyDictionary[AsyncConnection[Any], dict[str, str] | None]
+        self._pooled_settings = WeakKeyDictionary()
+        self._diagnosing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         return self
@@ -59,19 +79,45 @@ class Lender:
     async def __aexit__(self, *_: object) -> None:
         pass
 
+    def translated(self, error: psycopg.Error, *, starting: bool = False) -> ServiceBusError:
+        return translated(error, self.server, starting=starting or self.starting)
+
+    async def pooled_settings(self, connection: AsyncConnection[Any]) -> dict[str, str] | None:
+        """Behind a pooler, the settings that the connection asked for in vain. None on a direct one."""
+        if connection not in self._pooled_settings:
+            info = connection.info
+            self.server = _name_of(info.host, info.port, info.dbname)
+            pooled = await is_pooled(connection)
+            self._pooled_settings[connection] = settings_in(info.options) if pooled else None
+        return self._pooled_settings[connection]
+
+    async def connect_aside(self) -> AsyncConnection[Any]:
+        """A connection like the pool's, which takes none of its places and works on any event loop."""
+        arguments = {**(await _given(self.pool.kwargs) or {}), "autocommit": True}
+        arguments.setdefault("connect_timeout", math.ceil(self.seconds))
+        connection: AsyncConnection[Any]
+        connection = await self.pool.connection_class.connect(await _given(self.pool.conninfo), **arguments)
+        return connection
+
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[AsyncConnection[Any]]:
         """In autocommit, so that a statement is one round trip."""
         try:
             while _has_died(connection := await self._take()):
                 await self._give_back(connection)
+        except PoolTimeout as error:
+            raise self.translated(await self._why_it_cannot_connect() or error) from None
         except psycopg.Error as error:
-            raise translated(error) from None
-        autocommit = connection.autocommit
+            raise self.translated(error) from None
+        autocommit, prepare_threshold = connection.autocommit, connection.prepare_threshold
         try:
             await connection.set_autocommit(True)
             yield connection
+        except psycopg.errors.ReadOnlySqlTransaction:
+            await connection.close()  # After a failover, a new one may reach the primary.
+            raise
         finally:
+            connection.prepare_threshold = prepare_threshold
             if connection.pgconn.transaction_status == TransactionStatus.IDLE:
                 await connection.set_autocommit(autocommit)
             else:
@@ -94,10 +140,22 @@ class Lender:
             yield
         except psycopg.OperationalError:
             if expired:
-                raise unavailable(f"no answer in {self.seconds:g} s") from None
+                raise unavailable(self.server, f"no answer in {self.seconds:g} s") from None
             raise
         finally:
             timer.cancel()
+
+    async def _why_it_cannot_connect(self) -> psycopg.Error | None:
+        """A pool only says that it had nothing to lend."""
+        if self.pool.get_stats().get("connections_errors"):
+            try:
+                async with asyncio.timeout(_DIAGNOSIS_SECONDS), self._diagnosing:
+                    await (await self.connect_aside()).close()
+            except psycopg.Error as error:
+                return error
+            except TimeoutError:
+                pass
+        return None
 
     async def _take(self) -> AsyncConnection[Any]:
         connection: AsyncConnection[Any] = await self.pool.getconn(self.seconds)
@@ -112,17 +170,34 @@ class OwnPool(Lender):
 
     def __init__(self, options: dict[str, Any], size: int, seconds: float) -> None:
         self._waiting: set[asyncio.Timeout] = set()
-        self._failure: psycopg.Error = psycopg.OperationalError("the connection failed")
+        self._failure: psycopg.Error | None = None
         owner = self
 
         class Connection(AsyncConnection[Any]):
             @classmethod
             async def connect(cls, *args: Any, **kwargs: Any) -> Self:
+                # The pool asks twice, and PgBouncer would let the second wait out its server_login_retry.
+                if owner.starting and owner._failure and fault_of(owner._failure) is Fault.LOGIN:
+                    raise owner._failure
                 try:
-                    return await super().connect(*args, **kwargs)
+                    connection = await cls._connect_with_options(*args, **kwargs)
                 except psycopg.Error as error:
                     owner._failure = error
                     raise
+                owner._failure = None
+                return connection
+
+            @classmethod
+            async def _connect_with_options(cls, *args: Any, **kwargs: Any) -> Self:
+                try:
+                    return await super().connect(*args, **kwargs)
+                except psycopg.OperationalError as error:
+                    if error.pgconn is None or "unsupported startup parameter" not in str(error):
+                        raise
+                    refused = error.pgconn.options.decode()
+                connection = await super().connect(*args, **kwargs | {"options": ""})
+                owner._pooled_settings[connection] = settings_in(refused)
+                return connection
 
         defaults = {
             "fallback_application_name": "servicebus",
@@ -145,6 +220,8 @@ class OwnPool(Lender):
             reconnect_failed=self._could_not_connect,
         )
         super().__init__(pool, seconds)
+        if "host" in options:
+            self.server = _name_of(options["host"], options.get("port", 5432), options.get("dbname", ""))
 
     async def __aenter__(self) -> Self:
         await self.pool.open()
@@ -168,7 +245,11 @@ class OwnPool(Lender):
                 finally:
                     self._waiting.discard(wait)
         except TimeoutError:
-            raise translated(self._failure) from None
+            failure = self._failure or psycopg.OperationalError("the connection failed")
+            raise self.translated(failure) from None
+
+    async def _why_it_cannot_connect(self) -> psycopg.Error | None:
+        return self._failure
 
     async def _give_back(self, connection: AsyncConnection[Any]) -> None:
         await super()._give_back(connection)

@@ -5,6 +5,8 @@ from typing import Any, Final
 from psycopg import AsyncConnection
 
 from servicebus.errors import ConfigurationError, StoredFormatError
+from servicebus.stores.postgres.location import Location, locate
+from servicebus.stores.postgres.poolers import set_for_transaction
 from servicebus.stores.postgres.statements import fetch
 
 VERSION: Final = 1
@@ -124,37 +126,42 @@ _WRITE: Final = f"""
 _VERSIONS: Final = (
     "CREATE TABLE IF NOT EXISTS servicebus_schema (part text PRIMARY KEY, version integer NOT NULL)"
 )
-_LOOK: Final = "SELECT current_setting('server_encoding'), to_regclass('servicebus_schema') IS NOT NULL"
+_INSTALLED: Final = "SELECT version FROM servicebus_schema WHERE part = 'store'"
 _LOCK: Final = int.from_bytes(b"servbus")
 
 
-async def is_ready(connection: AsyncConnection[Any]) -> bool:
-    """Whether the tables are there. Raises if they or the database cannot be used."""
-    [(encoding, has_versions)] = await fetch(connection, _LOOK)
+async def find(connection: AsyncConnection[Any], search_path: str) -> Location | None:
+    """Where the tables are, if they have been made. Raises if they or the database cannot be used."""
+    [(encoding,)] = await fetch(connection, "SELECT current_setting('server_encoding')")
     if encoding != "UTF8":
         raise ConfigurationError(
             f"The PostgreSQL database has the encoding {encoding}, which cannot hold every message. "
             "Use one that was created with ENCODING 'UTF8'."
         )
-    return bool(has_versions) and await _is_installed(connection)
+    location = await locate(connection, search_path)
+    return location if location and await _is_installed(connection, location) else None
 
 
-async def install(connection: AsyncConnection[Any]) -> None:
+async def install(connection: AsyncConnection[Any], search_path: str) -> Location:
     """Make what is missing. Any number of workers may do so at once. If nothing is, this only reads."""
-    if await is_ready(connection):
-        return
+    if location := await find(connection, search_path):
+        return location
     async with connection.transaction():
         # At a stricter level, a worker that waited for the lock would not see what its holder made.
         await fetch(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        await set_for_transaction(connection, {"search_path": search_path})
         await fetch(connection, f"SELECT pg_advisory_xact_lock({_LOCK}), {DURABLY}")
         await fetch(connection, _VERSIONS)
-        if not await _is_installed(connection):
+        location = await locate(connection, search_path)
+        assert location is not None
+        if not await _is_installed(connection, location):
             await fetch(connection, f"{_TABLES}; {_WRITE}")
             await fetch(connection, f"INSERT INTO servicebus_schema VALUES ('store', {VERSION})")
+    return location
 
 
-async def _is_installed(connection: AsyncConnection[Any]) -> bool:
-    found = await fetch(connection, "SELECT version FROM servicebus_schema WHERE part = 'store'")
+async def _is_installed(connection: AsyncConnection[Any], location: Location) -> bool:
+    found = await fetch(connection, location.qualified(_INSTALLED))
     if found and found != [(VERSION,)]:
         raise StoredFormatError(
             f"The store's tables in PostgreSQL are in format {found[0][0]}, and this release of servicebus "

@@ -136,6 +136,9 @@ class PostgresSagaStore:
     async def _examine_sagas(self) -> Examination:
         return await examine(self._lender())
 
+    async def _check_for_worker(self, endpoint: str) -> None:
+        await self._database().check_grants(endpoint)
+
     async def _server_time(self) -> datetime:
         [(millis,)] = await self._database().query(_NOW)
         return from_millis(millis)
@@ -188,7 +191,7 @@ class PostgresSagaStore:
         return set() if row is None else {wanted[place] for place in from_json(row[0])}
 
     async def check_transactions(self) -> None:
-        self._database().transactions.check()
+        await self._database().transactions.check()
 
     def transaction(self) -> AbstractAsyncContextManager[AsyncConnection[Any]]:
         return self._database().transactions.begin()

@@ -6,11 +6,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, Final
 
 import psycopg
-from psycopg import AsyncConnection, errors
+from psycopg import AsyncConnection
 from psycopg.pq import TransactionStatus
 
 from servicebus.errors import ConfigurationError, UsageError
-from servicebus.stores.postgres.failures import LOST_A_RACE, conflict, is_held, translated
+from servicebus.stores.postgres.blame import Blame, Stage
+from servicebus.stores.postgres.failures import LOST_A_RACE, conflict, is_held
+from servicebus.stores.postgres.location import Location
+from servicebus.stores.postgres.poolers import set_for_transaction
 from servicebus.stores.postgres.pools import Lender
 from servicebus.stores.postgres.rows import Write
 from servicebus.stores.postgres.schema import DURABLY
@@ -22,31 +25,35 @@ _SAVE: Final = (
 )
 _KEPT_FOR_THE_STORE: Final = 3
 """Connections: one for loads, one for writes, and one for the rest."""
-_CANNOT_WRITE: Final = (errors.DiskFull, errors.IoError, errors.ReadOnlySqlTransaction)
 
 
 class Transactions:
-    def __init__(self, lender: Lender) -> None:
+    def __init__(self, lender: Lender, location: Location) -> None:
         self._lender = lender
+        self._location = location
+        self._blame = Blame(lender, location)
         size = lender.pool.max_size
         self._limit = size - min(_KEPT_FOR_THE_STORE, (size + 1) // 2)
         self._turns = asyncio.Semaphore(self._limit)
         # By task, since a context variable would be inherited by the tasks that a handler starts.
         self._open: dict[asyncio.Task[Any] | None, AsyncConnection[Any]] = {}
+        self._stages: dict[AsyncConnection[Any], Stage] = {}
 
-    def check(self) -> None:
-        if not self._limit:
-            raise ConfigurationError(
-                "Transactional handlers need a second connection to PostgreSQL, and the store may have only "
-                "one. Raise its max_connections, or the max_size of the pool that it was given."
-            )
+    async def check(self) -> None:
+        """Runs an empty one, which a pooler in statement mode refuses."""
+        self._require_room()
+        try:
+            async with self._lender.connection() as connection, self._block(connection):
+                pass
+        except psycopg.Error as error:
+            raise self._lender.translated(error, starting=True) from None
 
     def current(self) -> AsyncConnection[Any] | None:
         return self._open.get(asyncio.current_task()) if self._open else None
 
     @asynccontextmanager
     async def begin(self) -> AsyncIterator[AsyncConnection[Any]]:
-        self.check()
+        self._require_room()
         task = asyncio.current_task()
         if task in self._open:
             raise UsageError(
@@ -54,28 +61,31 @@ class Transactions:
                 "connection's own transaction()."
             )
         async with self._turns, self._lender.connection() as connection:
-            self._open[task] = connection
+            self._open[task], self._stages[connection] = connection, Stage.BEGINNING
             try:
                 async with self._block(connection):
+                    self._stages[connection] = Stage.HANDLING
                     yield connection
-            except psycopg.Error as error:
-                if isinstance(error, LOST_A_RACE):
-                    raise conflict(error) from error
-                if connection.broken or isinstance(error, _CANNOT_WRITE):
-                    raise translated(error) from error
+            except Exception as error:
+                if verdict := await self._blame.judge(error, connection, self._stages[connection]):
+                    raise verdict from error
                 raise
+            else:
+                self._blame.forget()
             finally:
-                del self._open[task]
+                del self._open[task], self._stages[connection]
 
     async def save(self, connection: AsyncConnection[Any], call: Write) -> bool:
-        _require_intact(connection)
+        self._require_intact(connection)
+        self._stages[connection] = Stage.SAVING
         try:
             with self._lender.deadline(connection):
-                patience = f"{self._lender.seconds * 1000:.0f}"
-                [(done, _)] = await fetch(connection, _SAVE, [f"[{call.json}]", patience])
+                parameters = [f"[{call.json}]", f"{self._lender.seconds * 1000:.0f}"]
+                [(done, _)] = await fetch(connection, self._location.qualified(_SAVE), parameters)
         except psycopg.Error as error:
             lost = isinstance(error, LOST_A_RACE) or is_held(error)
-            raise (conflict if lost else translated)(error) from None
+            raise (conflict if lost else self._lender.translated)(error) from None
+        self._stages[connection] = Stage.SAVED
         return bool(done)
 
     @asynccontextmanager
@@ -83,7 +93,14 @@ class Transactions:
         """The driver's own block, which forbids `commit()`, with a deadline only at either end."""
         async with AsyncExitStack() as ending, AsyncExitStack() as block:
             with self._lender.deadline(connection):
+                settings = await self._lender.pooled_settings(connection)
                 await block.enter_async_context(connection.transaction())
+                if settings is not None:
+                    # The driver names prepared statements alike on every connection, so in another
+                    # client's session a handler's statement would run as that client's.
+                    connection.prepare_threshold = None
+                    path = {"search_path": self._location.search_path}
+                    await set_for_transaction(connection, settings | path)
             try:
                 yield
             except psycopg.Rollback:
@@ -91,22 +108,30 @@ class Transactions:
                 raise _ended_early() from None
             finally:
                 ending.enter_context(self._lender.deadline(connection))
-            _require_intact(connection)
+            self._require_intact(connection)
             await fetch(connection, f"SELECT {DURABLY}")
 
+    def _require_room(self) -> None:
+        if not self._limit:
+            raise ConfigurationError(
+                "Transactional handlers need a second connection to PostgreSQL, and the store may have only "
+                "one. Raise its max_connections, or the max_size of the pool that it was given."
+            )
 
-def _require_intact(connection: AsyncConnection[Any]) -> None:
-    """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
-    if connection.broken:
-        raise translated(psycopg.OperationalError("the transaction's connection was lost"))
-    status = connection.pgconn.transaction_status
-    if status == TransactionStatus.INERROR:
-        raise UsageError(
-            "A statement failed in the transaction and its error was caught, so PostgreSQL can commit none "
-            "of it. Let the error through, or put the statement in `async with connection.transaction():`."
-        )
-    if status != TransactionStatus.INTRANS:
-        raise _ended_early()
+    def _require_intact(self, connection: AsyncConnection[Any]) -> None:
+        """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
+        if connection.broken:
+            lost = psycopg.OperationalError("the transaction's connection was lost")
+            raise self._lender.translated(lost) from lost
+        status = connection.pgconn.transaction_status
+        if status == TransactionStatus.INERROR:
+            raise UsageError(
+                "A statement failed in the transaction and its error was caught, so PostgreSQL can commit "
+                "none of it. Let the error through, or put the statement in "
+                "`async with connection.transaction():`."
+            )
+        if status != TransactionStatus.INTRANS:
+            raise _ended_early()
 
 
 def _ended_early() -> UsageError:

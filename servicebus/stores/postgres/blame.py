@@ -1,0 +1,147 @@
+"""Whether a handler's transaction failed through the handler, which spends an attempt, or the server."""
+
+import asyncio
+import re
+import traceback
+from contextlib import AsyncExitStack
+from enum import Enum, auto
+from typing import Any, Final
+from weakref import WeakKeyDictionary
+
+import psycopg
+from psycopg import AsyncConnection, errors
+
+from servicebus.errors import ServiceBusError, StoreUnavailableError, UsageError
+from servicebus.stores.postgres.failures import LOST_A_RACE, Fault, cause_of, conflict, fault_of, unavailable
+from servicebus.stores.postgres.location import Location
+from servicebus.stores.postgres.permissions import missing_grants
+from servicebus.stores.postgres.pools import Lender
+from servicebus.stores.postgres.statements import fetch
+
+_OUTLASTED: Final = ("25P03", "25P04")
+"""idle_in_transaction_session_timeout and transaction_timeout."""
+# PgBouncer's limits have no code of their own, and of an error that the handler caught only the text is left.
+_OUTLASTED_TEXT: Final = re.compile(r"(?:idle-in-|idle )?transaction timeout")
+_SLOW_STATEMENT_TEXT: Final = re.compile("query timeout")
+_DENIED: Final = (errors.InsufficientPrivilege, errors.ReadOnlySqlTransaction)
+_NO_ACCIDENT: Final = 3
+"""So many unexplained failures in a row, with the store sound after each, are no accident."""
+_TRIAL: Final = """
+    SELECT current_setting('transaction_read_only') = 'off', ARRAY(SELECT servicebus_write('[]'))
+    FROM set_config('search_path', %s, true)"""
+
+
+class Stage(Enum):
+    BEGINNING = auto()
+    HANDLING = auto()
+    SAVING = auto()
+    SAVED = auto()
+
+
+class Blame:
+    def __init__(self, lender: Lender, location: Location) -> None:
+        self._lender = lender
+        self._location = location
+        # The task that meets an outage is the one that tries its message again.
+        self._unexplained: WeakKeyDictionary[asyncio.Task[Any], int] = WeakKeyDictionary()
+
+    def forget(self) -> int:
+        """Ends this task's run of unexplained failures, and gives its length."""
+        task = asyncio.current_task()
+        return 0 if task is None else self._unexplained.pop(task, 0)
+
+    async def judge(
+        self, raised: Exception, connection: AsyncConnection[Any], stage: Stage
+    ) -> Exception | None:
+        """What to raise in place of the error that left the transaction, if anything."""
+        earlier = self.forget()
+        if (error := _drivers_error(raised)) is None:
+            return None
+        if isinstance(raised, LOST_A_RACE):
+            return conflict(raised)
+        replacement = None if isinstance(raised, StoreUnavailableError) else self._outage(error)
+        if stage is Stage.BEGINNING or (stage is Stage.SAVED and connection.broken):
+            return replacement
+        saving = stage is Stage.SAVING
+        if connection.broken:
+            if limit := _limit_outlasted(error, connection, stage):
+                return UsageError(
+                    f"The handler outlasted a limit of {self._lender.server}, which ended its transaction: "
+                    f"{limit}. Do slow work outside a transactional handler, or raise that limit."
+                )
+            if _ended_itself(error):
+                return UsageError(
+                    f"The handler ended its own connection to PostgreSQL: {cause_of(error)}. "
+                    "To roll back, raise an error."
+                )
+        elif isinstance(error, _DENIED) or (saving and fault_of(error) is Fault.TABLES):
+            if not await self._store_works(connection):
+                await connection.close()  # After a failover, a new one may reach the primary.
+                return replacement
+            if not saving:
+                return None
+            return UsageError(
+                f"The handler left its transaction unable to save: {cause_of(error)}. "
+                "Undo its change of role or search_path before it returns, and do not make it read-only."
+            )
+        elif not (
+            isinstance(error, errors.OutOfMemory) or (saving and isinstance(error, errors.QueryCanceled))
+        ):
+            return replacement if _cannot_write(error) else None
+        if await self._store_works(connection) and (task := asyncio.current_task()):
+            if earlier + 1 >= _NO_ACCIDENT:
+                return UsageError(
+                    f"The handler's transaction failed {_NO_ACCIDENT} times in a row while "
+                    f"{self._lender.server} was working: {cause_of(error)}. Make it shorter or lighter, or "
+                    "find what ends it in the logs of the server and of any proxy."
+                )
+            self._unexplained[task] = earlier + 1
+        return replacement
+
+    def _outage(self, error: psycopg.Error) -> Exception:
+        if fault_of(error) is Fault.ROW:
+            return unavailable(self._lender.server, "the transaction's connection was lost")
+        return self._lender.translated(error)
+
+    async def _store_works(self, connection: AsyncConnection[Any]) -> bool:
+        """Outside the handler's transaction, and so without whatever it did to that."""
+        try:
+            async with AsyncExitStack() as stack:
+                if connection.closed:
+                    connection = await stack.enter_async_context(self._lender.connection())
+                with self._lender.deadline(connection):
+                    trial = self._location.qualified(_TRIAL)
+                    [(writable, _)] = await fetch(connection, trial, [self._location.search_path])
+                    return writable and not await missing_grants(connection, self._location)
+        except (psycopg.Error, ServiceBusError):
+            return False
+
+
+def _drivers_error(error: BaseException | None) -> psycopg.Error | None:
+    """The handler may have raised an error of its own for it."""
+    seen = set()
+    while error is not None and id(error) not in seen and not isinstance(error, psycopg.Error):
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return error if isinstance(error, psycopg.Error) else None
+
+
+def _cannot_write(error: psycopg.Error) -> bool:
+    state = error.sqlstate or ""
+    return state in ("53100", "58000", "58030") or (state == "54000" and fault_of(error) is Fault.SERVER)
+
+
+def _limit_outlasted(error: psycopg.Error, connection: AsyncConnection[Any], stage: Stage) -> str | None:
+    if error.sqlstate in _OUTLASTED:
+        return cause_of(error)
+    last_words = f"{cause_of(error)}\n{connection.pgconn.error_message.decode(errors='replace')}"
+    found = _OUTLASTED_TEXT.search(last_words)
+    if found is None and stage is Stage.HANDLING:
+        found = _SLOW_STATEMENT_TEXT.search(last_words)
+    return found[0] if found else None
+
+
+def _ended_itself(error: psycopg.Error) -> bool:
+    """The server says the same when an operator ends it, so only the statement can tell."""
+    statements = (frame.f_locals.get("query") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any("pg_terminate_backend" in it.lower() for it in statements if isinstance(it, str))
