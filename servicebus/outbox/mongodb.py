@@ -17,7 +17,6 @@ from servicebus.outbox.transactions import (
 )
 from servicebus.ports.store import Backlog, TimeoutRecord
 from servicebus.stores.mongodb import MongoSagaStore
-from servicebus.stores.mongodb.failures import bounded
 from servicebus.stores.mongodb.rows import text
 from servicebus.stores.mongodb.timeouts import timeout_row
 
@@ -63,7 +62,7 @@ class MongoOutbox:
             {"$match": {"endpoint": text(line)}},
             {"$group": {"_id": None, "rows": {"$sum": 1}, "oldest": {"$min": "$dueAt"}}},
         ]
-        with bounded(self._connector.settings.seconds):
+        with self._connector.settings.server.bounded():
             cursor = await resolved(self._connector.current().timeouts.aggregate(pipeline))
             totals = await cursor.to_list(None)
         return backlog_of(totals[0]["rows"], int(totals[0]["oldest"])) if totals else Backlog(0, None)
@@ -71,8 +70,8 @@ class MongoOutbox:
     async def _locate(self) -> _Place:
         # The store stays closed. Opening it makes collections, which a transaction under way cannot write to.
         async with self._connector.database() as database:
-            hello = {}
-            with bounded(self._connector.settings.seconds), suppress(NotImplementedError):  # mongomock
+            hello, server = {}, self._connector.settings.server
+            with server.bounded(starting=True), suppress(NotImplementedError):  # mongomock
                 hello = await database.command({"hello": 1})
         if "setName" not in hello and hello.get("msg") != "isdbgrid":
             raise ConfigurationError(

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -20,22 +22,25 @@ def fresh_name():
     return f"test_{uuid.uuid4().hex[:12]}"
 
 
-class MongoDb:
-    """One mongod. `with MongoDb() as server:` starts it, and removes it and its data afterwards."""
+@contextmanager
+def failing(servers, fail_point, mode="alwaysOn", **data):
+    for server in servers:
+        server.command("configureFailPoint", fail_point, mode=mode, data=data)
+    try:
+        yield
+    finally:
+        for server in servers:
+            if server.running:
+                server.command("configureFailPoint", fail_point, mode="off")
 
-    def __init__(self, *, user=None, password=None, replica_set=None, cache_gb=0.5):
-        self.program = find_program("mongod", "mongodb")
-        self.port = free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        self.folder = Path(tempfile.mkdtemp(prefix="servicebus-mongodb-"))
-        self.user, self.password = user, password
-        self.process = None
-        self._needs_user = user is not None
-        self._options = ["--wiredTigerCacheSizeGB", str(cache_gb)]
-        if user:
-            self._options += ["--auth"]
-        if replica_set:
-            self._options += ["--replSet", replica_set, "--oplogSize", "200"]
+
+def _start_together(servers):
+    with ThreadPoolExecutor(len(servers)) as threads:
+        list(threads.map(lambda server: server.start(), servers))
+
+
+class _Started:
+    """`with` starts it, and removes it and its data afterwards."""
 
     def __enter__(self):
         try:
@@ -47,6 +52,27 @@ class MongoDb:
 
     def __exit__(self, *exc_info):
         self.close()
+
+
+class MongoDb(_Started):
+    """One mongod."""
+
+    program_name = "mongod"
+
+    def __init__(self, *, user=None, password=None, replica_set=None, cache_gb=0.5, options=()):
+        self.program = find_program(self.program_name, "mongodb")
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.folder = Path(tempfile.mkdtemp(prefix="servicebus-mongodb-"))
+        self.user, self.password = user, password
+        self.process = None
+        self._needs_user = user is not None
+        self._options = ["--dbpath", self.folder, "--wiredTigerCacheSizeGB", str(cache_gb), *options]
+        self._options += ["--setParameter", "shutdownTimeoutMillisForSignaledShutdown=0"]
+        if user:
+            self._options += ["--auth"]
+        if replica_set:
+            self._options += ["--replSet", replica_set, "--oplogSize", "200"]
 
     def url(self, database=""):
         if self.user is None:
@@ -68,11 +94,10 @@ class MongoDb:
 
     def start(self):
         command = [
-            *(self.program, "--dbpath", self.folder, "--bind_ip", "127.0.0.1", "--port", str(self.port)),
+            *(self.program, "--bind_ip", "127.0.0.1", "--port", str(self.port)),
             *("--nounixsocket", "--quiet", *self._options),
             *("--setParameter", "enableTestCommands=1"),
             *("--setParameter", "diagnosticDataCollectionEnabled=false"),
-            *("--setParameter", "shutdownTimeoutMillisForSignaledShutdown=0"),
         ]
         with (self.folder / "mongod.log").open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -110,24 +135,16 @@ class MongoDb:
             return False
 
 
-class ReplicaSet:
+class ReplicaSet(_Started):
     """`size` members, each a `MongoDb` that can be stopped, killed and started again."""
 
-    name = "servicebus"
+    def __init__(self, size=1, *, name="servicebus", options=()):
+        self.name = name
+        self.members = [MongoDb(replica_set=name, cache_gb=0.25, options=options) for _ in range(size)]
 
-    def __init__(self, size=1):
-        self.members = [MongoDb(replica_set=self.name, cache_gb=0.25) for _ in range(size)]
-
-    def __enter__(self):
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info):
-        self.close()
+    @property
+    def seeds(self):
+        return f"{self.name}/{','.join(member.address for member in self.members)}"
 
     def url(self, database=""):
         addresses = ",".join(member.address for member in self.members)
@@ -137,8 +154,7 @@ class ReplicaSet:
         return MongoClient(self.url(), **options)
 
     def start(self):
-        for member in self.members:
-            member.start()
+        _start_together(self.members)
         config = {
             "_id": self.name,
             "members": [{"_id": index, "host": member.address} for index, member in enumerate(self.members)],
@@ -163,6 +179,55 @@ class ReplicaSet:
     def close(self):
         for member in self.members:
             member.close()
+
+
+class _Router(MongoDb):
+    program_name = "mongos"
+
+    def __init__(self, config_servers):
+        super().__init__()
+        self._options = ["--configdb", config_servers.seeds]
+
+
+class ShardedCluster(_Started):
+    """A mongos and two shards. `steady` is one member, and the config server too. `fragile` has three."""
+
+    def __init__(self):
+        self.steady = ReplicaSet(1, name="steady", options=["--configsvr"])
+        self.fragile = ReplicaSet(3, name="fragile", options=["--shardsvr"])
+        self.router = _Router(self.steady)
+        self.url, self.client, self.command = self.router.url, self.router.client, self.router.command
+
+    def start(self):
+        _start_together([self.steady, self.fragile, self.router])
+        self.command("transitionFromDedicatedConfigServer")
+        self.command("addShard", self.fragile.seeds)
+        self.command("balancerStop")
+        # Alone, a member waits for its journal's timer before it counts a write as the majority's.
+        self.steady.members[0].command("setParameter", journalCommitInterval=2)
+
+    def database(self, *collections, key=None, home="config"):
+        """The name of a new database, with these collections over both shards and the rest on `home`."""
+        name = fresh_name()
+        self.command("enableSharding", name, primaryShard=home)
+        for collection in collections:
+            self.command("shardCollection", f"{name}.{collection}", key=key or {"_id": "hashed"})
+        return name
+
+    def close(self):
+        for part in (self.router, self.fragile, self.steady):
+            part.close()
+
+
+@pytest.fixture(scope="session")
+def sharded_mongodb():
+    """Tests share it, so each leaves all its members running."""
+    try:
+        cluster = ShardedCluster()
+    except MissingProgram as missing:
+        skip_or_fail(missing)
+    with cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

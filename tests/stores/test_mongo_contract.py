@@ -26,7 +26,7 @@ def replica_set(mongodb):
 async def emptied(database):
     async with MongoSagaStore(database) as store:
         opened = store._connector.current()
-        for collection in (opened.sagas, opened.timeouts, opened.sagas.database["servicebus.marks"]):
+        for collection in (opened.sagas, opened.timeouts, opened.marks):
             await collection.delete_many({})
         yield store
 
@@ -76,6 +76,27 @@ class TestReplicaSet(Contracts):
     @pytest.fixture
     async def store(self, replica_set):
         async with emptied(replica_set.url(DATABASE)) as store:
+            yield store
+
+
+@pytest.fixture(scope="module")
+def sharded_url(sharded_mongodb):
+    collections = ("serviceconnect.sagas", "servicebus.marks", "servicebus.timeouts")
+    return sharded_mongodb.url(sharded_mongodb.database(*collections))
+
+
+class TestSharded(Contracts):
+    @pytest.fixture
+    async def store(self, sharded_url):
+        async with emptied(sharded_url) as store:
+            yield store
+
+
+class TestShardedWithoutBulkWrite(Contracts):
+    @pytest.fixture
+    async def store(self, sharded_url, monkeypatch):
+        monkeypatch.setattr(connection, "_MONGODB_8", 1000)
+        async with emptied(sharded_url) as store:
             yield store
 
 

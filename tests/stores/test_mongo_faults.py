@@ -1,7 +1,7 @@
 """Crashes, outages and elections, on servers that these tests start for themselves."""
 
 import asyncio
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -11,7 +11,7 @@ from servicebus.ports.store import TimeoutRecord
 from servicebus.stores import MongoSagaStore
 from servicebus.stores.mongodb import connection
 from servicebus.testing.store_contract.documents import ORDER, at, load, record
-from tests.servers.mongodb import MongoDb, ReplicaSet, fresh_name
+from tests.servers.mongodb import MongoDb, ReplicaSet, failing, fresh_name
 from tests.waiting import eventually
 
 # For its skip, where there is no mongod.
@@ -36,17 +36,6 @@ def replica_set(mongodb):
 def either_way(request, monkeypatch):
     if request.param == "a call each":
         monkeypatch.setattr(connection, "_MONGODB_8", 1000)
-
-
-@contextmanager
-def failing(servers, fail_point, mode="alwaysOn", **data):
-    for server in servers:
-        server.command("configureFailPoint", fail_point, mode=mode, data=data)
-    try:
-        yield
-    finally:
-        for server in servers:
-            server.command("configureFailPoint", fail_point, mode="off")
 
 
 async def when_available(call):
@@ -186,6 +175,25 @@ async def test_an_unconfirmed_duplicate_is_not_reported_as_one(server):
             pytest.raises(StoreUnavailableError),
         ):
             await store.add_marks("record", ["a"])
+
+
+async def test_a_duplicate_that_is_gone_before_it_is_confirmed_is_not_taken_as_stored(server, monkeypatch):
+    monkeypatch.setattr(connection, "_MONGODB_8", 1000)
+    name, timeout = fresh_name(), TimeoutRecord("t", "orders", at(0), "")
+    side_by_side = connection.writes.side_by_side
+
+    async def then_roll_back(*arguments):
+        verdicts = await side_by_side(*arguments)
+        with server.client() as client:
+            client[name]["servicebus.timeouts"].delete_many({})
+        return verdicts
+
+    async with MongoSagaStore(server.url(name)) as store:
+        await store.timeouts.schedule(timeout)
+        monkeypatch.setattr(connection.writes, "side_by_side", then_roll_back)
+
+        with pytest.raises(StoreUnavailableError):
+            await store.timeouts.schedule(timeout)
 
 
 async def test_a_batch_that_the_driver_sends_twice_keeps_its_verdicts(replica_set):

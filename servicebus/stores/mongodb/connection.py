@@ -6,13 +6,16 @@ loads that found something is followed by a write that hits no row, which the se
 that came before it meets the write concern. A row that is, byte for byte, one whose save this connection has
 had confirmed needs no such write.
 
-No read concern does this job. A standalone has none that waits for the journal; "majority" can miss a
-confirmed write just after an election; "linearizable" waits up to 100 ms for the journal's timer.
+No read concern does this job as well. A standalone has none that waits for the journal; "majority" can miss a
+confirmed write just after an election; "linearizable" on a set of one waits up to 100 ms for the journal.
+
+Behind a mongos, though, that write would reach one shard, and the driver sees no shard's elections. There
+the reads are linearizable: each shard answers once a majority has what it read, and only if it still leads.
 """
 
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Final
 
@@ -22,7 +25,7 @@ from pymongo.read_concern import ReadConcern
 
 from servicebus.drivers.batching import Batcher
 from servicebus.stores.mongodb import marks, writes
-from servicebus.stores.mongodb.failures import bounded
+from servicebus.stores.mongodb.failures import Server
 from servicebus.stores.mongodb.rows import Row, token_of
 from servicebus.stores.mongodb.transactions import Transactions
 
@@ -35,6 +38,7 @@ STATUS_INDEX: Final = "servicebus_status"
 CREATED_AT: Final = "data._saga.createdAt"
 AGE_INDEX: Final = "servicebus_age"
 KEY_FIELD: Final = "_id.correlationId"
+NO_ROW: Final = {"_id": "no row has this id"}
 
 _MONGODB_8: Final = 25
 """Its wire version."""
@@ -50,7 +54,7 @@ class Settings:
     marks: str
     timeouts: str
     write_concern: WriteConcern
-    seconds: float
+    server: Server
 
 
 class Connection:
@@ -64,13 +68,21 @@ class Connection:
         concern = self._write_concern.document
         # With weaker writes there is nothing to wait for, nor is there on mongomock.
         self._confirms_loads = bool(hello and (concern.get("j") or concern.get("w", 1) != 1))
+        self.is_mocked = not hello
+        self.is_sharded = hello.get("msg") == "isdbgrid"
+        # With w=1 the user has chosen not to wait for a majority, which may never come.
+        self._shards_confirm_reads = self.is_sharded and concern.get("w", 1) != 1
 
         self.sagas = self.collection(settings.sagas)
         self.timeouts = self.collection(settings.timeouts)
-        self._marks = self.collection(settings.marks)
+        self.marks = self.collection(settings.marks)
+        level = "linearizable" if self._shards_confirm_reads else "local"
+        self._readers = {
+            name: self.collection(name, level) for name in (settings.sagas, settings.marks, settings.timeouts)
+        }
 
         self.has_transactions = not _is_standalone(hello)
-        self.transactions = Transactions(database.client, self._write_concern, settings.seconds)
+        self.transactions = Transactions(database.client, self._write_concern, settings.server)
         self._confirmed: OrderedDict[str, int] = OrderedDict()
         self.writes = Batcher(self._write, name="mongodb-writes")
         self.loads = Batcher(self._load, name="mongodb-loads")
@@ -78,12 +90,12 @@ class Connection:
 
     @classmethod
     async def open(cls, database: Any, settings: Settings) -> "Connection":
-        try:
-            with bounded(settings.seconds):
+        with settings.server.bounded(starting=True):
+            try:
                 hello = await database.command({"hello": 1})
-        except NotImplementedError:  # mongomock
-            hello = {}
-        connection = cls(database, settings, hello)
+            except NotImplementedError:  # mongomock
+                hello = {}
+            connection = cls(database, settings, hello)
         await connection._create_indexes()
         return connection
 
@@ -97,23 +109,22 @@ class Connection:
             await batcher.drain()
 
     async def server_time(self) -> datetime | None:
+        if self.is_mocked:
+            return None
         # The caller's client may decode dates in any way.
         options = CodecOptions[Row](tz_aware=True, tzinfo=UTC)
-        try:
-            with bounded(self.settings.seconds):
-                hello = await self._database.command({"hello": 1}, codec_options=options)
-        except NotImplementedError:  # mongomock
-            return None
+        with self.settings.server.bounded():
+            hello = await self._database.command({"hello": 1}, codec_options=options)
         now: datetime = hello["localTime"]
         return now
 
-    def collection(self, name: str) -> Any:
+    def collection(self, name: str, read_concern: str = "local") -> Any:
         # Nothing is inherited from the caller's client, which may read from secondaries or skip the journal.
         return self._database.get_collection(
             name,
             codec_options=CodecOptions(tz_aware=True),
             read_preference=ReadPreference.PRIMARY,
-            read_concern=ReadConcern("local"),
+            read_concern=ReadConcern(read_concern),
             write_concern=self._write_concern,
         )
 
@@ -122,7 +133,7 @@ class Connection:
             only = {field: {"$exists": True}}
             return IndexModel([(DATA_TYPE, 1), (field, 1)], name=name, partialFilterExpression=only)
 
-        with bounded(_INDEX_BUILD_SECONDS):
+        with replace(self.settings.server, seconds=_INDEX_BUILD_SECONDS).bounded(starting=True):
             await self.sagas.create_indexes(
                 [
                     where_set(EFFECT_CREATED_AT, "servicebus_unsent"),
@@ -134,35 +145,55 @@ class Connection:
                 ]
             )
             await self.timeouts.create_index([("endpoint", 1), ("availableAt", 1)], name="servicebus_due")
-            await self._marks.create_index(marks.FIELD, name="servicebus_marks")
+            await self.marks.create_index(marks.FIELD, name="servicebus_marks")
 
     async def _write(self, batch: Sequence[writes.Write]) -> list[writes.Verdict]:
-        with bounded(self.settings.seconds):
+        server = self.settings.server
+        with server.bounded():
             if self._has_bulk_write:
-                return await writes.in_one_command(self._database, self._write_concern, batch)
-            collections = {each.name: each for each in (self.sagas, self._marks, self.timeouts)}
-            verdicts = await writes.side_by_side(collections, batch)
-            # With a duplicate key, the driver drops the news that the write concern was not met.
-            if 0 in verdicts:
-                await self._confirm_earlier_writes()
+                return await writes.in_one_command(server, self._database, self._write_concern, batch)
+            collections = {each.name: each for each in (self.sagas, self.marks, self.timeouts)}
+            verdicts = await writes.side_by_side(server, collections, batch)
+            if self._confirms_loads:
+                await self._confirm_duplicates(batch, verdicts)
             return verdicts
 
-    async def _confirm_earlier_writes(self) -> None:
-        await self.sagas.delete_one({"_id": "no row has this id"})
+    async def _confirm_duplicates(
+        self, batch: Sequence[writes.Write], verdicts: list[writes.Verdict]
+    ) -> None:
+        """With a duplicate key, the driver drops the news that the write concern was not met."""
+        taken: dict[str, dict[int, Any]] = {}
+        for index, write in enumerate(batch):
+            if write.kind == "insert_one" and verdicts[index] == 0:
+                taken.setdefault(write.collection, {})[index] = write.arguments[0]["_id"]
+        for name, ids in taken.items():
+            rows = await self._durable_rows(name, list(ids.values()))
+            for index, row in zip(ids, rows, strict=True):
+                # The engine loads a saga that it could not insert. It takes any other row to be there.
+                if row is None and name != self.settings.sagas:
+                    verdicts[index] = self.settings.server.outage("a row was there, and then was not")
 
     async def _load(self, ids: Sequence[Row]) -> list[Row | None]:
-        with bounded(self.settings.seconds):
-            if not self._confirms_loads:
-                return await _by_id(self.sagas, ids)
-            while True:
-                primary = self._primary()
-                rows = await _by_id(self.sagas, ids)
-                if self._known_to_be_durable([row for row in rows if row]):
-                    return rows
-                await self._confirm_earlier_writes()
-                # A restart or an election in between may have lost what was read.
-                if self._primary() == primary:
-                    return rows
+        with self.settings.server.bounded():
+            return await self._durable_rows(self.settings.sagas, ids)
+
+    async def _durable_rows(self, name: str, ids: Sequence[Any]) -> list[Row | None]:
+        collection = self._readers[name]
+        if self._shards_confirm_reads or not self._confirms_loads:
+            return await _by_id(collection, ids)
+        while True:
+            primary = self._primary()
+            rows = await _by_id(collection, ids)
+            if name == self.settings.sagas and self._known_to_be_durable([row for row in rows if row]):
+                return rows
+            if self.is_sharded:
+                # The ids lead it to the shards that hold these rows.
+                await collection.delete_many({"_id": {"$in": ids}, "no row has this field": True})
+            else:
+                await collection.delete_one(NO_ROW)
+            # A restart or an election in between may have lost what was read.
+            if self._primary() == primary:
+                return rows
 
     def _known_to_be_durable(self, rows: Sequence[Row]) -> bool:
         # Not by the token alone, which neither the clearing of effects nor an edit by hand changes.
@@ -172,9 +203,10 @@ class Connection:
         )
 
     async def _look_up_marks(self, questions: Sequence[Collection[str]]) -> list[set[str]]:
-        # Nothing to confirm: a mark is saved in its record before it is copied to a side row.
-        with bounded(self.settings.seconds):
-            return await marks.look_up(self._marks, questions)
+        # A mark is saved in its record before it is copied to a side row, so one that is found is true.
+        # But a shard's deposed primary may lack one that the record, on another shard, has let go.
+        with self.settings.server.bounded():
+            return await marks.look_up(self._readers[self.settings.marks], questions)
 
     def _primary(self) -> list[object]:
         servers = self._database.client.topology_description.server_descriptions().values()
@@ -196,8 +228,12 @@ def _honoured(concern: WriteConcern, hello: Row) -> WriteConcern:
     return concern
 
 
-async def _by_id(collection: Any, ids: Sequence[Row]) -> list[Row | None]:
+async def _by_id(collection: Any, ids: Sequence[Any]) -> list[Row | None]:
     # With room to spare in the first reply, the server closes the cursor without being asked for more.
     rows = await collection.find({"_id": {"$in": ids}}, batch_size=len(ids) + 1).to_list(None)
-    found = {tuple(row["_id"].values()): row for row in rows}
-    return [found.get(tuple(row_id.values())) for row_id in ids]
+    found = {_hashable(row["_id"]): row for row in rows}
+    return [found.get(_hashable(row_id)) for row_id in ids]
+
+
+def _hashable(row_id: Row | str) -> object:
+    return row_id if isinstance(row_id, str) else tuple(row_id.values())

@@ -7,6 +7,7 @@ from typing import Any, Final
 from pymongo import AsyncMongoClient
 from pymongo.database import Database
 from pymongo.errors import PyMongoError
+from pymongo.topology_description import TopologyDescription
 
 from servicebus.drivers.shares import Shares
 from servicebus.errors import ConfigurationError
@@ -23,10 +24,6 @@ _BAD_URL: Final = (
 
 class Connector(Shares[Connection]):
     def __init__(self, source: Any, settings: Settings) -> None:
-        if isinstance(source, str):
-            _check_url(source)
-        else:
-            _check_database(source)
         self._source = source
         self.settings = settings
         self.on_callers_client = not isinstance(source, str)
@@ -52,6 +49,20 @@ class Connector(Shares[Connection]):
                 yield connection
             finally:
                 await connection.drain()
+
+
+def server_name(source: Any) -> str:
+    """What errors call the server of this URL or database. It refuses a source that is neither."""
+    if isinstance(source, str):
+        _check_url(source)
+        hosts = source.partition("://")[2].partition("?")[0].rpartition("@")[2].partition("/")[0]
+    else:
+        _check_database(source)
+        # mongomock has no topology.
+        topology = getattr(source.client, "topology_description", None)
+        addresses = topology.server_descriptions() if isinstance(topology, TopologyDescription) else ()
+        hosts = ",".join(host if port is None else f"{host}:{port}" for host, port in sorted(addresses))
+    return f"MongoDB at {hosts}" if hosts else "MongoDB"
 
 
 def _dial(url: str, cleanup: AsyncExitStack) -> Any:

@@ -8,14 +8,13 @@ from pymongo.errors import OperationFailure
 from servicebus.ports.examination import SAMPLE, Examination, Remark
 from servicebus.ports.store import SagaKey
 from servicebus.stores.mongodb.connector import Connector
-from servicebus.stores.mongodb.failures import bounded
 from servicebus.stores.mongodb.rows import Row, document_of
 
 
 async def examine(connector: Connector) -> Examination:
     settings = connector.settings
     async with connector.database() as database:
-        with bounded(settings.seconds):
+        with settings.server.bounded(starting=True):
             hello = await database.command({"hello": 1})
             sagas = database[settings.sagas]
             ours = sagas.find({"data._saga": {"$exists": True}}, {"data._saga": 1, "escaped": 1})

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from typing import Any, Final, NamedTuple
 
-from servicebus.stores.mongodb.failures import bounded
 from servicebus.stores.mongodb.rows import Row, document_of, text
 from servicebus.stores.mongodb.sagas import MongoSagaStore
 
@@ -27,7 +26,7 @@ async def node_timeouts(
     connection = store._connector.current()
     cursor = connection.collection(collection).find({"sagaDataType": text(data_type)}, batch_size=_PAGE)
     while True:
-        with bounded(connection.settings.seconds):
+        with connection.settings.server.bounded():
             rows = await cursor.to_list(_PAGE)
         if not rows:
             return

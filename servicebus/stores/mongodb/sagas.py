@@ -24,6 +24,7 @@ from servicebus.ports.store import (
     SagaDocument,
     SagaKey,
 )
+from servicebus.stores.mongodb.checking import check_for_worker
 from servicebus.stores.mongodb.connection import (
     AGE_INDEX,
     CREATED_AT,
@@ -36,9 +37,9 @@ from servicebus.stores.mongodb.connection import (
     STATUS_INDEX,
     Settings,
 )
-from servicebus.stores.mongodb.connector import Connector
+from servicebus.stores.mongodb.connector import Connector, server_name
 from servicebus.stores.mongodb.examining import examine
-from servicebus.stores.mongodb.failures import bounded
+from servicebus.stores.mongodb.failures import Server
 from servicebus.stores.mongodb.marks import entries, rows_of
 from servicebus.stores.mongodb.rows import Row, document_of, encode_saga, holding, saga_id, text, token_of
 from servicebus.stores.mongodb.timeouts import MongoTimeoutStore
@@ -79,8 +80,9 @@ class MongoSagaStore:
             raise ConfigurationError(
                 f"MongoSagaStore needs a positive timedelta as timeout, not {timeout!r}."
             )
+        server = Server(server_name(database), timeout.total_seconds())
         self._settings = Settings(
-            sagas_collection, marks_collection, timeouts_collection, write_concern, timeout.total_seconds()
+            sagas_collection, marks_collection, timeouts_collection, write_concern, server
         )
         self._connector = Connector(database, self._settings)
         self.timeouts: ITimeoutStore = MongoTimeoutStore(self._connector)
@@ -97,6 +99,9 @@ class MongoSagaStore:
 
     async def _examine_sagas(self) -> Examination:
         return await examine(self._connector)
+
+    async def _check_for_worker(self, endpoint: str) -> None:
+        await check_for_worker(self._connector.current())
 
     async def _server_time(self) -> datetime | None:
         return await self._connector.current().server_time()
@@ -250,7 +255,7 @@ class MongoSagaStore:
         return None if beyond else ids
 
     async def _statuses(self) -> list[str]:
-        with bounded(self._settings.seconds):
+        with self._settings.server.bounded():
             found = await self._connector.current().sagas.distinct(STATUS)
         return [status for status in found if isinstance(status, str)]
 
@@ -276,7 +281,7 @@ class MongoSagaStore:
         return True
 
     async def _aggregate(self, pipeline: Sequence[object], **options: Any) -> list[Row]:
-        with bounded(self._settings.seconds):
+        with self._settings.server.bounded():
             cursor = self._connector.current().sagas.aggregate(pipeline, **options)
             # pymongo's `aggregate` is awaited, and motor's is not.
             rows: list[Row] = await (await cursor if asyncio.iscoroutine(cursor) else cursor).to_list(None)
@@ -290,7 +295,7 @@ class MongoSagaStore:
         sagas = self._connector.current().sagas
         if limit <= 0:  # MongoDB takes 0 for "no limit".
             return []
-        with bounded(self._settings.seconds):
+        with self._settings.server.bounded():
             cursor = sagas.find(query, limit=limit, **options)
             rows: list[Row] = await (cursor.hint(hint) if hint else cursor).to_list(None)
         return rows

@@ -8,7 +8,6 @@ from servicebus.drivers.tokens import new_token
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
 from servicebus.stores.mongodb.connector import Connector
-from servicebus.stores.mongodb.failures import bounded
 from servicebus.stores.mongodb.rows import Row, check_timeout, text
 from servicebus.stores.mongodb.writes import Write
 
@@ -32,7 +31,7 @@ class MongoTimeoutStore:
         take = {"$set": {"availableAt": to_millis(now + lease), "claim": claim}, "$inc": {"claims": 1}}
         # If a rival takes every candidate first, more may be due behind them.
         while limit > 0:
-            with bounded(connection.settings.seconds):
+            with connection.settings.server.bounded():
                 candidates = timeouts.find(
                     {"endpoint": text(endpoint), **available},
                     {"_id": 1},
@@ -51,7 +50,7 @@ class MongoTimeoutStore:
 
     async def next_due(self, endpoint: str) -> datetime | None:
         connection = self._connector.current()
-        with bounded(connection.settings.seconds):
+        with connection.settings.server.bounded():
             row = await connection.timeouts.find_one(
                 {"endpoint": text(endpoint)}, {"_id": 0, "availableAt": 1}, sort=[("availableAt", 1)]
             )

@@ -8,7 +8,7 @@ import bson
 from pymongo import DeleteMany, DeleteOne, InsertOne, UpdateOne, WriteConcern
 from pymongo.errors import ClientBulkWriteException, PyMongoError, WriteError
 
-from servicebus.stores.mongodb.failures import DUPLICATE_KEY, refused, translated
+from servicebus.stores.mongodb.failures import DUPLICATE_KEY, Server
 from servicebus.stores.mongodb.rows import Row
 
 Verdict = int | Exception
@@ -39,7 +39,9 @@ _MODELS: dict[str, Any] = {
 }
 
 
-async def in_one_command(database: Any, concern: WriteConcern, writes: Sequence[Write]) -> list[Verdict]:
+async def in_one_command(
+    server: Server, database: Any, concern: WriteConcern, writes: Sequence[Write]
+) -> list[Verdict]:
     """One round trip and one journal sync. Only MongoDB 8's `bulkWrite` says what each write hit."""
     prefix = f"{database.name}."
     models = [_MODELS[kind](*arguments, namespace=prefix + name) for kind, name, arguments in writes]
@@ -51,39 +53,40 @@ async def in_one_command(database: Any, concern: WriteConcern, writes: Sequence[
     except ClientBulkWriteException as error:
         # Unconfirmed, even a refusal may rest on a write that will be rolled back.
         if error.error or error.write_concern_errors:
-            raise translated(error.error or next(iter(error.write_concern_errors or ()))) from None
+            raise server.outage(error.error or next(iter(error.write_concern_errors or ()))) from None
         result = error.partial_result
         failures: Any = error.write_errors
         for failure in failures:
-            verdicts[failure["idx"]] = failed(writes[failure["idx"]], failure["code"], failure["errmsg"])
+            index = failure["idx"]
+            verdicts[index] = failed(server, writes[index], failure["code"], failure["errmsg"])
     if result is not None:
         verdicts.update(dict.fromkeys(result.insert_results, 1))
         verdicts.update({index: each.modified_count for index, each in result.update_results.items()})
         verdicts.update({index: each.deleted_count for index, each in result.delete_results.items()})
     if len(verdicts) < len(writes):
         # The server gives up on the rest of a batch when it steps down or runs out of time.
-        raise translated("it stopped part-way through a batch of writes")
+        raise server.outage("it stopped part-way through a batch of writes")
     return [verdicts[index] for index in range(len(writes))]
 
 
-async def side_by_side(collections: dict[str, Any], writes: Sequence[Write]) -> list[Verdict]:
+async def side_by_side(server: Server, collections: dict[str, Any], writes: Sequence[Write]) -> list[Verdict]:
     """A call each, for older servers and mongomock."""
-    return await asyncio.gather(*(_alone(collections[write.collection], write) for write in writes))
+    return await asyncio.gather(*(_alone(server, collections[write.collection], write) for write in writes))
 
 
-async def _alone(collection: Any, write: Write) -> Verdict:
+async def _alone(server: Server, collection: Any, write: Write) -> Verdict:
     # mongomock takes no raw BSON.
     arguments = [bson.decode(bson.encode(each)) for each in write.arguments]
     try:
         result = await getattr(collection, write.kind)(*arguments)
     except WriteError as error:
-        return failed(write, error.code, str(error).partition(", full error:")[0])
+        return failed(server, write, error.code, str(error))
     except PyMongoError as error:
-        return translated(error)
+        return server.outage(error)
     if write.kind == "insert_one":
         return 1
     return int(result.deleted_count if write.kind.startswith("delete") else result.matched_count)
 
 
-def failed(write: Write, code: int | None, message: str) -> Verdict:
-    return 0 if code == DUPLICATE_KEY and write.kind == "insert_one" else refused(code, message)
+def failed(server: Server, write: Write, code: int | None, message: str) -> Verdict:
+    return 0 if code == DUPLICATE_KEY and write.kind == "insert_one" else server.refused(code, message)

@@ -1,0 +1,203 @@
+"""A sharded cluster, where each shard has its own majority and its own elections."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
+
+import pytest
+from motor.motor_asyncio import AsyncIOMotorClient
+from pymongo import WriteConcern
+
+from servicebus import ConfigurationError, Process, ProcessData
+from servicebus.errors import DuplicateSagaError, StoreUnavailableError
+from servicebus.ports.store import TimeoutRecord
+from servicebus.stores import MongoSagaStore
+from servicebus.stores.mongodb import connection
+from servicebus.testing.store_contract.documents import ORDER, at, load, record
+from servicebus.transports import InMemoryTransport
+from tests.field.site import open_site
+from tests.servers.mongodb import failing
+from tests.transactional.ledger import Counted
+from tests.waiting import eventually
+
+SAGAS, MARKS, TIMEOUTS = "serviceconnect.sagas", "servicebus.marks", "servicebus.timeouts"
+IMPATIENT = timedelta(seconds=1)
+KEYS = [str(number) for number in range(20)]
+
+
+@pytest.fixture
+def cluster(sharded_mongodb):
+    return sharded_mongodb
+
+
+@pytest.fixture(params=["one command", "a call each"])
+def either_way(request, monkeypatch):
+    if request.param == "a call each":
+        monkeypatch.setattr(connection, "_MONGODB_8", 1000)
+
+
+async def opened_once(cluster, *collections, **options):
+    """A new database that has its indexes, which an impatient store may not have time to make."""
+    name = cluster.database(*collections, **options)
+    async with MongoSagaStore(cluster.url(name)):
+        return name
+
+
+def without_a_majority(shard):
+    primary = shard.primary()
+    return failing([member for member in shard.members if member != primary], "stopReplProducer")
+
+
+def rows_on(shard, name, query=None):
+    with shard.client() as client:
+        return list(client[name][SAGAS].find(query or {}))
+
+
+def a_key_on(shard, name):
+    return rows_on(shard, name)[0]["_id"]["correlationId"]
+
+
+@dataclass
+class Step:
+    key: str
+    count: int
+
+
+async def test_nothing_is_sent_for_a_save_that_its_shards_majority_lacks(cluster):
+    name = await opened_once(cluster, SAGAS)
+    store, order = (
+        MongoSagaStore(cluster.url(name), timeout=IMPATIENT),
+        Process("Order", ProcessData, correlate_by="key"),
+    )
+    find, answers = store.find_by_correlation_id, []
+
+    async def watched_find(*arguments):
+        try:
+            return await find(*arguments)
+        finally:
+            answers.append(arguments)
+
+    @order.starts_with
+    async def step(message: Step, data, context):
+        if message.count:
+            context.publish(Counted(message.count))
+
+    store.find_by_correlation_id = watched_find
+    async with open_site(InMemoryTransport(), store) as site, (bus := site.bus(order)).consuming():
+        for key in KEYS:
+            await bus.send(Step(key, 0))
+        await eventually(lambda: len(rows_on(cluster, name)) == len(KEYS))
+        await eventually(lambda: find(*rows_on(cluster.fragile, name)[0]["_id"].values()))
+        key = a_key_on(cluster.fragile, name)
+        majority, primary = without_a_majority(cluster.fragile), cluster.fragile.primary()
+
+        async def save_then_stall(*arguments):
+            majority.__enter__()
+            del store.update
+            return await store.update(*arguments)
+
+        store.update = save_then_stall
+        try:
+            await bus.send(Step(key, 1))
+            await eventually(lambda: rows_on(primary, name, {"data._saga.effects.0": {"$exists": True}}))
+            answers.clear()
+            await eventually(lambda: len(answers) >= 2 or site.events())
+            assert await site.events() == {}
+        finally:
+            majority.__exit__(None, None, None)
+
+        assert await site.counts(1) == [1]
+        assert await site.poisoned() == []
+
+
+async def test_a_load_waits_for_the_majority_of_its_own_shard_only(cluster):
+    name = await opened_once(cluster, SAGAS, home="fragile")
+    async with MongoSagaStore(cluster.url(name), timeout=IMPATIENT) as store:
+        await asyncio.gather(*(store.insert(ORDER, record(key, count=0)) for key in KEYS))
+        key, elsewhere = a_key_on(cluster.fragile, name), a_key_on(cluster.steady, name)
+        token = (await load(store, key)).concurrency_token
+
+        with without_a_majority(cluster.fragile):
+            with pytest.raises(StoreUnavailableError):
+                await store.update(ORDER, record(key, count=1), token)
+            with pytest.raises(StoreUnavailableError):
+                await load(store, key)
+            async with MongoSagaStore(cluster.url(name), write_concern=WriteConcern(w=1, j=True)) as weaker:
+                assert (await load(weaker, key)).data["count"] == 1
+            assert (await load(store, elsewhere)).data["count"] == 0
+
+
+async def test_a_load_never_shows_a_save_that_its_shards_election_rolls_back(cluster):
+    name, shard = await opened_once(cluster, SAGAS), cluster.fragile
+    async with MongoSagaStore(cluster.url(name), timeout=timedelta(seconds=40)) as store:
+        await asyncio.gather(*(store.insert(ORDER, record(key, count=0)) for key in KEYS))
+        key, primary = a_key_on(shard, name), shard.primary()
+
+        def is_being_read():
+            return primary.command("currentOp", ns=f"{name}.{SAGAS}", op="query")["inprog"]
+
+        with without_a_majority(shard):
+            with cluster.client(w=1, journal=True) as unconfirmed:
+                unconfirmed[name][SAGAS].update_one({"_id.correlationId": key}, {"$set": {"data.count": 1}})
+            loading = asyncio.create_task(load(store, key))
+            await eventually(lambda: loading.done() or is_being_read())
+            primary.kill()
+        try:
+            shown = await loading
+        finally:
+            await asyncio.to_thread(shard.primary)
+            primary.start()
+            await eventually(lambda: primary.command("hello")["secondary"], within=60)
+
+        assert shown.data["count"] == 0
+        assert await load(store, key) == shown
+
+
+@pytest.mark.usefixtures("either_way")
+async def test_marks_and_timeouts_on_another_shard_wait_for_its_majority(cluster):
+    name, timeout = await opened_once(cluster, SAGAS, home="fragile"), TimeoutRecord("t", "orders", at(0), "")
+    async with MongoSagaStore(cluster.url(name), timeout=IMPATIENT) as store:
+        with without_a_majority(cluster.fragile):
+            # The second time, each finds the row that the first left unconfirmed.
+            for _ in range(2):
+                verdicts = await asyncio.gather(
+                    store.add_marks("record", ["a"]),
+                    store.timeouts.schedule(timeout),
+                    store.find_marks("record", ["b"]),
+                    return_exceptions=True,
+                )
+                assert [type(verdict) for verdict in verdicts] == [StoreUnavailableError] * 3
+
+
+@pytest.mark.parametrize(
+    ("collection", "key"),
+    [(SAGAS, {"data.tenant": 1}), (SAGAS, {"data.tenant": 1, "_id": 1}), (TIMEOUTS, {"availableAt": 1})],
+)
+async def test_a_shard_key_that_the_id_does_not_decide_is_refused(cluster, collection, key):
+    async with MongoSagaStore(cluster.url(cluster.database(collection, key=key))) as store:
+        refusal = rf"{collection} is sharded on {', '.join(key)}, .*reshardCollection"
+        with pytest.raises(ConfigurationError, match=refusal):
+            await store._check_for_worker("orders")
+
+        cannot_read_config = {"failCommands": ["find"], "namespace": "config.collections", "errorCode": 13}
+        with (
+            failing([cluster.router], "failCommand", **cannot_read_config),
+            pytest.raises(ConfigurationError, match=refusal),
+        ):
+            await store._check_for_worker("orders")
+
+
+@pytest.mark.parametrize("field", ["_id", "_id.correlationId", "data.correlationId"])
+async def test_a_shard_key_that_the_id_decides_is_accepted_and_works(cluster, field):
+    client = AsyncIOMotorClient(cluster.url(cluster.database(SAGAS, key={field: "hashed"})))
+    try:
+        async with MongoSagaStore(client.get_default_database()) as store:
+            await store._check_for_worker("orders")
+
+            token = await store.insert(ORDER, record("1", count=0))
+            await store.update(ORDER, record("1", count=1), token)
+            with pytest.raises(DuplicateSagaError):
+                await store.insert(ORDER, record("1"))
+            assert [saga.data["count"] for saga in await store.list_sagas()] == [1]
+    finally:
+        client.close()
