@@ -203,6 +203,8 @@ class ShardedCluster(_Started):
         self.command("transitionFromDedicatedConfigServer")
         self.command("addShard", self.fragile.seeds)
         self.command("balancerStop")
+        for shard in ("config", "fragile"):
+            self.command("addShardToZone", shard, zone=shard)
         # Alone, a member waits for its journal's timer before it counts a write as the majority's.
         self.steady.members[0].command("setParameter", journalCommitInterval=2)
 
@@ -213,6 +215,12 @@ class ShardedCluster(_Started):
         for collection in collections:
             self.command("shardCollection", f"{name}.{collection}", key=key or {"_id": "hashed"})
         return name
+
+    def shard_by_hand(self, collection, key, **ranges):
+        """Give each named shard, `config` or `fragile`, its range of `_id` or of its hash."""
+        for shard, (low, high) in ranges.items():
+            self.command("updateZoneKeyRange", collection, min={"_id": low}, max={"_id": high}, zone=shard)
+        self.command("shardCollection", collection, key=key)
 
     def close(self):
         for part in (self.router, self.fragile, self.steady):

@@ -1,10 +1,12 @@
 """A sharded cluster, where each shard has its own majority and its own elections."""
 
 import asyncio
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
+from bson import Int64, MaxKey, MinKey
 from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import WriteConcern
 
@@ -20,7 +22,7 @@ from tests.servers.mongodb import failing
 from tests.transactional.ledger import Counted
 from tests.waiting import eventually
 
-SAGAS, MARKS, TIMEOUTS = "serviceconnect.sagas", "servicebus.marks", "servicebus.timeouts"
+SAGAS, TIMEOUTS = "serviceconnect.sagas", "servicebus.timeouts"
 IMPATIENT = timedelta(seconds=1)
 KEYS = [str(number) for number in range(20)]
 
@@ -36,9 +38,16 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(connection, "_MONGODB_8", 1000)
 
 
-async def opened_once(cluster, *collections, **options):
-    """A new database that has its indexes, which an impatient store may not have time to make."""
-    name = cluster.database(*collections, **options)
+async def opened_once(cluster, home="config"):
+    """A new database with sharded sagas. It has its indexes, which an impatient store has no time to make."""
+    name = cluster.database(home=home)
+    # The id that confirms loads on a replica set must belong to the other shard, or that would do here too.
+    with cluster.client() as client:
+        hashing = [{"$documents": [{"hash": {"$toHashedIndexKey": "no row has this id"}}]}]
+        [hashed] = client[name].aggregate(hashing)
+    halves = [(MinKey(), Int64(0)), (Int64(0), MaxKey())]
+    steady, fragile = halves if hashed["hash"] < 0 else reversed(halves)
+    cluster.shard_by_hand(f"{name}.{SAGAS}", {"_id": "hashed"}, config=steady, fragile=fragile)
     async with MongoSagaStore(cluster.url(name)):
         return name
 
@@ -64,7 +73,7 @@ class Step:
 
 
 async def test_nothing_is_sent_for_a_save_that_its_shards_majority_lacks(cluster):
-    name = await opened_once(cluster, SAGAS)
+    name = await opened_once(cluster)
     store, order = (
         MongoSagaStore(cluster.url(name), timeout=IMPATIENT),
         Process("Order", ProcessData, correlate_by="key"),
@@ -89,29 +98,28 @@ async def test_nothing_is_sent_for_a_save_that_its_shards_majority_lacks(cluster
         await eventually(lambda: len(rows_on(cluster, name)) == len(KEYS))
         await eventually(lambda: find(*rows_on(cluster.fragile, name)[0]["_id"].values()))
         key = a_key_on(cluster.fragile, name)
-        majority, primary = without_a_majority(cluster.fragile), cluster.fragile.primary()
+        stall, primary = ExitStack(), cluster.fragile.primary()
 
-        async def save_then_stall(*arguments):
-            majority.__enter__()
+        async def stall_then_save(*arguments):
+            stall.enter_context(without_a_majority(cluster.fragile))
             del store.update
             return await store.update(*arguments)
 
-        store.update = save_then_stall
-        try:
+        store.update = stall_then_save
+        with stall:
             await bus.send(Step(key, 1))
             await eventually(lambda: rows_on(primary, name, {"data._saga.effects.0": {"$exists": True}}))
             answers.clear()
+            # By its second load after the save, the worker has acted on the first.
             await eventually(lambda: len(answers) >= 2 or site.events())
             assert await site.events() == {}
-        finally:
-            majority.__exit__(None, None, None)
 
         assert await site.counts(1) == [1]
         assert await site.poisoned() == []
 
 
 async def test_a_load_waits_for_the_majority_of_its_own_shard_only(cluster):
-    name = await opened_once(cluster, SAGAS, home="fragile")
+    name = await opened_once(cluster, home="fragile")
     async with MongoSagaStore(cluster.url(name), timeout=IMPATIENT) as store:
         await asyncio.gather(*(store.insert(ORDER, record(key, count=0)) for key in KEYS))
         key, elsewhere = a_key_on(cluster.fragile, name), a_key_on(cluster.steady, name)
@@ -128,7 +136,7 @@ async def test_a_load_waits_for_the_majority_of_its_own_shard_only(cluster):
 
 
 async def test_a_load_never_shows_a_save_that_its_shards_election_rolls_back(cluster):
-    name, shard = await opened_once(cluster, SAGAS), cluster.fragile
+    name, shard = await opened_once(cluster), cluster.fragile
     async with MongoSagaStore(cluster.url(name), timeout=timedelta(seconds=40)) as store:
         await asyncio.gather(*(store.insert(ORDER, record(key, count=0)) for key in KEYS))
         key, primary = a_key_on(shard, name), shard.primary()
@@ -155,7 +163,7 @@ async def test_a_load_never_shows_a_save_that_its_shards_election_rolls_back(clu
 
 @pytest.mark.usefixtures("either_way")
 async def test_marks_and_timeouts_on_another_shard_wait_for_its_majority(cluster):
-    name, timeout = await opened_once(cluster, SAGAS, home="fragile"), TimeoutRecord("t", "orders", at(0), "")
+    name, timeout = await opened_once(cluster, home="fragile"), TimeoutRecord("t", "orders", at(0), "")
     async with MongoSagaStore(cluster.url(name), timeout=IMPATIENT) as store:
         with without_a_majority(cluster.fragile):
             # The second time, each finds the row that the first left unconfirmed.

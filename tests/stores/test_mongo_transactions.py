@@ -17,6 +17,8 @@ from tests.servers.mongodb import ReplicaSet, failing, fresh_name
 from tests.transactional.ledger import Post, entries, ledger
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def replica_set(mongodb):
@@ -33,13 +35,7 @@ def place(request):
     else:
         cluster = request.getfixturevalue("sharded_mongodb")
         name = cluster.database()
-        sagas, everything = (
-            f"{name}.serviceconnect.sagas",
-            {"min": {"_id": MinKey()}, "max": {"_id": MaxKey()}},
-        )
-        cluster.command("addShardToZone", "fragile", zone="sagas")
-        cluster.command("updateZoneKeyRange", sagas, zone="sagas", **everything)
-        cluster.command("shardCollection", sagas, key={"_id": 1})
+        cluster.shard_by_hand(f"{name}.serviceconnect.sagas", {"_id": 1}, fragile=(MinKey(), MaxKey()))
         url, member = cluster.url(name), cluster.steady.members[0]
     entries(url, create=True)
     return url, member
