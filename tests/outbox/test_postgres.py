@@ -6,7 +6,7 @@ import pytest
 
 from servicebus import ConfigurationError
 from servicebus.stores import PostgresSagaStore
-from tests.outbox.callers import KINDS, POOLED, orders, query, waiting
+from tests.outbox.callers import KINDS, POOLED, done, orders, query, waiting
 from tests.outbox.shop import relay_all, shop
 from tests.outbox.test_transactions import placing, store_on_own_connections
 from tests.servers.postgres import Postgres
@@ -36,6 +36,19 @@ async def test_many_senders_share_a_poolers_sessions_and_a_schema_of_its_own(kin
         await eventually(lambda: len(got) == 60)
     assert sorted(got) == sorted(f"{sender} {number}" for sender in range(4) for number in range(15))
     assert query(url, "SELECT schemaname FROM pg_tables WHERE tablename = 'servicebus_timeouts'") == ["bus"]
+
+
+@pytest.mark.parametrize("kind", POOLED, indirect=True)
+async def test_no_send_leaves_a_prepared_statement_in_a_poolers_session(kind, url):
+    async def script(app):
+        async with app.transaction():
+            for number in range(10):
+                await app.send(str(number))
+            await done(app.execute("INSERT INTO orders SELECT name FROM pg_prepared_statements"))
+
+    await kind.run(shop(url)[0], url, script)
+
+    assert (len(waiting(url)), orders(url)) == (10, [])
 
 
 async def test_the_documented_grants_are_enough_to_send(postgres_url):

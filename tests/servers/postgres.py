@@ -13,13 +13,12 @@ import psutil
 import psycopg
 import pytest
 
-from tests.servers.programs import MissingProgram, find_program, free_port, skip_or_fail
+from tests.servers.programs import MissingProgram, check_allowed, find_program, free_port, skip_or_fail
 from tests.waiting import wait_until
-
-pytest_plugins = ["tests.servers.pgbouncer"]
 
 
 def postgres_programs():
+    check_allowed()
     # Debian keeps the server's programs off PATH.
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     return (debian[-1] if debian else find_program("initdb", "postgresql").resolve()).parent

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 from psycopg_pool import AsyncConnectionPool
 
-from servicebus import Bus, ConfigurationError, RetryPolicy
+from servicebus import Bus, ConfigurationError, RetryPolicy, StoreUnavailableError
 from servicebus.stores import PostgresSagaStore
 from servicebus.testing.store_contract.documents import ORDER, load, record
 from tests.servers.pgbouncer import PgBouncer
@@ -215,3 +215,21 @@ def test_the_pooler_of_these_tests_does_mix_up_prepared_statements(one_session):
         with pytest.raises(psycopg.errors.DuplicatePreparedStatement):
             second.execute("SELECT 2", prepare=True)
         second.rollback()
+
+
+async def test_a_pooler_that_first_met_a_read_only_server_is_used_once_it_takes_writes(
+    url, postgres_url, postgres
+):
+    name = postgres_url.rpartition("/")[2]
+    postgres.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    with pytest.raises(StoreUnavailableError, match="read-only"):
+        await PostgresSagaStore(url).__aenter__()
+
+    postgres.execute(f"ALTER DATABASE {name} RESET ALL")
+    postgres.execute(
+        f"SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE datname = '{name}'"
+    )
+
+    async with PostgresSagaStore(url) as store:
+        await store.insert(ORDER, record("1"))
+        assert (await load(store, "1")).data == record("1")

@@ -6,7 +6,7 @@ import math
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, Final, Self
 from weakref import WeakKeyDictionary
 
@@ -19,6 +19,7 @@ from psycopg_pool import AsyncConnectionPool, PoolTimeout
 from servicebus.errors import ConfigurationError, ServiceBusError
 from servicebus.stores.postgres.failures import Fault, fault_of, translated, unavailable
 from servicebus.stores.postgres.poolers import is_pooled, settings_in
+from servicebus.stores.postgres.statements import fetch
 
 # The driver's own words are left out, as they can quote part of the password.
 _BAD_URL: Final = (
@@ -95,9 +96,8 @@ class Lender:
         """A connection like the pool's, which takes none of its places and works on any event loop."""
         arguments = {**(await _given(self.pool.kwargs) or {}), "autocommit": True}
         arguments.setdefault("connect_timeout", math.ceil(self.seconds))
-        connection: AsyncConnection[Any]
-        connection = await self.pool.connection_class.connect(await _given(self.pool.conninfo), **arguments)
-        return connection
+        kind: type[AsyncConnection[Any]] = self.pool.connection_class
+        return await kind.connect(await _given(self.pool.conninfo), **arguments)
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[AsyncConnection[Any]]:
@@ -180,12 +180,30 @@ class OwnPool(Lender):
                 if owner.starting and owner._failure and fault_of(owner._failure) is Fault.LOGIN:
                     raise owner._failure
                 try:
-                    connection = await cls._connect_with_options(*args, **kwargs)
+                    connection = await cls._connect_to_a_writer(*args, **kwargs)
                 except psycopg.Error as error:
                     owner._failure = error
                     raise
                 owner._failure = None
                 return connection
+
+            @classmethod
+            async def _connect_to_a_writer(cls, *args: Any, **kwargs: Any) -> Self:
+                """libpq goes by the greeting, which a pooler repeats long after its server was promoted."""
+                try:
+                    return await cls._connect_with_options(*args, **kwargs)
+                except psycopg.OperationalError as error:
+                    if "session is read-only" not in str(error):
+                        raise
+                    kwargs["target_session_attrs"] = "any"
+                    async with AsyncExitStack() as unless_kept:
+                        connection = await cls._connect_with_options(*args, **kwargs)
+                        unless_kept.push_async_callback(connection.close)
+                        with owner.deadline(connection):
+                            if await fetch(connection, "SHOW transaction_read_only") != [("off",)]:
+                                raise
+                        unless_kept.pop_all()
+                    return connection
 
             @classmethod
             async def _connect_with_options(cls, *args: Any, **kwargs: Any) -> Self:
@@ -195,7 +213,8 @@ class OwnPool(Lender):
                     if error.pgconn is None or "unsupported startup parameter" not in str(error):
                         raise
                     refused = error.pgconn.options.decode()
-                connection = await super().connect(*args, **kwargs | {"options": ""})
+                kwargs["options"] = ""
+                connection = await super().connect(*args, **kwargs)
                 owner._pooled_settings[connection] = settings_in(refused)
                 return connection
 
