@@ -29,7 +29,9 @@ def doctor(
         str, typer.Option(help="The poison queue, if no bus names it.", rich_help_panel=WHERE)
     ] = "errors",
 ) -> None:
-    """Check connections, topology and durability settings, and say what to change. It changes nothing.
+    """Check connections, topology and durability settings, and say what to change.
+
+    It changes no message or saga. On RabbitMQ it sends a probe through the delay queues.
 
     Exits with 0 if all is well, 1 for a warning, 3 for an error, and 4 if a server does not answer.
 

@@ -1,4 +1,4 @@
-"""Checking connections, topology and durability settings. Nothing is declared, made or changed."""
+"""Checking connections, topology and durability settings. No message or saga is changed."""
 
 from collections.abc import Awaitable, Collection, Iterator, Mapping
 from typing import Literal, TypeAlias
@@ -151,7 +151,7 @@ def _parked(error_queue: str, queues: Mapping[str, QueueFacts]) -> Iterator[Rema
     else:
         yield Remark("ok", f"Nothing waits in the poison queue {error_queue!r}.")
     if (lost := queues.get(_UNDELIVERABLE)) and lost.waiting:
-        text = f"{_UNDELIVERABLE!r} has {lost.waiting:,} delayed messages whose queues were gone."
+        text = f"{_UNDELIVERABLE!r} has {lost.waiting:,} delayed messages that found no queue."
         yield Remark("warning", text, f"See them with servicebus errors list --error-queue {_UNDELIVERABLE}.")
 
 

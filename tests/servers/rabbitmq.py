@@ -13,6 +13,7 @@ import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -129,12 +130,26 @@ class RabbitMq:
         """The URL of a new, empty virtual host."""
         name = f"test-{uuid.uuid4().hex[:12]}"
         self.api("PUT", f"vhosts/{name}", {})
-        self.api("PUT", f"permissions/{name}/{USER}", dict.fromkeys(("configure", "write", "read"), ".*"))
+        self.permit(self.url_of(name))
         try:
             yield self.url_of(name)
         finally:
             if self._server is not None:
                 self.api("DELETE", f"vhosts/{name}")
+
+    def permit(self, url, *, configure=".*", write=".*", read=".*"):
+        """Set what the URL's user may do in its virtual host."""
+        parts = urlsplit(url)
+        rights = {"configure": configure, "write": write, "read": read}
+        self.api("PUT", f"permissions{parts.path}/{parts.username}", rights)
+
+    def set_policy(self, url, definition, *, pattern=".*", name="plan", priority=0, operator=False):
+        kind = "operator-policies" if operator else "policies"
+        policy = {"pattern": pattern, "definition": definition, "apply-to": "queues", "priority": priority}
+        self.api("PUT", f"{kind}{urlsplit(url).path}/{name}", policy)
+
+    def limit_queues(self, url, most):
+        self.api("PUT", f"vhost-limits{urlsplit(url).path}/max-queues", {"value": most})
 
     def _configure(self, config, tls, management):
         self._management = management

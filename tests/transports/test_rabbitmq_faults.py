@@ -200,17 +200,22 @@ async def test_a_user_with_few_permissions_can_work_and_a_forbidden_publish_fail
         assert [type(v) for v in verdicts] == [type(None)] * 5 + [MessageRefusedError, type(None)]
 
 
-async def test_intake_fails_when_its_virtual_host_is_gone(rabbitmq):
-    with rabbitmq.vhost() as url:
-        async with RabbitMqTransport(url).connect() as connection:
-            await connection.declare("orders")
-            async with consuming(connection, "orders") as consumer:
-                path = f"vhosts/{url.rpartition('/')[2]}"
-                rabbitmq.api("DELETE", path)
-                failure = await asyncio.wait_for(consumer.failure(), 30)
-                rabbitmq.api("PUT", path, {})
-                assert isinstance(failure, ConfigurationError)
-                assert not consumer.active
+async def test_a_virtual_host_that_goes_is_an_outage_and_intake_resumes_when_it_is_back(rabbitmq, amqp_url):
+    name = amqp_url.rpartition("/")[2]
+    async with RabbitMqTransport(amqp_url).connect() as connection:
+        await connection.declare("orders")
+        async with consuming(connection, "orders") as consumer:
+            rabbitmq.api("DELETE", f"vhosts/{name}")
+            try:
+                await eventually(lambda: not consumer.active)
+                with pytest.raises(BrokerUnavailableError, match=f"refused virtual host '{name}'"):
+                    await connection.depth("orders")
+            finally:
+                rabbitmq.api("PUT", f"vhosts/{name}", {})
+                rabbitmq.permit(amqp_url)
+            await eventually(lambda: consumer.active)
+            await connection.send("orders", HELLO)
+            assert (await consumer.next()).envelope == HELLO
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -293,6 +298,21 @@ async def test_an_alarm_fails_sends_in_time_and_does_not_stop_acks(own, own_url)
         finally:
             own.ctl("set_vm_memory_high_watermark", "0.6")
         await eventually(lambda: succeeds(connection.send("orders", HELLO)))
+
+
+async def test_a_worker_starts_during_an_alarm(own, own_url):
+    async with RabbitMqTransport(own_url, confirm_timeout=3).connect() as connection:
+        await connection.declare("orders")
+        await connection.send("orders", HELLO)
+    await asyncio.to_thread(own.ctl, "set_vm_memory_high_watermark", "0")
+    try:
+        async with RabbitMqTransport(own_url, confirm_timeout=5).connect() as connection:
+            await connection.declare("orders")
+            await connection._check_for_worker("orders")
+            async with consuming(connection, "orders") as consumer:
+                assert (await consumer.next()).envelope == HELLO
+    finally:
+        await asyncio.to_thread(own.ctl, "set_vm_memory_high_watermark", "0.6")
 
 
 async def test_a_publisher_with_a_full_socket_waits_out_an_alarm_on_the_same_connection(own, own_url):

@@ -1,4 +1,5 @@
-from datetime import timedelta
+import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 from servicebus.errors import ConfigurationError, MessageRefusedError
 from servicebus.transports.rabbitmq import RabbitMqTransport, delays
 from servicebus.transports.rabbitmq.settings import Address, read_settings
+
+DAY = 86_400
 
 
 def test_a_url_gives_addresses_and_options():
@@ -72,3 +75,28 @@ def test_the_rungs_add_up_to_the_delay_and_never_less(delay):
 def test_a_delay_beyond_the_ladder_is_refused():
     with pytest.raises(MessageRefusedError, match="731 days"):
         delays.rungs_for(timedelta(days=731))
+
+
+@pytest.mark.parametrize(
+    ("waited", "sender_ahead", "receiver_ahead", "left"),
+    [
+        (16, 0, 0, None),
+        (4, 0, 0, 12),
+        (16, 0, -DAY, None),
+        (16, -DAY, 0, None),
+        (4, 0, -DAY, 11),
+        (16, DAY, DAY, None),
+        (16, DAY, 0, 16),
+    ],
+)
+def test_a_wrong_clock_costs_a_delay_one_more_round_at_most(
+    monkeypatch, waited, sender_ahead, receiver_ahead, left
+):
+    start = 1_800_000_000
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: start + sender_ahead)
+        headers = delays.headers_for("orders", (16_000,))
+        headers["x-death"] = [{"time": datetime.fromtimestamp(start + waited, UTC).replace(tzinfo=None)}]
+        patch.setattr(time, "time", lambda: start + waited + receiver_ahead)
+        early = delays.how_early(headers)
+    assert (early and early.left) == left

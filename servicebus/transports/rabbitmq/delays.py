@@ -2,37 +2,61 @@
 
 A delay is a sum of distinct rungs, and the message carries a mark for each. A rung's exchange puts a marked
 message into the rung's queue and passes any other to the exchange below, which is also where the queue sends
-what expires. At the bottom, the routing key picks the destination. So every message in a queue waits equally
-long, no consumer or clock takes part, and nothing reaches its destination early.
+what expires. So every message in a queue waits equally long, and no consumer takes part.
+
+A policy can rewrite the routing key or shorten a TTL. So the destination and the due time travel in headers,
+and a consumer sends round again what comes early. Each destination has an exit queue of its own, where
+messages wait while it is full, so that they jam no rung.
 """
 
-from datetime import timedelta
-from typing import Final
+import hashlib
+import time
+from collections.abc import Mapping
+from datetime import UTC, timedelta
+from typing import Any, Final, NamedTuple
 
 from servicebus.errors import MessageRefusedError
 
 RUNGS: Final = (*(10 << power for power in range(7)), *(1000 << power for power in range(26)))
 """In milliseconds. None is more than twice the one before, so every delay is such a sum."""
-DUE: Final = "servicebus.delay.due"
-"""The exchange at the bottom."""
-UNDELIVERABLE: Final = "servicebus.delay.undeliverable"
-"""Keeps messages whose queue was deleted while they waited, which would otherwise jam their rung."""
+PREFIX: Final = "servicebus.delay."
+BOTTOM: Final = f"{PREFIX}v2.bottom"
+"""The exchange that picks the exit queue, by the header `TO`."""
+DUE: Final = f"{PREFIX}due"
+"""The exchange that picks the destination, by routing key. The first ladder ends in it too."""
+UNDELIVERABLE: Final = f"{PREFIX}undeliverable"
+"""Keeps messages whose queue was deleted while they waited."""
 MARKED: Final = "1"
+TO: Final = f"{PREFIX}to"
 
+_TIMES = f"{PREFIX}times"
 _LONGEST = timedelta(days=730)
 
 
+def _span(rung: int) -> str:
+    return f"{rung}ms" if rung < 1000 else f"{rung // 1000}s"
+
+
 def name_of(rung: int) -> str:
-    """Of its exchange, its queue and its mark."""
-    return f"servicebus.delay.{rung}ms" if rung < 1000 else f"servicebus.delay.{rung // 1000}s"
+    """Of its exchange and its queue. The first ladder's, which have other arguments, lack the "v2"."""
+    return f"{PREFIX}v2.{_span(rung)}"
 
 
-MARKS: Final = frozenset(map(name_of, RUNGS))
+def mark_of(rung: int) -> str:
+    return f"{PREFIX}{_span(rung)}"
+
+
+HEADERS: Final = frozenset({TO, _TIMES, *map(mark_of, RUNGS)})
+
+
+def exit_of(queue: str) -> str:
+    fits = len(queue.encode()) <= 200
+    return f"{PREFIX}v2.to.{queue if fits else hashlib.sha256(queue.encode()).hexdigest()}"
 
 
 def exchange_below(rung: int) -> str:
     index = RUNGS.index(rung)
-    return name_of(RUNGS[index - 1]) if index else DUE
+    return name_of(RUNGS[index - 1]) if index else BOTTOM
 
 
 def rungs_for(delay: timedelta) -> tuple[int, ...]:
@@ -49,3 +73,34 @@ def rungs_for(delay: timedelta) -> tuple[int, ...]:
             chosen.append(rung)
             remaining -= rung
     return tuple(chosen)
+
+
+def headers_for(queue: str, rungs: tuple[int, ...]) -> dict[str, str]:
+    times = f"{int(time.time() * 1000)}+{sum(rungs)}"
+    return {TO: queue, _TIMES: times} | dict.fromkeys(map(mark_of, rungs), MARKED)
+
+
+class Early(NamedTuple):
+    """In seconds."""
+
+    waited: float
+    left: float
+
+
+def how_early(headers: Mapping[str, Any]) -> Early | None:
+    """Of a message that has come down the ladder. None if it is due.
+
+    The broker notes the second in which it left each queue. That bounds the harm of a sender's clock that
+    is ahead, and of ours if it is behind.
+    """
+    try:
+        sent, delay = (int(part) / 1000 for part in headers[_TIMES].split("+"))
+        exits = [death["time"].replace(tzinfo=UTC).timestamp() for death in headers.get("x-death", ())]
+    except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
+        return None
+    now = time.time()
+    if exits:
+        sent = min(sent, min(exits) + 1)
+        now = now if now >= max(exits) else max(exits) + 1
+    waited = max(now - sent, 0.0)
+    return Early(waited, min(delay - waited, _LONGEST.total_seconds())) if waited < delay else None

@@ -4,19 +4,21 @@ import math
 import struct
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
+from typing import Any
 
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
-from servicebus.transports.rabbitmq import properties
+from servicebus.transports.rabbitmq import delays, properties
 from servicebus.transports.rabbitmq.link import Link
 from servicebus.transports.rabbitmq.session import Channel, Session
 from servicebus.transports.rabbitmq.topology import exchange_of
 
 _DELIVER = struct.Struct(">Q?B")
+_LADDER = delays.PREFIX.encode()
 
 
 class Delivery:
-    __slots__ = ("_acked", "_inbox", "_tag", "envelope", "published", "redelivered")
+    __slots__ = ("_acked", "_inbox", "_tag", "early", "envelope", "published", "redelivered")
 
     def __init__(
         self, inbox: "Inbox", tag: int, envelope: Envelope, redelivered: bool, published: bool
@@ -24,6 +26,7 @@ class Delivery:
         self.envelope = envelope
         self.redelivered = redelivered
         self.published = published
+        self.early: delays.Early | None = None
         self._inbox = inbox
         self._tag = tag
         self._acked = False
@@ -111,11 +114,15 @@ class Inbox:
         # A type's exchange has no dots. Those of the delay ladder and of ServiceConnect's retries do.
         published = exchange not in self._not_types and b"." not in exchange
         self._held[tag] = None
-        envelope = properties.decode(header, body)
+        delay: dict[str, Any] | None = {} if exchange.startswith(_LADDER) else None
+        envelope = properties.decode(header, body, delay)
         # An exchange that an operator has bound to the queue is no type's.
         if published and (name := exchange.decode(errors="replace")) in self._subscribed:
             envelope = _labelled(envelope, name)
-        self._on_delivery(Delivery(self, tag, envelope, redelivered, published))
+        delivery = Delivery(self, tag, envelope, redelivered, published)
+        if delay:
+            delivery.early = delays.how_early(delay)
+        self._on_delivery(delivery)
 
     def _on_closed(self, error: Exception) -> None:
         if self.is_open:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection, Mapping
 
-from amqp.exceptions import AccessRefused, NotFound, PreconditionFailed
+from amqp.exceptions import AccessRefused, PreconditionFailed
 
 from servicebus.errors import QueueNotFoundError
 from servicebus.ports.examination import Examination, QueueFacts, Remark
-from servicebus.transports.rabbitmq import topology
+from servicebus.transports.rabbitmq import canary, delays, topology
 from servicebus.transports.rabbitmq.dialing import reason_of
 from servicebus.transports.rabbitmq.session import Session
 from servicebus.transports.rabbitmq.settings import Settings
@@ -95,10 +95,11 @@ def examine(session: Session, settings: Settings, queues: Mapping[str, Collectio
             waiting, consumers = topology.counts(session, queue)
         except QueueNotFoundError:
             continue
-        missing = [name for name in types if not _has_exchange(session, topology.exchange_of(name))]
+        missing = [name for name in types if not topology.has_exchange(session, topology.exchange_of(name))]
         found.queues[queue] = QueueFacts(waiting, consumers, missing)
         declared = declaration(session, queue, settings.queue_type)
-        if limit := delivery_limit(session, settings, queue, declared):
+        unread = queue == delays.UNDELIVERABLE and not waiting
+        if not unread and (limit := delivery_limit(session, settings, queue, declared)):
             found.remarks.append(limit)
         if declared is None:
             continue
@@ -109,7 +110,12 @@ def examine(session: Session, settings: Settings, queues: Mapping[str, Collectio
         text = f"Classic queues live on one node, and are away while it is: {', '.join(classic)}."
         advice = "In a cluster, add queue_type=quorum to the URL's options, and recreate them when empty."
         found.remarks.append(Remark("warning" if settings.queue_type == "quorum" else "note", text, advice))
-    advice = "Check them with rabbitmqctl list_policies and list_bindings."
+    if finding := canary.FINDINGS.get(canary.look(session)):
+        found.remarks.append(finding)
+    advice = (
+        "Check them with rabbitmqctl list_policies, list_operator_policies and list_bindings. "
+        "A max-length drops a queue's oldest messages unless its overflow is reject-publish."
+    )
     found.remarks.append(Remark("note", "AMQP shows neither policies nor bindings.", advice))
     return found
 
@@ -128,11 +134,3 @@ def _risks(queue: str, declared: Mapping[str, object]) -> list[Remark]:
                 Remark("warning", f"Queue {queue!r} {effect.format(declared[name])} ({name}).", again)
             )
     return risks
-
-
-def _has_exchange(session: Session, name: str) -> bool:
-    try:
-        session.spare.exchange_declare(name, "fanout", passive=True)
-    except NotFound:
-        return False
-    return True

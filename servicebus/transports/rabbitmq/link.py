@@ -22,6 +22,7 @@ from servicebus.logs import get_logger
 from servicebus.transports.rabbitmq.dialing import dial, reason_of
 from servicebus.transports.rabbitmq.session import Session
 from servicebus.transports.rabbitmq.settings import Settings
+from servicebus.transports.rabbitmq.topology import at_queue_limit
 
 Result = TypeVar("Result")
 
@@ -39,8 +40,12 @@ class Job(Protocol):
 
 
 class Link:
-    def __init__(self, settings: Settings, purpose: str) -> None:
+    def __init__(self, settings: Settings, purpose: str, *, admitted: bool = False) -> None:
+        """`admitted` says that the broker has taken this login before, so that a refusal is an outage."""
         self.settings = settings
+        self.started = False
+        """Whether a worker has passed its checks, so that a refused request is an outage too."""
+        self._admitted = admitted
         self.loop = asyncio.get_running_loop()
         self._purpose = purpose
         self._pid = os.getpid()
@@ -186,9 +191,12 @@ class Link:
     def _refused(self, error: ChannelError) -> Exception:
         if error.reply_code not in (403, 405, 406):
             return self.lost(error)
-        return ConfigurationError(
-            f"RabbitMQ refused a request: {reason_of(error)}. Check that name, and the user's permissions."
-        )
+        reason = reason_of(error)
+        remedy = "Check that name, and the user's permissions."
+        if at_queue_limit(reason):
+            remedy = "Raise the virtual host's max-queues, or delete queues."
+        kind = BrokerUnavailableError if self.started else ConfigurationError
+        return kind(f"RabbitMQ refused a request: {reason}. {remedy}")
 
     def _connect(self) -> bool:
         """A first connection fails at once, so that a wrong URL does. Later ones ride out a blip."""
@@ -207,9 +215,13 @@ class Link:
         first = 0 if self._address is None else self._address + 1
         try:
             connection, self._address = retrying(dial, self.settings, self._purpose, first)
+        except ConfigurationError as error:
+            self._fail_jobs(BrokerUnavailableError(str(error)) if self._admitted else error)
+            return False
         except Exception as error:
             self._fail_jobs(error if isinstance(error, ServiceBusError) else self.lost(error))
             return False
+        self._admitted = True
         self._session = Session(
             connection, reply_timeout=self.settings.reply_timeout, before_waiting=self._send_reports
         )

@@ -5,7 +5,7 @@ Text headers, which are nearly all of them, are handled here for speed; py-amqp 
 
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -24,7 +24,7 @@ _HISTORY = frozenset(
     {"x-death", "x-delivery-count", "x-acquired-count"}
     | {f"x-{end}-death-{part}" for end in ("first", "last") for part in ("exchange", "queue", "reason")}
 )
-_NOT_THE_SENDERS = _ROUTING | _HISTORY | delays.MARKS
+_NOT_THE_SENDERS = _ROUTING | _HISTORY | delays.HEADERS
 _CONSUMER_TYPE = "RabbitMQ"
 
 _CONTENT_TYPE, _ENCODING, _HEADERS, _DELIVERY_MODE, _PRIORITY = 0x8000, 0x4000, 0x2000, 0x1000, 0x0800
@@ -48,10 +48,10 @@ _BAD_VALUE = (
 )
 
 
-def encode(envelope: Envelope, marks: Iterable[str] = ()) -> bytes:
+def encode(envelope: Envelope, delay: Mapping[str, str] | None = None) -> bytes:
     """The content header. Raises `MessageRefusedError`."""
     try:
-        table = _encode_table(envelope, marks)
+        table = _encode_table(envelope, delay)
         flags, content = _encode_content(envelope.content_type, envelope.content_encoding)
         message_id = (envelope.message_id or "").encode(errors="backslashreplace")
     except _BAD_VALUE as error:
@@ -89,7 +89,7 @@ def _encode_content(content_type: str | None, encoding: str | None) -> tuple[int
     return flags, data
 
 
-def _encode_table(envelope: Envelope, marks: Iterable[str]) -> bytes:
+def _encode_table(envelope: Envelope, delay: Mapping[str, str] | None) -> bytes:
     headers = {h.CONSUMER_TYPE: _CONSUMER_TYPE, **envelope.headers}
     if h.STREAM_END in headers and h.CONSUMER_TYPE not in envelope.headers:  # Node's chunks have none
         del headers[h.CONSUMER_TYPE]
@@ -100,8 +100,8 @@ def _encode_table(envelope: Envelope, marks: Iterable[str]) -> bytes:
     if h.RETRY_COUNT in headers:
         # .NET reads only an int32 here, and loses the message if it finds anything else.
         headers[h.RETRY_COUNT] = envelope.count(h.RETRY_COUNT)
-    for mark in marks:
-        headers[mark] = delays.MARKED
+    if delay:
+        headers.update(delay)
     parts: list[bytes] = []
     for name, value in headers.items():
         if type(value) is str:
@@ -119,8 +119,11 @@ def _encode_value(name: str, value: object) -> bytes:
         raise ValueError(f"header {name!r} holds a {type(value).__name__} that it cannot carry.") from None
 
 
-def decode(header: bytes, body: bytes) -> Envelope:
-    """Never raises: what cannot be read is left out, and named in the header `UnreadableProperties`."""
+def decode(header: bytes, body: bytes, removed: dict[str, Any] | None = None) -> Envelope:
+    """Never raises: what cannot be read is left out, and named in the header `UnreadableProperties`.
+
+    The headers that are the broker's or the transport's are put in `removed`.
+    """
     headers: dict[str, Any] = {}
     content_type = encoding = None
     try:
@@ -130,7 +133,7 @@ def decode(header: bytes, body: bytes) -> Envelope:
         if flags & _ENCODING:
             encoding, at = _read_text(header, at, headers, "The content encoding")
         if flags & _HEADERS:
-            at = _read_table(header, at, headers)
+            at = _read_table(header, at, headers, () if removed is not None else _NOT_THE_SENDERS)
         if flags & _MESSAGE_ID and h.MESSAGE_ID not in headers and "messageId" not in headers:
             at += bool(flags & _DELIVERY_MODE) + bool(flags & _PRIORITY)
             for flag in (_CORRELATION_ID, _REPLY_TO, _EXPIRATION):
@@ -139,7 +142,9 @@ def decode(header: bytes, body: bytes) -> Envelope:
     except _BAD_VALUE as error:
         headers[h.UNREADABLE] = f"The AMQP properties are malformed: {error}"
     for name in _NOT_THE_SENDERS.intersection(headers):
-        del headers[name]
+        value = headers.pop(name)
+        if removed is not None:
+            removed[name] = value
     if headers.get(h.CONSUMER_TYPE) == _CONSUMER_TYPE:
         del headers[h.CONSUMER_TYPE]
     return Envelope(body, headers, content_type, encoding)
@@ -154,7 +159,7 @@ def _read_text(header: bytes, at: int, headers: dict[str, Any], what: str) -> tu
         return None, end
 
 
-def _read_table(header: bytes, at: int, headers: dict[str, Any]) -> int:
+def _read_table(header: bytes, at: int, headers: dict[str, Any], skipped: Container[str]) -> int:
     length_at = _LONG.unpack_from
     end: int = at + 4 + length_at(header, at)[0]
     at += 4
@@ -171,7 +176,7 @@ def _read_table(header: bytes, at: int, headers: dict[str, Any]) -> int:
                     continue
                 except UnicodeDecodeError:
                     pass
-            if name not in _NOT_THE_SENDERS:
+            if name not in skipped:
                 headers[name] = _read_value(header[kind_at:at])
         except _BAD_VALUE as error:
             shown = header[start + 1 : kind_at].decode(errors="backslashreplace")

@@ -13,18 +13,33 @@ from amqp import spec
 from amqp.exceptions import AccessRefused, AMQPError, ChannelError, PreconditionFailed
 from amqp.serialization import loads
 
-from servicebus.errors import BrokerUnavailableError, MessageRefusedError, QueueNotFoundError, ServiceBusError
+from servicebus.errors import (
+    BrokerUnavailableError,
+    MessageRefusedError,
+    QueueNotFoundError,
+    ServiceBusError,
+    TerminalError,
+)
 from servicebus.messages import headers as h
 from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.transports.rabbitmq import delays, properties, topology
 from servicebus.transports.rabbitmq.dialing import reason_of
+from servicebus.transports.rabbitmq.ladder import Ladder
 from servicebus.transports.rabbitmq.link import Link, settle
 from servicebus.transports.rabbitmq.session import Channel, Session
 from servicebus.transports.rabbitmq.topology import Endpoint
 
 _PUBLISH = struct.pack(">HHxx", *spec.Basic.Publish)
 _SMALL_BODY = 64 * 1024
+
+
+class ForbiddenError(BrokerUnavailableError):
+    """A permission or a limit stops every such send, so it is no fault of this message."""
+
+
+class PartlyPublishedError(MessageRefusedError, TerminalError):
+    """The broker does not say which subscriber refused, so each retry would reach all the others again."""
 
 
 class Publisher:
@@ -52,7 +67,9 @@ class Publisher:
         future: asyncio.Future[None] = self.link.loop.create_future()
         try:
             rungs = delays.rungs_for(delay) if delay else ()
-            header = properties.encode(envelope, map(delays.name_of, rungs))
+            header = properties.encode(
+                envelope, delays.headers_for(queue, rungs) if queue and rungs else None
+            )
             exchange = delays.name_of(rungs[0]) if rungs else exchange
             self.link.submit(_Publication(self, future, exchange, queue, rungs, header, envelope))
         except ServiceBusError as error:
@@ -125,7 +142,9 @@ class _Publication:
                 topology.declare_error_queue(session, self.queue, self.publisher.link.settings.queue_type)
             channel.publish(self)
         except (AccessRefused, PreconditionFailed) as error:
-            raise self.refused(reason_of(error)) from None
+            # A declaration was refused. Only a type's exchange is the message's own affair.
+            reason = reason_of(error)
+            raise (self.refused(reason) if self.queue is None else self.forbidden(reason)) from None
 
     def fail(self, error: Exception) -> None:
         self.publisher.link.report(settle, self.future, error)
@@ -133,6 +152,8 @@ class _Publication:
     def confirm(self) -> None:
         if not self.returned:
             self.publisher.link.report(settle, self.future, None)
+        elif self.rungs:
+            self.fail(BrokerUnavailableError("RabbitMQ's delay exchanges were deleted. Try again."))
         elif not self.second_try and any(
             self.queue == endpoint.error_queue for endpoint in self.publisher.endpoints.values()
         ):
@@ -142,11 +163,35 @@ class _Publication:
         else:
             self.fail(QueueNotFoundError.of(self.queue or ""))
 
-    def nacked(self) -> MessageRefusedError:
+    def nacked(self) -> ServiceBusError:
+        if self.rungs:
+            return BrokerUnavailableError(
+                f"RabbitMQ's delay queue {self.exchange!r} is full or has failed. Check its state, and "
+                "exempt the delay queues from policies with max-length."
+            )
+        if self.queue is None:
+            return PartlyPublishedError(
+                f"RabbitMQ refused the message for exchange {self.exchange!r}: a subscriber's queue is "
+                "full or has failed. Other subscribers may have it, and a retry reaches them all again. "
+                "Check the queues' length limits and state."
+            )
         # A queue that is being deleted answers so, and a reply queue has no limit to be over.
         if is_reply_queue(self.queue):
             return QueueNotFoundError.of(self.queue or "")
         return self.refused("a queue is full or has failed. Check its length limit and state")
+
+    def closed_the_channel(self, error: Exception) -> ServiceBusError:
+        # Every send passes through the same few exchanges, so their permission is not about this one.
+        shared = self.queue is not None and isinstance(error, AccessRefused)
+        return (self.forbidden if shared else self.refused)(reason_of(error))
+
+    def forbidden(self, reason: str) -> ForbiddenError:
+        if self.rungs:
+            return ForbiddenError(topology.delays_refused(reason))
+        return ForbiddenError(
+            f"RabbitMQ does not allow sending to queues: {reason}. Add ^amq\\.default$ to the user's write "
+            "pattern with rabbitmqctl set_permissions, and check that it may make the poison queue."
+        )
 
     def refused(self, reason: str) -> MessageRefusedError:
         target = f"exchange {self.exchange!r}" if self.queue is None else f"queue {self.queue!r}"
@@ -159,7 +204,7 @@ class _ConfirmedChannel:
     def __init__(self, session: Session, link: Link) -> None:
         self._session = session
         self._link = link
-        self._ladder = topology.Ladder(session)
+        self.ladder = Ladder(session)
         self._unconfirmed: OrderedDict[int, _Publication] = OrderedDict()
         self._sequence = 0
         self._tried_exchanges: set[str] = set()
@@ -179,7 +224,7 @@ class _ConfirmedChannel:
         method = _publish_method(message.exchange, message.queue)
         size = len(message.envelope.body)
         if message.queue is not None and message.rungs:
-            self._ladder.prepare(message.queue, message.rungs)
+            self.ladder.prepare(message.queue, message.rungs)
         if message.exchange in self._tried_exchanges and size <= self._tried_size:
             self._write(method, message)
             return
@@ -217,7 +262,7 @@ class _ConfirmedChannel:
 
     def _on_ack(self, sequence: int, and_earlier: bool) -> None:
         for message in self._take(sequence, and_earlier):
-            if message.rungs and (wait := self._ladder.safe_from - monotonic()) > 0:
+            if message.rungs and (wait := self.ladder.safe_from - monotonic()) > 0:
                 wait = min(wait, self._link.settings.confirm_timeout / 2)
                 self._link.report(self._link.loop.call_later, wait, self._confirm_if_alive, message)
             else:
@@ -259,12 +304,14 @@ class _ConfirmedChannel:
             suspects.append(message)
         for message in suspects:
             message.returned = True
+            if message.rungs:
+                self.ladder.distrust()
 
     def _on_closed(self, error: Exception) -> None:
         messages = self._take(self._sequence, and_earlier=True)
         to_blame = len(messages) == 1 and isinstance(error, AccessRefused | PreconditionFailed)
         for message in messages:
-            message.fail(message.refused(reason_of(error)) if to_blame else self._link.lost(error))
+            message.fail(message.closed_the_channel(error) if to_blame else self._link.lost(error))
 
 
 @lru_cache(maxsize=1024)

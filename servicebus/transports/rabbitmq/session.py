@@ -27,7 +27,7 @@ _FRAME_OVERHEAD = 8
 _SIGNATURE = struct.Struct(">HH")
 _BODY_SIZE = struct.Struct(">4xQ")
 _ACK = struct.Struct(">BHIHHQ?c")
-_WITH_CONTENT = (spec.Basic.Deliver, spec.Basic.Return)
+_WITH_CONTENT = (spec.Basic.Deliver, spec.Basic.Return, spec.Basic.GetOk)
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _CHUNK = 256 * 1024
 
@@ -65,6 +65,23 @@ class Channel(amqp.Channel):  # type: ignore[misc]
         size = _ACK.size - _FRAME_OVERHEAD
         frame = _ACK.pack(_METHOD, self.channel_id, size, *spec.Basic.Ack, tag, and_earlier, _FRAME_END)
         self.session.write(frame)
+
+    def peek(self, queue: str, *, within: float) -> bool:
+        """Take the oldest message, if any, and put it back. Unanswered, it gives up the channel alone."""
+        answers: list[bytes] = []
+        self.on_message = lambda method, _header, _body: answers.append(method)
+        self._callbacks[spec.Basic.GetEmpty] = lambda _: answers.append(b"")
+        self.send_method(spec.Basic.Get, "Bsb", (0, queue, False))
+        self.session.wait_until(lambda: answers or self.error, at_most=within)
+        if self.error is not None:
+            raise self.error
+        if not answers:
+            self.send_method(spec.Channel.Close, "BsBB", (0, "", 0, 0))
+            self.error = TimeoutError("it did not answer")
+        elif answers[0]:
+            # Returned in any other way, it would arrive in a later queue as redelivered.
+            self.send_method(spec.Basic.Nack, "Lbb", (int.from_bytes(answers[0][4:12]), False, True))
+        return bool(answers)
 
     def send_method(self, *arguments: Any, **options: Any) -> Any:
         if self.error is not None:

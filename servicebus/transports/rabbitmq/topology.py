@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
 
 from amqp.exceptions import AccessRefused, NotFound, PreconditionFailed
 
@@ -14,10 +13,6 @@ from servicebus.transports.rabbitmq.session import Session
 
 UNUSED_MILLISECONDS = 60_000
 """How long a temporary queue outlives its last consumer."""
-_TRUSTED_FOR = 10.0
-"""Seconds before a delay's route is declared again. The broker would not tell us if it were deleted."""
-_INFANCY = 1.25
-"""Seconds. A node killed before it has saved its list of quorum queues loses a new one's messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +30,7 @@ def exchange_of(type_name: str) -> str:
 def declare_endpoint(session: Session, endpoint: Endpoint, queue_type: str) -> None:
     # Not exclusive, or a reconnect would lose the replies in it.
     expiring = {"x-queue-type": "classic", "x-expires": UNUSED_MILLISECONDS}
-    _declare_queue(
+    declare_queue(
         session, endpoint.queue, expiring if endpoint.temporary else arguments_for(session, queue_type)
     )
     for exchange in sorted(endpoint.exchanges):
@@ -53,7 +48,7 @@ def restore_endpoint(session: Session, endpoint: Endpoint, queue_type: str) -> N
 
 
 def declare_error_queue(session: Session, name: str, queue_type: str) -> None:
-    _declare_queue(session, name, arguments_for(session, queue_type))
+    declare_queue(session, name, arguments_for(session, queue_type))
     # The exchange is for ServiceConnect's endpoints, which insist that it is not durable. We send straight to
     # the queue, so it does no harm if somebody has made it otherwise.
     with suppress(PreconditionFailed, AccessRefused):
@@ -94,7 +89,7 @@ def missing(queue: str, error: NotFound) -> Exception:
     return BrokerUnavailableError(f"Queue {queue!r} is out of reach: {reason_of(error)}. Try again.")
 
 
-def _declare_queue(session: Session, name: str, arguments: Mapping[str, object]) -> None:
+def declare_queue(session: Session, name: str, arguments: Mapping[str, object]) -> None:
     try:
         session.spare.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
     except (PreconditionFailed, AccessRefused) as refusal:
@@ -107,61 +102,33 @@ def _declare_queue(session: Session, name: str, arguments: Mapping[str, object])
 
 def arguments_for(session: Session, queue_type: str) -> dict[str, object]:
     if queue_type == "classic":
-        return {}
+        return {"x-queue-type": "classic"}  # A virtual host may have another default.
     # By default a quorum queue drops a message after 20 redeliveries. RabbitMQ 3 takes -1 literally.
     unlimited = -1 if session.major_version >= 4 else 2**31 - 1
     return {"x-queue-type": "quorum", "x-delivery-limit": unlimited}
 
 
-class Ladder:
-    """Declares the parts of the delay ladder as messages come to need them."""
+def delays_refused(reason: str) -> str:
+    if at_queue_limit(reason):
+        remedy = (
+            f"Raise its max-queues, to leave room for {len(delays.RUNGS) + 3} shared delay queues and "
+            "one more for each queue that gets delayed messages."
+        )
+    else:
+        remedy = (
+            r"Add ^servicebus\.delay\. to the user's configure, write and read patterns with rabbitmqctl "
+            "set_permissions, and let it write to the queues that it delays messages for."
+        )
+    return f"Retries and delayed messages cannot use RabbitMQ's delay queues: {reason}. {remedy}"
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._exchanges: set[str] = set()
-        self._trusted_until: dict[int | str, float] = {}
-        self.safe_from = 0.0
-        """On the monotonic clock, when the newest rung's confirms can be believed."""
 
-    def prepare(self, queue: str, rungs: tuple[int, ...]) -> None:
-        """Raises `QueueNotFoundError`."""
-        now = monotonic()
-        if self._trusted_until.get(queue, 0) <= now:
-            self._lead_to(queue)
-            self._trusted_until[queue] = now + _TRUSTED_FOR
-        for rung in rungs:
-            if self._trusted_until.get(rung, 0) <= now:
-                self._declare_rung(rung)
-                self._trusted_until[rung] = now + _TRUSTED_FOR
+def at_queue_limit(reason: str) -> bool:
+    return "queue limit" in reason
 
-    def _lead_to(self, queue: str) -> None:
-        session = self._session
-        depth(session, queue)
-        declare_exchange(session, delays.UNDELIVERABLE, "fanout")
-        _declare_queue(session, delays.UNDELIVERABLE, arguments_for(session, "quorum"))
-        session.spare.queue_bind(delays.UNDELIVERABLE, delays.UNDELIVERABLE)
-        declare_exchange(session, delays.DUE, "direct", {"alternate-exchange": delays.UNDELIVERABLE})
-        session.spare.queue_bind(queue, delays.DUE, queue)
 
-    def _declare_rung(self, rung: int) -> None:
-        session = self._session
-        for lower in delays.RUNGS[: delays.RUNGS.index(rung) + 1]:
-            if lower == rung or delays.name_of(lower) not in self._exchanges:
-                passing_on = {"alternate-exchange": delays.exchange_below(lower)}
-                declare_exchange(session, delays.name_of(lower), "headers", passing_on)
-                self._exchanges.add(delays.name_of(lower))
-        name = delays.name_of(rung)
-        # Only a quorum queue keeps an expired message until the next queue has confirmed it.
-        arguments = {
-            "x-queue-type": "quorum",
-            "x-message-ttl": rung,
-            "x-dead-letter-exchange": delays.exchange_below(rung),
-            "x-dead-letter-strategy": "at-least-once",
-            "x-overflow": "reject-publish",
-        }
-        try:
-            depth(session, name)
-        except QueueNotFoundError:
-            _declare_queue(session, name, arguments)
-            self.safe_from = monotonic() + _INFANCY
-        session.spare.queue_bind(name, name, arguments={"x-match": "all", name: delays.MARKED})
+def has_exchange(session: Session, name: str) -> bool:
+    try:
+        session.spare.exchange_declare(name, "fanout", passive=True)
+    except NotFound:
+        return False
+    return True

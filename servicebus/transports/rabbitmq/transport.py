@@ -15,7 +15,9 @@ from servicebus.transports.rabbitmq import topology
 from servicebus.transports.rabbitmq.browsing import Browser
 from servicebus.transports.rabbitmq.consuming import Consumer
 from servicebus.transports.rabbitmq.examining import examine
+from servicebus.transports.rabbitmq.keeping import Keeper
 from servicebus.transports.rabbitmq.link import Link
+from servicebus.transports.rabbitmq.probing import probe_delays
 from servicebus.transports.rabbitmq.publishing import Publisher
 from servicebus.transports.rabbitmq.settings import Settings, read_settings
 
@@ -83,23 +85,32 @@ class RabbitMqTransport:
         _check_names(*queues)
         link = Link(self._settings, "examining")
         try:
-            return await link.call(lambda session: examine(session, self._settings, queues))
+            found = await link.call(lambda session: examine(session, self._settings, queues))
         finally:
             await link.close()
+        async with self.connect() as connection:
+            found.remarks.append(await probe_delays(connection, self._settings.reply_timeout))
+        return found
 
 
 class _Connection:
     def __init__(self, settings: Settings) -> None:
         self._publishing = Link(settings, "publishing")
-        self._consuming = Link(settings, "consuming")
+        self._consuming = Link(settings, "consuming", admitted=True)
         self._publisher = Publisher(self._publishing)
+        self._keeper = Keeper(self._publisher, self._consuming)
 
     async def open(self) -> None:
         await self._publishing.call(self._publisher.channel_on)
 
     async def close(self) -> None:
         if not self._publishing.inherited:
+            self._keeper.stop()
             await asyncio.gather(self._publishing.close(), self._consuming.close())
+
+    async def _check_for_worker(self, endpoint: str) -> None:
+        await self._keeper.start(endpoint)
+        self._publishing.started = True
 
     async def declare(
         self, queue: str, *, subscriptions: Collection[str] = (), error_queue: str | None = None
@@ -131,7 +142,7 @@ class _Connection:
         self, queue: str, receive: Callable[[IDelivery], None], *, prefetch: int
     ) -> AbstractAsyncContextManager[IConsumer]:
         _check_names(queue)
-        return Consumer(self._consuming, self._publisher.endpoints, queue, receive, prefetch).running()
+        return Consumer(self._consuming, self._publisher, queue, receive, prefetch).running()
 
     def browse(self, queue: str) -> AbstractAsyncContextManager[AsyncIterator[IDelivery]]:
         _check_names(queue)

@@ -1,0 +1,60 @@
+"""A queue that nobody uses, holding one message. AMQP does not show policies, but it shows what they do.
+
+An exchange of the same name, which no policy removes, says that the queue and its message were there.
+"""
+
+from typing import Final, Literal, TypeAlias
+
+from servicebus.errors import QueueNotFoundError
+from servicebus.messages.envelope import Envelope
+from servicebus.ports.examination import Remark
+from servicebus.transports.rabbitmq import delays, topology
+from servicebus.transports.rabbitmq.publishing import Publisher
+from servicebus.transports.rabbitmq.session import Session
+
+State: TypeAlias = Literal["absent", "well", "deleted", "emptied"]
+
+NAME: Final = f"{delays.PREFIX}canary"
+
+_REMEDY = (
+    "Exempt this bus's queues: rabbitmqctl set_policy -p <vhost> --apply-to queues --priority 1000 "
+    r"""servicebus '^(servicebus\..*|errors|audit|<endpoints>)$|\.Suspects$' """
+    """'{"overflow":"reject-publish"}'. An operator policy must itself be narrowed. Then restart a worker."""
+)
+FINDINGS: Final[dict[State, Remark]] = {
+    "deleted": Remark(
+        "warning",
+        f"The unused queue {NAME!r} was deleted, as a policy with `expires` does. Running workers keep the "
+        "delay and poison queues alive, but if none runs for that long, those go with their messages.",
+        _REMEDY,
+    ),
+    "emptied": Remark(
+        "error",
+        f"The message in {NAME!r} was dropped, as a policy with `message-ttl` does. Such a policy also drops "
+        "what waits that long in the poison queue or an endpoint's queue.",
+        _REMEDY,
+    ),
+}
+
+
+def look(session: Session) -> State:
+    """On an I/O thread."""
+    state: State = "emptied"
+    try:
+        # A quorum queue that is slow to answer counts as empty, so it is asked more than once.
+        for _ in range(3):
+            if topology.depth(session, NAME):
+                return "well"
+    except QueueNotFoundError:
+        state = "deleted"
+    return state if topology.has_exchange(session, NAME) else "absent"
+
+
+async def place(publisher: Publisher) -> None:
+    def prepare(session: Session) -> None:
+        session.spare.exchange_delete(NAME)
+        topology.declare_queue(session, NAME, topology.arguments_for(session, "quorum"))
+
+    await publisher.link.call(prepare)
+    await publisher.send(NAME, Envelope(b'"Leave this here. It shows whether a policy drops it."', {}), None)
+    await publisher.link.call(lambda session: topology.declare_exchange(session, NAME, "fanout"))

@@ -1,0 +1,185 @@
+"""What a worker does for the queues that have no consumer: the delays, the poison queue and the audit queue.
+
+A policy with `expires` deletes such a queue, messages and all, unless it is used. Nobody says how often is
+often enough, so the pause between uses grows with the time that the canary has been seen to survive.
+"""
+
+import asyncio
+import contextvars
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from amqp.exceptions import AccessRefused, ChannelError, NotFound, PreconditionFailed
+
+from servicebus.errors import BrokerUnavailableError, ConfigurationError, QueueNotFoundError, ServiceBusError
+from servicebus.messages.envelope import Envelope
+from servicebus.transports.rabbitmq import canary, delays, examining, topology
+from servicebus.transports.rabbitmq.dialing import reason_of
+from servicebus.transports.rabbitmq.link import Link, log
+from servicebus.transports.rabbitmq.publishing import ForbiddenError, Publisher
+from servicebus.transports.rabbitmq.session import Channel, Session
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.5, 60.0
+_PAUSES_IN_A_LIFETIME = 8
+_REPEAT_AFTER = 600.0
+"""Seconds before the same thing is logged again."""
+_ANSWERED_WITHIN = 2.0
+_TURN = f"{delays.PREFIX}keeper"
+"""The worker that consumes this empty queue keeps the rungs, so more workers cost no more."""
+_NOWHERE = f"{delays.PREFIX}nowhere"
+
+
+class Keeper:
+    def __init__(self, publisher: Publisher, link: Link) -> None:
+        """`link` is the one that consumes, which a memory alarm does not stop."""
+        self._publisher = publisher
+        self._link = link
+        self._own: frozenset[str] = frozenset()
+        self._task: asyncio.Task[None] | None = None
+        self._queues_expire = False
+        self._said_at: dict[str, float] = {}
+        self._turn: Channel | None = None
+        self._reading: Channel | None = None
+        self._is_quorum: dict[str, bool] = {}
+
+    # On the event loop.
+
+    async def start(self, endpoint: str) -> None:
+        """Make all that the worker's retries will need. Raises `ConfigurationError`."""
+        publisher = self._publisher
+        # The endpoint's queue and its queue of suspects.
+        self._own |= {
+            it.queue
+            for it in list(publisher.endpoints.values())
+            if not it.temporary and endpoint in (it.queue, it.queue.rpartition(".")[0])
+        }
+        await publisher.link.call(self._prepare)
+        state = await publisher.link.call(canary.look)
+        self._note(state)
+        try:
+            # A worker must start during a memory alarm, which holds up what is published, to help end it.
+            async with asyncio.timeout(_ANSWERED_WITHIN):
+                with suppress(QueueNotFoundError):
+                    await publisher.send(_NOWHERE, Envelope(b"", {}), None)
+                if state != "well":
+                    with suppress(ServiceBusError):  # The worker can do without it.
+                        await canary.place(publisher)
+        except ForbiddenError as error:
+            raise ConfigurationError(str(error)) from None
+        except TimeoutError:
+            pass
+        if self._task is None:
+            self._task = asyncio.create_task(self._keep(), name="keep queues", context=contextvars.Context())
+
+    def stop(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    async def _keep(self) -> None:
+        pause, since = _SHORTEST_PAUSE, monotonic()
+        state: canary.State = "well"
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                await self._use_queues()
+                if state != "deleted":  # It is left so, for the other workers and `doctor` to see.
+                    state = await self._link.call(canary.look)
+                self._note(state)
+                if state == "absent":
+                    await canary.place(self._publisher)
+                    since = monotonic()
+                elif state != "deleted":
+                    survived = monotonic() - since
+                    pause = min(max(survived / _PAUSES_IN_A_LIFETIME, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            except ServiceBusError as error:
+                self._say(
+                    "warning", "Could not look after the queues that have no consumer", error=str(error)
+                )
+
+    async def _use_queues(self) -> None:
+        """One call for each, so that acknowledgements pass between them, and one failure stops no other."""
+        passages = [delays.exit_of(queue) for queue in self._own]
+        if await self._link.call(self._take_turn):
+            passages += map(delays.name_of, delays.RUNGS)
+        stores = {it.error_queue for it in list(self._publisher.endpoints.values()) if it.error_queue}
+        uses = dict.fromkeys((*stores, delays.UNDELIVERABLE), self._use_store)
+        uses |= dict.fromkeys(passages, self._use)
+        missing, failure = [], None
+        for name, use in uses.items():
+            try:
+                await self._link.call(partial(use, queue=name))
+            except QueueNotFoundError:
+                missing.append(name)
+            except ServiceBusError as error:
+                failure = error
+        if missing:
+            self._say("error", "Queues were deleted, with any messages in them", queues=missing)
+            await self._publisher.link.call(self._restore)
+        if failure is not None:
+            raise failure
+        if waiting := await self._link.call(partial(topology.depth, queue=delays.UNDELIVERABLE)):
+            self._say("error", "Delayed messages found no queue", queue=delays.UNDELIVERABLE, count=waiting)
+
+    def _note(self, state: canary.State) -> None:
+        self._queues_expire |= state == "deleted"
+        if finding := canary.FINDINGS.get(state):
+            self._say(finding.level, finding.text, advice=finding.advice)
+
+    def _say(self, level: str, text: str, **details: object) -> None:
+        if monotonic() - self._said_at.get(text, -_REPEAT_AFTER) >= _REPEAT_AFTER:
+            self._said_at[text] = monotonic()
+            (log.error if level == "error" else log.warning)(text, **details)
+
+    # On the I/O threads.
+
+    def _prepare(self, session: Session) -> None:
+        ladder = self._publisher.channel_on(session).ladder
+        try:
+            ladder.prepare_all(self._own)
+            topology.declare_queue(session, _TURN, {"x-queue-type": "classic"})
+            if canary.look(session) == "absent":
+                topology.declare_queue(session, canary.NAME, topology.arguments_for(session, "quorum"))
+        except (AccessRefused, PreconditionFailed) as error:
+            raise ConfigurationError(topology.delays_refused(reason_of(error))) from None
+
+    def _restore(self, session: Session) -> None:
+        for endpoint in self._publisher.endpoints.values():
+            if endpoint.error_queue:
+                topology.declare_error_queue(session, endpoint.error_queue, self._link.settings.queue_type)
+        self._prepare(session)
+
+    def _take_turn(self, session: Session) -> bool:
+        if self._turn is not None and self._turn.error is None:
+            return True
+        # If the turn cannot be settled, as when its queue's node is away, every worker takes one.
+        with suppress(ChannelError):
+            topology.declare_queue(session, _TURN, {"x-queue-type": "classic"})
+            if session.spare.queue_declare(_TURN, passive=True).consumer_count:
+                return False
+            self._turn = Channel(session)
+            self._turn.basic_consume(_TURN, "servicebus-keeper", exclusive=True)
+        return True
+
+    def _use_store(self, session: Session, queue: str) -> None:
+        """Counting is use enough for a classic queue."""
+        waiting, consumers = topology.counts(session, queue)
+        if queue not in self._is_quorum:
+            expected = "quorum" if queue == delays.UNDELIVERABLE else self._link.settings.queue_type
+            declared = examining.declaration(session, queue, expected) or {"x-queue-type": expected}
+            self._is_quorum[queue] = declared.get("x-queue-type") == "quorum"
+        # A redelivery counts against any limit, so it is risked only when the whole queue is at stake.
+        if self._is_quorum[queue] and not consumers and (self._queues_expire or not waiting):
+            with suppress(AccessRefused):  # A worker need not be allowed to read it.
+                self._use(session, queue)
+
+    def _use(self, session: Session, queue: str) -> None:
+        """Declaring a quorum queue does not count as using it, and reading it does."""
+        if self._reading is None or self._reading.error is not None:
+            self._reading = Channel(session)
+        try:
+            answered = self._reading.peek(queue, within=_ANSWERED_WITHIN)
+        except NotFound as error:
+            raise topology.missing(queue, error) from None
+        if not answered:
+            raise BrokerUnavailableError(f"Queue {queue!r} does not answer. Check its state.")
