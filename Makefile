@@ -4,17 +4,24 @@ VENV ?= .venv
 # Most tests wait on servers and processes, so more of them than there are cores can run at once.
 JOBS ?= 3
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint simulate chaos bench
+.PHONY: demo test test-slow test-all lint simulate chaos bench
 
 demo: $(VENV)/.installed
 	@$(BIN)/servicebus demo $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -7,6 +7,8 @@ import pytest
 from tests.servers.postgres import postgres_programs
 from tests.servers.programs import MissingProgram, find_program, skip_or_fail
 
+pytestmark = pytest.mark.slow
+
 # The cluster's six servers take too long to start, and are left to `make chaos`.
 STACKS = ["sqlite", "rabbitmq+mongodb", "redis+postgresql"]
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from playwright.async_api import async_playwright, expect
 
-from tests.servers.programs import skip_or_fail
+from tests.servers.programs import check_allowed, skip_or_fail
 
 # Without these, Chromium calls its makers.
 FLAGS = [
@@ -24,6 +24,7 @@ expect.set_options(timeout=PATIENCE_MS)
 
 @asynccontextmanager
 async def chromium():
+    check_allowed()
     if (program := shutil.which("chromium")) is None:
         skip_or_fail("chromium is not on PATH")
     async with async_playwright() as playwright:

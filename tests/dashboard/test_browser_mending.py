@@ -13,7 +13,7 @@ from playwright.async_api import expect
 
 from tests.dashboard.browser import button, card, chromium, status, visiting
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 DEMO = [sys.executable, "-m", "servicebus", "demo"]
 

@@ -20,7 +20,7 @@ from servicebus.errors import TerminalError
 from tests.dashboard.browser import button, card, chromium, visiting
 from tests.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 shared = pytest_asyncio.fixture(scope="module", loop_scope="module")
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"

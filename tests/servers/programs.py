@@ -10,6 +10,9 @@ from pathlib import Path
 
 INSTALLED = Path(__file__).parents[2] / ".servers"
 
+forbidden = False
+"""Set in the quick run, which must pass on a machine that has no servers."""
+
 
 class MissingProgram(Exception):
     """The program is not on PATH and cannot be installed."""
@@ -17,6 +20,7 @@ class MissingProgram(Exception):
 
 def find_program(name, package, *, folder=None):
     """The program from PATH, else from conda-forge. A `folder` asks for that exact package."""
+    check_allowed()
     if folder is None and (found := shutil.which(name)):
         return Path(found)
     prefix = INSTALLED / (folder or package)
@@ -30,6 +34,10 @@ def find_program(name, package, *, folder=None):
             create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix]
             subprocess.run([*create, "--override-channels", "-c", "conda-forge", package], check=True)
     return program
+
+
+def check_allowed():
+    assert not forbidden, "`make test` starts no server or browser. Mark this test with pytest.mark.slow."
 
 
 def free_port():
