@@ -13,7 +13,9 @@ _SERVER_FIXTURES = {
     *("postgres", "pgbouncer", "rabbitmq", "rabbitmq_3", "start_redis", "node_modules"),
 }
 # A parametrised fixture asks for its server only as it runs, so the parameter has to name it.
-_SERVER_PARAMETER = re.compile(r"mongo(?!mock)|postgres|pgbouncer|redis|rabbit|amqp", re.IGNORECASE)
+_SERVER_PARAMETER = re.compile(
+    r"mongo(?!mock)|motor|postgres|psycopg|pgbouncer|redis|rabbit|amqp", re.IGNORECASE
+)
 # Begun last, one of these would keep the whole run waiting for it.
 _LONGEST = ("chaos/test_short", "samples/test_checkout", "workers/", "hosting/", "test_packaging", "demo/")
 

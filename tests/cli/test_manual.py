@@ -9,11 +9,14 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
 import typer
 
 from servicebus.cli.app import app
 from tests.servers.programs import free_port
 from tests.waiting import wait_until
+
+pytestmark = pytest.mark.slow
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -202,6 +202,7 @@ async def call() -> Order | None:
 """
 
 
+@pytest.mark.slow
 def test_mypy_refuses_a_handler_of_another_state_or_message(tmp_path):
     (path := tmp_path / "typed.py").write_text(TYPED)
     mypy = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", path]

@@ -18,6 +18,8 @@ from servicebus import Bus, Process, ProcessContext, ProcessData
 from tests.servers.programs import free_port
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 # A sender that forgets its message ids, so that every repeat is a second order.
 FORGETFUL = """
 from servicebus import Bus

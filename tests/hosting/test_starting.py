@@ -12,6 +12,8 @@ from tests.hosting.project import assert_one_line
 from tests.servers.programs import free_port
 from tests.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 RESOURCE = """
 from contextlib import asynccontextmanager
 

@@ -7,6 +7,8 @@ import pytest
 from tests.hosting.project import alive
 from tests.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_sigterm_finishes_the_work_in_hand_and_leaves_the_rest_in_the_queue(project):
     project.env["APP_CONCURRENCY"] = "1"

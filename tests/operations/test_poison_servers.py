@@ -15,6 +15,8 @@ from tests.servers.rabbitmq import USER
 from tests.servers.rabbitmq_clients import plain_channel
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 IDS = [str(number) for number in range(1600)]
 DIES_WHILE_RETRYING = """
 import asyncio, os, signal, sys

@@ -15,6 +15,8 @@ from tests.outbox.shop import relay_all, shop
 from tests.outbox.test_transactions import kinds
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 class AfterTheLease(SystemClock):
     def now(self):

@@ -6,6 +6,8 @@ from tests.patterns import aggregating
 from tests.waiting import eventually
 from tests.workers.conftest import stack  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def app():

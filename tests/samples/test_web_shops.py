@@ -14,6 +14,8 @@ from tests.outbox.callers import column, waiting
 from tests.servers.programs import free_port
 from tests.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("server", ["sqlite", "postgres"])
 @pytest.mark.parametrize("shop", ["fastapi_shop", "django_shop"])

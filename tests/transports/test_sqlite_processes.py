@@ -14,6 +14,8 @@ from servicebus.transports import SqliteTransport
 from tests.drivers.sqlite_probes import sql
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 # Prints each body. "ack" acknowledges at once. "hold" waits for a line, then for its deliveries to be taken
 # away, and acknowledges too late. "spin" blocks its loop in Python code. All end when their input does.
 WORKER = """

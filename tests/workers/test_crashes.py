@@ -9,6 +9,8 @@ from tests.waiting import eventually
 from tests.workers import crashing
 from tests.workers.crashing import Announce, Job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def app():

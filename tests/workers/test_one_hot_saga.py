@@ -1,7 +1,11 @@
 import asyncio
 
+import pytest
+
 from tests.waiting import eventually
 from tests.workers.app import Add, FanOut
+
+pytestmark = pytest.mark.slow
 
 
 async def test_a_thousand_messages_sent_twice_to_three_workers_count_a_thousand(stack):

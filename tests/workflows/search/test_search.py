@@ -53,6 +53,7 @@ def test_the_shapes_are_all_the_definitions_that_can_be_built(steps):
 
 
 @pytest.mark.parametrize("bounds", SHORT, ids=str)
+@pytest.mark.slow
 def test_the_invariants_hold_in_every_state_and_every_definition_reaches_every_ending(bounds):
     _, reached = searched(bounds)
 
