@@ -32,7 +32,7 @@ from servicebus.pipeline.checks import check_count, check_duration, check_name
 from servicebus.pipeline.context import ConsumeContext
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
 from servicebus.pipeline.retry import RetryPolicy, check_policy
-from servicebus.ports.clock import IClock, SystemClock
+from servicebus.ports.clock import IClock
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
 from servicebus.telemetry.health import Check, Health
@@ -81,7 +81,7 @@ class Bus(Sends, Calls):
         if audit_queue in (name, error_queue):
             raise ConfigurationError(f"The audit_queue {audit_queue!r} has another use here. Rename it.")
         self._registry.check()
-        self._wiring = Wiring(clock or SystemClock(), timeout_store, False if outbox is None else outbox)
+        self._wiring = Wiring(clock, timeout_store, False if outbox is None else outbox)
         self._wiring.choose(transport, store)
         self._test_parts: Parts | None = None
         self._shared = SharedSession(name, self._connect)

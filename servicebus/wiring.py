@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from servicebus.endpoint.outbox import IOutbox
 from servicebus.endpoint.parts import Parts
 from servicebus.endpoint.registry import Registry
+from servicebus.engine.clocks import CheckedClock
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError
 from servicebus.outbox import outbox_in
-from servicebus.ports.clock import IClock
+from servicebus.ports.clock import IClock, SystemClock
+from servicebus.ports.examination import IServerClock
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
 from servicebus.stores import store_from_url
@@ -25,11 +27,12 @@ class Wiring:
 
     def __init__(
         self,
-        clock: IClock,
+        clock: IClock | None,
         timeout_store: ITimeoutStore | ISagaStore | str | None,
         outbox: ISagaStore | str | bool,
     ) -> None:
-        self.clock = clock
+        self.clock = clock or SystemClock()
+        self._checks_clock = clock is None
         self._transport: ITransport | None = None
         self._store: ISagaStore | None = None
         self._store_is_default = False
@@ -99,7 +102,9 @@ class Wiring:
         }
         used = (*stores.values(), *archives.values(), self._lender, self._store_of_outbox())
         openable = {id(store): store for store in used if store is not None}
-        return Parts(self.transport, storages, tuple(openable.values()), self.clock, outbox=self.outbox)
+        server = next((store for store in openable.values() if isinstance(store, IServerClock)), None)
+        clock = CheckedClock(server) if self._checks_clock and server is not None else self.clock
+        return Parts(self.transport, storages, tuple(openable.values()), clock, outbox=self.outbox)
 
     def _archive(self, archive: ISagaStore | str | None) -> ISagaStore | None:
         return None if archive is None else self._as_store(archive)

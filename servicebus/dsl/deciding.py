@@ -12,6 +12,7 @@ from servicebus.dsl.rules import Handler, Rules
 from servicebus.engine.definition import Fields, SagaState, Stage, Transition
 from servicebus.errors import CompensationError, UsageError
 from servicebus.messages import headers as h
+from servicebus.pipeline.checks import check_sent_name
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.functions import UserFunction
 from servicebus.pipeline.incoming import Incoming
@@ -124,6 +125,9 @@ def _first_notes(incoming: Incoming, state: SagaState) -> Fields:
         notes["suffix"] = f"~{state.address.instance[:12]}"
     text = incoming.envelope.text
     if (parent := text(h.SAGA_PARENT)) is not None:
+        if text(h.REQUEST_ID):
+            # The child's ending will be sent there.
+            check_sent_name(f"The {h.SOURCE} header of a child's first message", text(h.SOURCE))
         notes["parent"] = {"id": parent, "endpoint": text(h.SOURCE), "replyTo": text(h.REQUEST_ID)}
     return notes
 

@@ -42,7 +42,7 @@ class Emitter:
 
     def timeout(self, after: timedelta) -> LiveTimeout:
         effect = self._add(TimedOut(), self._runtime.endpoint, {})
-        return self._state.make_timeout(effect, due_millis(self._state.now + after))
+        return self._state.make_timeout(effect, due_millis(self._state.now, after))
 
     def ending(self, status: str, result: object, notes: Fields) -> None:
         with self._span("complete"):
@@ -80,10 +80,9 @@ class Emitter:
         return effect
 
     def _schedule(self, schedule: Schedule) -> None:
-        when = self._state.now + schedule.when if isinstance(schedule.when, timedelta) else schedule.when
-        effect = self._send(schedule.send)
+        effect, when = self._send(schedule.send), schedule.when
         effect.kind, effect.origin = "delayed", str(self._state.address)
-        effect.due_at = due_millis(when)
+        effect.due_at = due_millis(self._state.now, when) if isinstance(when, timedelta) else due_millis(when)
         if (key := schedule.send.headers.get(h.IDEMPOTENCY_KEY)) is not None:
             target = (effect.type, effect.to or "", effect.headers.get(h.CORRELATION_KEY, ""))
             effect.id = effect_id(effect.origin, key, effect.due_at, *target)

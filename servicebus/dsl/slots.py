@@ -1,9 +1,9 @@
 """A saga's concurrency policy."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, Final
+from weakref import WeakValueDictionary
 
 from servicebus.engine.definition import Proceed
 from servicebus.engine.runner import SagaRunner
@@ -22,22 +22,24 @@ class Slots:
     def __init__(self, limit: int, key: Callable[[Any], object] | None) -> None:
         self._limit = limit
         self._key = key
-        self._slots: dict[tuple[int, str], asyncio.Semaphore] = {}
-        self._users: Counter[tuple[int, str]] = Counter()
+        self._slots: WeakValueDictionary[tuple[int, str], asyncio.Semaphore] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
-    async def __call__(self, incoming: Incoming, _: str, runner: SagaRunner, proceed: Proceed) -> None:
+    async def __call__(self, incoming: Incoming, saga_key: str, runner: SagaRunner, proceed: Proceed) -> None:
         key: object = incoming.envelope.text(h.CONCURRENCY_KEY) or None
         if key is None and self._key is not None:
             key = self._key(incoming.peek())
-        name = (id(runner.runtime), "" if key is None else str(key))
-        slot = self._slots.setdefault(name, asyncio.Semaphore(self._limit))
+        worker = id(runner.runtime)
+        slot = self._slots.setdefault(
+            (worker, "" if key is None else str(key)), asyncio.Semaphore(self._limit)
+        )
+        turn = self._turns.setdefault((worker, saga_key), asyncio.Lock())
         if slot.locked():
             runner.runtime.telemetry.count(THROTTLED, runner.storage.data_type)
-        self._users[name] += 1
+        # One saga's messages ask in turn, or one with a free slot would overtake one that waits.
+        async with turn:
+            await slot.acquire()
         try:
-            async with slot:
-                await proceed()
+            await proceed()
         finally:
-            self._users[name] -= 1
-            if not self._users[name]:
-                del self._users[name], self._slots[name]
+            slot.release()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from typing import Final
@@ -9,11 +10,13 @@ from typing import Final
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.shared import SharedSession
 from servicebus.endpoint.worker import Worker
+from servicebus.engine.clocks import CheckedClock
 from servicebus.errors import ConfigurationError, QueueNotFoundError
 from servicebus.messages.outgoing import wire_time
 from servicebus.pipeline.checks import check_name
 from servicebus.pipeline.functions import annotations_of, is_async, name_of
 from servicebus.telemetry.health import Check, Health, run_checks
+from servicebus.telemetry.tally import plain
 
 IDLE_AFTER: Final = timedelta(seconds=5)
 
@@ -52,16 +55,26 @@ class Checkup:
     def of_consumer(self, idle_after: timedelta = IDLE_AFTER) -> dict[str, Health]:
         if not self.meant_to_consume:
             return {}
+        troubles = {name: health for worker in self._workers for name, health in _troubles(worker)}
         if not self._workers or not all(worker.consuming for worker in self._workers):
-            return dict.fromkeys((_CONSUMER, _BUSY), Health("unhealthy", "It is not consuming."))
+            return dict.fromkeys((_CONSUMER, _BUSY), Health("unhealthy", "It is not consuming.")) | troubles
         last = max(worker.receiver.last_consumed_at or 0.0 for worker in self._workers)
-        return {_CONSUMER: Health("healthy"), _BUSY: _busy(last, idle_after)}
+        return {_CONSUMER: Health("healthy"), _BUSY: _busy(last, idle_after)} | troubles
 
     async def _producer(self) -> Health:
         # Connections mend themselves in the background, so only a round trip tells.
         with suppress(QueueNotFoundError):
             await self._shared.get().connection.depth(self._registry.name)
         return Health("healthy")
+
+
+def _troubles(worker: Worker) -> Iterator[tuple[str, Health]]:
+    """The checks that are listed only while something is wrong."""
+    outages, clock = worker.session.outages, worker.session.parts.clock
+    if outages.ongoing:
+        yield "serverOutage", Health("unhealthy", plain(outages.cause or "A server is not answering.", 1024))
+    if isinstance(clock, CheckedClock) and clock.complaint is not None:
+        yield "clockSkew", Health("unhealthy" if clock.far_off else "degraded", clock.complaint)
 
 
 def _busy(last: float, idle_after: timedelta) -> Health:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import product
 from typing import Any, get_args, get_origin
 
 from servicebus.dsl.commands.sinks import Sinks
@@ -10,6 +11,8 @@ from servicebus.endpoint.resources import Resource
 from servicebus.engine.definition import Saga, SagaDefinition
 from servicebus.errors import ConfigurationError
 from servicebus.messages.codec import MessageCodec, message_codec
+from servicebus.messages.lineage import message_bases
+from servicebus.messages.names import has_chosen_name, type_name
 from servicebus.pipeline.functions import UserFunction, annotations_of, is_async, message_types_of, name_of
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
 from servicebus.pipeline.plain import PlainRegistration
@@ -129,7 +132,7 @@ class Registry:
 
     def router(self) -> Router:
         handled = self.subscriptions() | {stream.codec.name for stream in self.streams}
-        return Router(self.name, self.routes, handled, self.sent, self.outgoing)
+        return Router(self.name, self.routes, handled, self.sent, self.outgoing, self._check_sent_type)
 
     def _add_stream(self, function: UserFunction, codec: MessageCodec[Any]) -> None:
         self._check_type(codec)
@@ -149,8 +152,24 @@ class Registry:
     def _check_type(self, codec: MessageCodec[Any]) -> None:
         for other in self._codecs():
             if other.name == codec.name and other.type is not codec.type:
-                first, second = (f"{it.type.__module__}.{it.type.__qualname__}" for it in (other, codec))
-                raise ConfigurationError(
-                    f"{first} and {second} are both called {codec.name} on the wire. "
-                    'Give one another name with @message("...").'
-                )
+                raise _name_clash(other.type, codec.type)
+
+    def _check_sent_type(self, cls: type) -> None:
+        """Two classes may share a name, as two versions of a message do, only if `@message` chose it."""
+        known = {codec.type for codec in (*self._codecs(), *self.sent.copy().values())}
+        others = [it for other in known for it in (other, *message_bases(other))]
+        for mine, other in product((cls, *message_bases(cls)), others):
+            same_name = type_name(mine) == type_name(other) and _path(mine) != _path(other)
+            if same_name and not (has_chosen_name(mine) or has_chosen_name(other)):
+                raise _name_clash(other, mine)
+
+
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _name_clash(first: type, second: type) -> ConfigurationError:
+    return ConfigurationError(
+        f"{_path(first)} and {_path(second)} are both called {type_name(second)} on the wire. "
+        'Give one another name with @message("...").'
+    )

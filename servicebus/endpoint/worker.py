@@ -14,6 +14,7 @@ from servicebus.endpoint import resources
 from servicebus.endpoint.chores import Chore
 from servicebus.endpoint.outbox import line_of
 from servicebus.endpoint.session import Session
+from servicebus.engine.clocks import clock_is_right
 from servicebus.engine.delayed import DelayedMessages
 from servicebus.engine.inbox import SagaInbox
 from servicebus.engine.links import LinkInbox
@@ -87,7 +88,7 @@ class Worker:
             id(it.timeouts): it.timeouts for it in parts.storages.values() if it.definition.delays
         }
         self._relays = [
-            Relay(store, LINES["delayed"] + registry.name, delayed, parts.clock)
+            Relay(store, LINES["delayed"] + registry.name, delayed, parts.clock, timed=True)
             for store in delay_stores.values()
             if store is not None
         ]
@@ -217,6 +218,7 @@ async def work(session: Session, *, chores: bool = True) -> AsyncIterator[Worker
     for adapter in (session.connection, *parts.openable):
         if isinstance(adapter, IWorkerCheck):
             await adapter._check_for_worker(registry.name)
+    await clock_is_right(parts.clock)
     for storage in parts.storages.values():
         if storage.definition.check is not None:
             await storage.definition.check(storage)

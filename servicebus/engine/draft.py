@@ -56,6 +56,11 @@ class Draft:
     def next_instance(self) -> str:
         return f"{self.books.id}-{self.books.generation + self.exists}"
 
+    def came_after(self, instance: str) -> bool:
+        """Whether this record held that instance before the one that it holds now."""
+        id, _, generation = instance.rpartition("-")
+        return id == self.books.id and generation.isdecimal() and int(generation[:18]) < self.books.generation
+
     def keep_effects(self, effects: list[Outgoing]) -> None:
         self.books.effects = effects
         self.weight = sum(effect.size() for effect in effects)

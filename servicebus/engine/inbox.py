@@ -1,19 +1,18 @@
 """Leading a message to its saga: by its key, or by the address on a timeout or a reply."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from servicebus.engine.definition import Step
 from servicebus.engine.rounds import Turn, missing
 from servicebus.engine.runner import SagaRunner
-from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress, key_text, mark_of
+from servicebus.pipeline.drops import record_drop
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.retry import RetryPolicy
-
-log = get_logger(__name__)
 
 
 class SagaInbox:
@@ -43,21 +42,32 @@ class SagaInbox:
             return partial(_fail, error)
 
     def _lead(self, incoming: Incoming, key: str, instance: str | None) -> Callable[[], Awaitable[None]]:
+        runner = self._runner
         if (drive := self._step.drive) is not None:
             incoming.saga_key = key
-            return partial(
-                drive, incoming, key, self._runner, lambda: self._submit(incoming, key, instance)()
-            )
-        if instance is None and self._step.linked_by is not None:
-            return partial(self._follow_link, incoming, self._step.linked_by, key)
-        return self._submit(incoming, key, instance)
+            return _begin(drive(incoming, key, runner, lambda: self._submit(incoming, key, instance)()))
+        link = self._step.linked_by if instance is None else None
+        if link is None and runner.last_to_find_its_key is None:
+            return self._submit(incoming, key, instance)
+        earlier, joined = runner.last_to_find_its_key, asyncio.get_running_loop().create_future()
+        runner.last_to_find_its_key = joined
 
-    async def _follow_link(self, incoming: Incoming, name: str, value: str) -> None:
-        if (address := await self._runner.follow_link(name, value)) is not None:
-            await self._submit(incoming, address.key, address.instance)()
-        else:
-            verdict = missing(self._step, self._runner.storage.data_type, value)
-            log.warning("Skipped a message", reason=verdict.skipped, saga=self._runner.storage.data_type)
+        async def join_in_order() -> None:
+            try:
+                address = SagaAddress(instance or "", "", key)
+                found = address if link is None else await runner.follow_link(link, key)
+                if earlier is not None:
+                    await asyncio.wait([earlier])
+            finally:
+                joined.set_result(None)
+                if runner.last_to_find_its_key is joined:
+                    runner.last_to_find_its_key = None
+            if found is not None:
+                await self._submit(incoming, found.key, found.instance or None)()
+            elif (drop := missing(self._step, runner.storage.data_type, key).dropped) is not None:
+                record_drop(runner.runtime.telemetry, drop, saga=runner.storage.data_type)
+
+        return _begin(join_in_order())
 
     def _submit(self, incoming: Incoming, key: str, instance: str | None) -> Callable[[], Awaitable[None]]:
         incoming.saga_key = key
@@ -78,6 +88,14 @@ class SagaInbox:
         return SagaAddress.parse(
             envelope.text(h.SAGA_TIMEOUT if self._step.kind == "timeout" else h.RESPONSE_ID)
         )
+
+
+def _begin(work: Awaitable[None]) -> Callable[[], Awaitable[None]]:
+    """Start now, or the message would lose its place in line while another of its handlers runs."""
+    task = asyncio.ensure_future(work)
+    if (delivery := asyncio.current_task()) is not None:
+        delivery.add_done_callback(lambda _: task.cancel())
+    return lambda: task
 
 
 async def _fail(error: Exception) -> None:

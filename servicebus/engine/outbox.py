@@ -4,13 +4,18 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
+import msgspec
+
 from servicebus.engine.links import Links, link_of
+from servicebus.engine.relay import DAMAGE
 from servicebus.engine.storage import Storage
 from servicebus.engine.timeouts import LINES, timeout_record
-from servicebus.errors import ConfigurationError, LinkTakenError
+from servicebus.errors import ConfigurationError, LinkTakenError, TerminalError, UnavailableError
 from servicebus.logs import get_logger
+from servicebus.messages import headers as h
+from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.poison import Failure
+from servicebus.pipeline.poison import Failure, reason_of
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 
@@ -50,18 +55,57 @@ class Outbox:
             return
         done = self._under_way[effects[0].id] = asyncio.Event()
         try:
-            messages = [effect for effect in effects if effect.kind == "message"]
-            # Messages first, or the saga's next ones could overtake them.
-            await self._runtime.sender.deliver(messages)
-            if len(messages) < len(effects):
-                if links := [effect for effect in effects if effect.kind in ("link", "unlink")]:
-                    await self._runtime.outages.patiently(partial(self._link, key, links))
-                if timeouts := [effect for effect in effects if effect.kind in LINES]:
-                    await self._runtime.outages.patiently(partial(self._schedule, timeouts))
-            self._confirm(key, [effect.id for effect in effects])
+            await self._carry_out_together(key, effects)
+        except UnavailableError:
+            raise
+        except Exception:
+            await self._carry_out_each(key, self.unconfirmed(effects))
         finally:
             del self._under_way[effects[0].id]
             done.set()
+
+    async def _carry_out_together(self, key: str, effects: Sequence[Outgoing]) -> None:
+        messages = [effect for effect in effects if effect.kind == "message"]
+        # Messages first, or the saga's next ones could overtake them.
+        await self._runtime.sender.deliver(messages)
+        if len(messages) < len(effects):
+            self._confirm(key, [effect.id for effect in messages])
+            if links := [effect for effect in effects if effect.kind in ("link", "unlink")]:
+                await self._runtime.outages.patiently(partial(self._link, key, links))
+            if timeouts := [effect for effect in effects if effect.kind in LINES]:
+                await self._runtime.outages.patiently(partial(self._schedule, timeouts))
+        self._confirm(key, [effect.id for effect in effects])
+
+    async def _carry_out_each(self, key: str, effects: Sequence[Outgoing]) -> None:
+        """Park those that can never work. One that may work later raises, once the others have left."""
+        failure = None
+        for effect in effects:
+            try:
+                await self._carry_out_together(key, [effect])
+            except UnavailableError:
+                raise
+            except Exception as error:
+                if isinstance(error, TerminalError | ValueError | OverflowError) or _is_damaged(effect):
+                    await self._park(key, effect, error)
+                else:
+                    failure = error
+        if failure is not None:
+            raise failure
+
+    async def _park(self, key: str, effect: Outgoing, cause: Exception) -> None:
+        reason = (
+            f"Saga {self._storage.data_type} {key!r} saved the {effect.kind} {effect.type}, which cannot be "
+            f"carried out ({reason_of(cause)}). The saga goes on without it."
+        )
+        if _is_damaged(effect):
+            envelope = Envelope(msgspec.json.encode(effect), {h.MESSAGE_ID: effect.id, h.UNREADABLE: reason})
+            reason += " Send it anew."
+        else:
+            envelope = effect.envelope().with_headers({h.UNDELIVERED: "true"})
+            reason += " A retry delivers it at once."
+        await self._runtime.sender.park(envelope, Failure(TerminalError(reason), saga_key=key), attempts=1)
+        log.error("Moved an effect to the poison queue", error=reason)
+        self._confirm(key, [effect.id])
 
     def cleared(self, key: str, effect_ids: Collection[str]) -> None:
         if (entry := self.uncleared.get(key)) is not None:
@@ -75,6 +119,8 @@ class Outbox:
             await asyncio.gather(*map(timeouts.delete, timeout_ids), return_exceptions=True)
 
     def _confirm(self, key: str, effect_ids: Collection[str]) -> None:
+        if not effect_ids:
+            return
         if len(self._recent) >= _REMEMBERED:
             self._older, self._recent = self._recent, set()
         self._recent.update(effect_ids)
@@ -106,3 +152,11 @@ class Outbox:
             await asyncio.gather(*(store.schedule(timeout_record(timeout)) for timeout in timeouts))
         if self.on_scheduled is not None:
             self.on_scheduled(min(timeout.due_at or 0 for timeout in timeouts))
+
+
+def _is_damaged(effect: Outgoing) -> bool:
+    try:
+        effect.envelope()
+    except DAMAGE:
+        return True
+    return False

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from servicebus.engine.clocks import clock_is_right
 from servicebus.errors import StoredFormatError, UnavailableError
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
@@ -20,6 +21,8 @@ from servicebus.ports.store import ITimeoutForecast, ITimeoutLeases, ITimeoutSto
 log = get_logger(__name__)
 
 _PAYLOAD = msgspec.json.Decoder(Outgoing)
+DAMAGE = (msgspec.DecodeError, ValueError, OverflowError, OSError, RecursionError)
+"""What reading a stored message raises if it is malformed, or has a time that is out of range."""
 
 
 class Again(NamedTuple):
@@ -41,7 +44,10 @@ class Relay:
         *,
         batch: int = 500,
         lease: timedelta = timedelta(seconds=30),
+        timed: bool = False,
     ) -> None:
+        """Rows that are `timed` must not leave early, so they wait while the clock is far off."""
+        self._timed = timed
         self._store = store
         self._leases = store if isinstance(store, ITimeoutLeases) else None
         self.line = line
@@ -79,6 +85,8 @@ class Relay:
             task.exception()  # After a cancelled `poll` nobody asks, and the rows only wait for their lease.
 
     async def _work_off_a_batch(self) -> int:
+        if not await clock_is_right(self._clock) and self._timed:
+            return 0
         now = self._clock.now()
         claimed = await self._store.claim_due(self.line, now, self._batch, self._lease)
         self._leased = {id: times for id, times in self._leased.items() if times[1] > now}
@@ -130,7 +138,7 @@ async def send_stored(sender: Sender, record: TimeoutRecord) -> None:
     try:
         message = _PAYLOAD.decode(record.payload)
         message.envelope()
-    except (msgspec.DecodeError, ValueError, OverflowError, OSError) as error:  # Or a time is out of range.
+    except DAMAGE as error:
         reason = f"Row {record.id!r} of {record.endpoint!r} is damaged ({error}). Send its message anew."
         envelope = Envelope(record.payload.encode(), {h.MESSAGE_ID: record.id, h.UNREADABLE: reason})
         await sender.park(envelope, Failure(StoredFormatError(reason)), attempts=1)

@@ -9,11 +9,13 @@ from typing import Any, Final
 
 from servicebus.drivers.urls import redact
 from servicebus.engine.archive import ArchiveUnavailableError, archive
+from servicebus.engine.clocks import clock_is_right
 from servicebus.engine.history import History
 from servicebus.engine.links import Links, links_of
 from servicebus.engine.storage import KEEP_COMPLETED, Loaded, Storage, in_batches
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, UnavailableError
 from servicebus.logs import get_logger
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports import record
 from servicebus.ports.clock import to_millis
@@ -51,7 +53,10 @@ class Retention:
             return False
         if not self._restamped and await self._restamp_page():
             return True
-        self._restamped, now = True, self._runtime.clock.now()
+        self._restamped = True
+        if not await clock_is_right(self._runtime.clock):
+            return False
+        now = self._runtime.clock.now()
         # Records that cannot be removed come back in every page, so the page grows to reach past them.
         limit = PAGE + len(self._stuck)
         found = await housekeeping.find_expired(self._storage.data_type, now, limit)
@@ -68,23 +73,28 @@ class Retention:
             self._stuck.clear()
         return len(found) >= limit
 
-    async def remove_parts(self, key: str, books: Bookkeeping, now: int) -> int:
-        """Before the record, since only it leads to them. Gives the number of delayed messages dropped."""
+    async def remove_parts(self, key: str, books: Bookkeeping) -> None:
+        """Before the record, since only it leads to them."""
         storage = self._storage
         await Links(storage).release(links_of(storage.data_type, key, books))
         await self._history.remove(books)
-        waiting = _waiting(books, now)
         if storage.timeouts is not None:
-            await in_batches(storage.timeouts.delete, waiting)
-        return len(waiting)
+            await in_batches(storage.timeouts.delete, _due_too_late(books))
 
     async def remove(self, key: str, books: Bookkeeping, token: ConcurrencyToken) -> None:
         """For a record that is marked as expired, or has no parts. Several workers may do it at once."""
         storage = self._storage
         assert storage.housekeeping is not None
-        dropped = await self.remove_parts(key, books, to_millis(self._runtime.clock.now()))
-        if await storage.housekeeping.delete_if_unchanged(storage.data_type, key, token) and dropped:
-            self._runtime.telemetry.count(metrics.RETENTION_DROPS, storage.data_type, amount=dropped)
+        await self.remove_parts(key, books)
+        if await storage.housekeeping.delete_if_unchanged(storage.data_type, key, token):
+            self.count_drops(key, books)
+
+    def count_drops(self, key: str, books: Bookkeeping) -> None:
+        """Tell of the delayed messages that went with a record."""
+        if count := len(_due_too_late(books)):
+            telemetry, data_type = self._runtime.telemetry, self._storage.data_type
+            telemetry.count(metrics.RETENTION_DROPS, data_type, amount=count)
+            record_drop(telemetry, Drop.PAST_RETENTION, count, saga=data_type, saga_key=key)
 
     async def remove_orphans(self, key: str, books: Bookkeeping) -> None:
         """After a lost save. If it lost to expiry, nothing else leads to the page that was written for it."""
@@ -104,7 +114,8 @@ class Retention:
                 await self._restamp(key)
                 return
             await archive(self._storage, key, loaded.fields, books)
-            if books.links or books.has_pages() or _waiting(books, now):
+            books.expires_at = deadline
+            if books.links or books.has_pages() or _due_too_late(books):
                 # First, or a message could keep the record alive after its parts had gone.
                 books.expired = True
                 token = await self._rewrite(key, loaded, books)
@@ -188,6 +199,6 @@ async def each_saga(data_type: str, work: Callable[[str], Awaitable[None]], keys
     return failed
 
 
-def _waiting(books: Bookkeeping, now: int) -> list[str]:
-    """Delayed messages that are already due are the relay's, which drops and counts them itself."""
-    return [id for id, due_at in books.delayed if due_at > now]
+def _due_too_late(books: Bookkeeping) -> list[str]:
+    """The delayed messages that fall due after the deadline. The others leave, however late a worker is."""
+    return [id for id, due_at in books.delayed if books.expires_at is not None and due_at > books.expires_at]

@@ -6,13 +6,13 @@ No verdict leaves a round before its save is confirmed, since each may rest on t
 import asyncio
 import contextvars
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
 from structlog.contextvars import bind_contextvars
 
+from servicebus.engine.clocks import clock_is_right
 from servicebus.engine.definition import SagaState, Step, Transition
 from servicebus.engine.draft import Draft
 from servicebus.engine.history import History
@@ -20,9 +20,10 @@ from servicebus.engine.links import link_effect, links_of
 from servicebus.engine.outbox import STRANDED_AFTER_MS, Outbox
 from servicebus.engine.retention import Retention
 from servicebus.engine.storage import Storage
-from servicebus.errors import ConcurrencyError, MessageRefusedError, SagaNotFoundError
+from servicebus.errors import ConcurrencyError, SagaNotFoundError, UnavailableError
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
+from servicebus.pipeline.drops import Drop
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
@@ -42,8 +43,7 @@ _lane_is_used = contextvars.ContextVar("servicebus_lane_is_used", default=False)
 @dataclass(slots=True)
 class Verdict:
     effects: Sequence[Outgoing] = ()
-    skipped: str | None = None
-    """Why, if an operator should hear of it."""
+    dropped: Drop | None = None
     dead_timeouts: Collection[str] = ()
     delete: bool = False
     duplicate: bool = False
@@ -86,6 +86,7 @@ class Rounds:
         if loaded and loaded.bookkeeping and loaded.bookkeeping.expired:
             await self._retention.remove(key, loaded.bookkeeping, loaded.token)
             loaded = None
+        await clock_is_right(self._runtime.clock)  # If not, it now gives the server's time.
         loaded_at = to_millis(self._runtime.clock.now())
         draft = Draft(loaded, self._runtime.random, loaded_at)
         if loaded is None and self._storage.definition.minds_reuse:
@@ -148,9 +149,14 @@ class Rounds:
         draft.keep_effects(self._outbox.unconfirmed(stored))
         unsent = draft.books.effects
         if unsent and (draft.weight > _HEAVY_BYTES or now - unsent[0].created_at > STRANDED_AFTER_MS):
-            # What the broker will not take in any queue stays in the record, and holds up no message.
-            with suppress(MessageRefusedError):
+            try:
                 await self._outbox.carry_out(key, unsent)
+            except UnavailableError:
+                raise
+            except Exception:
+                # It holds up no message. It stays in the record for the sweeper, which logs its failure.
+                draft.keep_effects(self._outbox.unconfirmed(unsent))
+            else:
                 draft.keep_effects([])
         return {effect.id for effect in stored}.difference(effect.id for effect in draft.books.effects)
 
@@ -178,7 +184,7 @@ class Rounds:
             _lane_is_used.set(True)
             transition = await self._run(turn, state)
         if transition is None:
-            return Verdict()
+            return Verdict(dropped=Drop.TIMEOUT_CANCELLED if turn.step.kind == "timeout" else None)
         millis = to_millis(now)
         if starts:
             for link in links_of(storage.data_type, key, draft.books):
@@ -236,22 +242,30 @@ class Rounds:
         step = turn.step
         if step.kind == "timeout":
             live = any(timeout.id == turn.incoming.id for timeout in draft.books.timeouts)
-            return "apply" if live else Verdict()
+            return "apply" if live else Verdict(dropped=Drop.TIMEOUT_CANCELLED)
         if turn.instance is not None and (not draft.exists or turn.instance != draft.books.instance):
             if step.linked_by is not None:
                 return missing(step, self._storage.data_type, step.key_in(turn.incoming))
-            if step.when_closed == "apply":
-                raise SagaNotFoundError(
-                    f"The instance of saga {self._storage.data_type} {key!r} that this reply is for has "
-                    "expired, or its key was reused. Settle it by hand; a longer keep_completed may help.",
-                    may_be_early=False,
-                )
-            return Verdict(skipped="its saga has ended and is gone")
+            return self._instance_is_gone(key, draft, step, turn.instance)
         if not draft.exists:
             return "start" if step.when_missing == "start" else missing(step, self._storage.data_type, key)
         if not draft.closed or step.when_closed == "apply":
             return "apply"
-        return "start" if step.when_closed == "restart" else Verdict(skipped="its saga has ended")
+        return "start" if step.when_closed == "restart" else Verdict(dropped=Drop.SAGA_ENDED)
+
+    def _instance_is_gone(self, key: str, draft: Draft, step: Step, instance: str) -> Verdict:
+        """A reply is let go only if its saga is known to have ended. A restore loses open sagas too."""
+        if step.when_closed != "apply":
+            if self._storage.deletes_on_completion or draft.came_after(instance):
+                return Verdict(dropped=Drop.SAGA_ENDED)
+            if step.when_missing == "discard":
+                return Verdict(dropped=Drop.NO_SAGA)
+        raise SagaNotFoundError(
+            f"The instance of saga {self._storage.data_type} {key!r} that this reply is for is gone: it has "
+            "expired, its key was reused, or the store was restored from before its start. Settle it by "
+            "hand. If replies can come this late, raise keep_completed.",
+            may_be_early=False,
+        )
 
     async def _spill(self, draft: Draft) -> None:
         """Before the save that drops them, and only marks and history that an earlier save made true."""
@@ -286,7 +300,7 @@ class Rounds:
 def missing(step: Step, data_type: str, key: str) -> Verdict:
     """What becomes of a message that finds no saga and cannot start one."""
     if step.when_missing == "discard":
-        return Verdict(skipped="there is no saga with its key")
+        return Verdict(dropped=Drop.NO_SAGA)
     if step.kind == "call":
         raise SagaNotFoundError.of(data_type, key)
     raise SagaNotFoundError(

@@ -15,11 +15,11 @@ from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, UnavailableError
 from servicebus.logs import get_logger
 from servicebus.messages.identity import SagaAddress
+from servicebus.pipeline.drops import record_drop
 from servicebus.pipeline.functions import being_cancelled
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.retry import conflict_delay, pause_after_lost_save
 from servicebus.pipeline.runtime import Runtime
-from servicebus.ports.clock import to_millis
 from servicebus.telemetry import metrics
 from servicebus.telemetry.probes import watch_effects, watch_open
 
@@ -46,6 +46,8 @@ class SagaRunner:
         self.retention = Retention(storage, runtime)
         self.runtime = runtime
         self._rounds = Rounds(storage, self.outbox, self.retention, runtime)
+        self.last_to_find_its_key: asyncio.Future[None] | None = None
+        """Set while a message's link is being read. Later messages wait for it, to keep their order."""
         for counter in (metrics.CONFLICTS, metrics.DUPLICATES):
             runtime.telemetry.count(counter, storage.data_type, amount=0)
 
@@ -101,10 +103,8 @@ class SagaRunner:
             verdict.transition = turn.in_doubt  # The mark is this turn's own, and no repeat's.
         elif verdict.duplicate:
             self.runtime.telemetry.count(metrics.DUPLICATES, self.storage.data_type)
-        if verdict.skipped is not None:
-            log.warning(
-                "Skipped a message", reason=verdict.skipped, saga=self.storage.data_type, saga_key=key
-            )
+        if verdict.dropped is not None:
+            record_drop(self.runtime.telemetry, verdict.dropped, saga=self.storage.data_type, saga_key=key)
         if verdict.effects:
             await self.outbox.carry_out(key, verdict.effects)
         if verdict.dead_timeouts:
@@ -200,10 +200,9 @@ class SagaRunner:
             loaded = await self.storage.load(key)
             if loaded and loaded.bookkeeping and loaded.bookkeeping.closed_at is not None:
                 await self.outbox.carry_out(key, self.outbox.unconfirmed(loaded.bookkeeping.effects))
-                await self.retention.remove_parts(
-                    key, loaded.bookkeeping, to_millis(self.runtime.clock.now())
-                )
+                await self.retention.remove_parts(key, loaded.bookkeeping)
                 await self.storage.store.delete(self.storage.data_type, key)
+                self.retention.count_drops(key, loaded.bookkeeping)
                 self.outbox.uncleared.pop(key, None)
 
         try:

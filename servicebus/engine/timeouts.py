@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 
 import msgspec
 
+from servicebus.engine.clocks import clock_is_right
+from servicebus.engine.relay import DAMAGE
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
@@ -54,7 +56,7 @@ class _DueTimeout:
 def _envelope_of(timeout: TimeoutRecord) -> Envelope:
     try:
         return _PAYLOAD.decode(timeout.payload).envelope()
-    except msgspec.DecodeError as error:
+    except DAMAGE as error:
         # The pipeline parks it, whole.
         reason = f"this is a stored timeout, and its row is damaged ({error})"
         return Envelope(timeout.payload.encode(), {h.MESSAGE_ID: timeout.id, h.UNREADABLE: reason})
@@ -86,11 +88,13 @@ class TimeoutPoller:
 
     async def poll(self) -> None:
         """Claim what is due, for as long as there is more of it."""
-        if await self._is_quiet():
+        if not await clock_is_right(self._runtime.clock) or await self._is_quiet():
             return
         while True:
             while len(self._in_hand) > self._limit // 2:
                 await asyncio.wait(self.tasks, return_when=asyncio.FIRST_COMPLETED)
+            if not await clock_is_right(self._runtime.clock):
+                return
             room, now = self._limit - len(self._in_hand), self._runtime.clock.now()
             claimed = await self._store.claim_due(self._runtime.endpoint, now, room, LEASE)
             for timeout in claimed:

@@ -28,7 +28,7 @@ class Envelope(msgspec.Struct, frozen=True):
     def count(self, name: str) -> int:
         """A header as a count: zero when it is absent or is not one."""
         text = str(self.headers.get(name, ""))
-        return int(text) if text.isdecimal() and len(text) < 10 else 0
+        return int(text) if text.isdecimal() and len(text) < 14 else 0
 
     @property
     def message_id(self) -> str | None:

@@ -51,6 +51,7 @@ RETRY_POLICY: Final = "RetryPolicy"
 # What has happened to the message so far. It travels with the message, so all workers share the counts.
 CONFLICT_COUNT: Final = "ConflictCount"
 WAITED_FOR_SAGA: Final = "WaitedForSagaMs"
+WAITED_FOR_HANDLER: Final = "WaitedForHandlerMs"
 INTERRUPTION_COUNT: Final = "InterruptionCount"
 HANDLED_BY: Final = "HandledBy"
 UNDELIVERED: Final = "Undelivered"  # an outgoing message that the broker refused, back with its sender
@@ -67,7 +68,9 @@ DROPPED_HEADERS: Final = "DroppedHeaders"
 # Set by a transport that could not parse the message's properties. The value is the reason.
 UNREADABLE: Final = "UnreadableProperties"
 
-COUNTS: Final = frozenset({RETRY_COUNT, CONFLICT_COUNT, WAITED_FOR_SAGA, INTERRUPTION_COUNT})
+COUNTS: Final = frozenset(
+    {RETRY_COUNT, CONFLICT_COUNT, WAITED_FOR_SAGA, WAITED_FOR_HANDLER, INTERRUPTION_COUNT}
+)
 FAILURE: Final = frozenset(
     {
         *(EXCEPTION, EXCEPTION_TYPE, TERMINAL_FAILURE, TIME_FAILED, ATTEMPTS, DROPPED_HEADERS),

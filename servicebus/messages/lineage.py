@@ -13,10 +13,14 @@ def ancestors(cls: type) -> tuple[str, ...]:
     """The wire names of its message base classes, nearest first. A private one only lends its fields."""
     if (known := _ancestors.get(cls)) is not None:
         return known
-    bases = (it for it in cls.__mro__[1:] if it.__module__.partition(".")[0] not in _LIBRARIES)
-    names = dict.fromkeys(type_name(base) for base in bases if is_record(base))
-    public = tuple(name for name in names if name != type_name(cls) and not name.startswith("_"))
-    return _ancestors.setdefault(cls, public)
+    return _ancestors.setdefault(cls, tuple(dict.fromkeys(map(type_name, message_bases(cls)))))
+
+
+def message_bases(cls: type) -> Iterator[type]:
+    for base in cls.__mro__[1:]:
+        is_users = base.__module__.partition(".")[0] not in _LIBRARIES and is_record(base)
+        if is_users and type_name(base) != type_name(cls) and not type_name(base).startswith("_"):
+            yield base
 
 
 def descendants(cls: type) -> Iterator[type]:

@@ -38,6 +38,10 @@ def type_name(cls: type) -> str:
     return name
 
 
+def has_chosen_name(cls: type) -> bool:
+    return _ATTRIBUTE in cls.__dict__
+
+
 def _fault(name: str) -> str | None:
     if not name.replace(".", "").strip():  # The type's exchange is its name without the dots.
         return "is blank"

@@ -25,6 +25,7 @@ from servicebus.messages.lineage import descendants
 from servicebus.messages.names import type_name
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.dispatch import check_readable, identified
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.poison import Failure, reason_of
 from servicebus.pipeline.sender import Sender
 from servicebus.ports.transport import IConnection, IDelivery
@@ -119,7 +120,7 @@ class Requester:
             if not id:
                 raise InvalidMessageError(f"The reply has no {h.RESPONSE_ID} header. Correct its sender.")
             if question is None or question.over.is_set():
-                log.info("Skipped a reply to a request that is over", request_id=id[:200])
+                record_drop(self._sender.telemetry, Drop.REQUEST_OVER, request_id=id[:200])
             else:
                 self._take(question, id, envelope)
         except Exception as error:
@@ -206,7 +207,9 @@ class Requester:
         try:
             await self._sender.park(delivery.envelope, Failure(error), attempts=1)
         except ServiceBusError as refusal:
-            log.error("Dropped a bad reply", error=reason_of(error), refusal=reason_of(refusal))
+            # Its caller has been given the error, and its queue ends with this connection.
+            log.error("A bad reply could not be parked", error=reason_of(error), refusal=reason_of(refusal))
+            record_drop(self._sender.telemetry, Drop.REQUEST_OVER)
         else:
             log.error("Moved a reply to the poison queue", error=reason_of(error))
         delivery.ack()

@@ -17,6 +17,7 @@ from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.patterns.chunks import Chunk, is_chunk, read_chunk, stream_id
 from servicebus.pipeline.context import ConsumeContext, Effects
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.middleware import Filtered
 from servicebus.pipeline.plain import PlainRegistration
@@ -44,13 +45,17 @@ class _Stream:
         self._early = 0
         self._highest = -1
         self._end: int | None = None
-        self._broken: str | None = None
+        self.broken: str | None = None
         self._changed = asyncio.Event()
 
     @property
     def arrived(self) -> bool:
         """Whether it is all here, and so needs no more deliveries."""
         return self._end is not None and self._first_gap > self._end
+
+    @property
+    def unread(self) -> int:
+        return sum(not chunk.is_end for chunk, _ in self._chunks.values())
 
     def __aiter__(self) -> Self:
         return self
@@ -73,8 +78,8 @@ class _Stream:
 
     async def wait_for_next(self) -> None:
         while self._next not in self._chunks:
-            if self._broken is not None:
-                raise StreamError(f"Stream {self._id} is broken: {self._broken}")
+            if self.broken is not None:
+                raise StreamError(f"Stream {self._id} is broken: {self.broken}")
             self._changed.clear()
             try:
                 async with asyncio.timeout(STALL_SECONDS):
@@ -88,7 +93,7 @@ class _Stream:
     def add(self, chunk: Chunk, free_bytes: int) -> asyncio.Event | None:
         """Gives the event to wait for before acknowledging, if any."""
         number = chunk.number
-        if self._broken is not None or number < self._next or number in self._chunks:
+        if self.broken is not None or number < self._next or number in self._chunks:
             return None
         if (self._end is not None and number > self._end) or (chunk.is_end and number < self._highest):
             raise InvalidMessageError(f"Stream {self._id} has a chunk after its end. Correct its sender.")
@@ -111,7 +116,7 @@ class _Stream:
 
     def break_off(self, reason: str) -> None:
         """The handler still gets the chunks that are in order."""
-        self._broken = self._broken or reason
+        self.broken = self.broken or reason
         self._changed.set()
 
     def close(self) -> None:
@@ -183,11 +188,13 @@ class StreamHandler:
                 await known.closed.wait()
             if (failure := streams.finished.get(id)) is not None and failure[0] == chunk.number:
                 raise StreamError(failure[1])
+            if not chunk.is_end and (known is None or known.broken is not None):
+                record_drop(self._runtime.telemetry, Drop.STREAM_OVER, stream=id)
 
     async def _open(self, id: str, chunk: Chunk, incoming: Incoming) -> None:
         streams, failure = self._streams, None
+        stream = streams.open[id] = _Stream(id, chunk.number)
         try:
-            stream = streams.open[id] = _Stream(id, chunk.number)
             stream.add(chunk, streams.free_bytes)
             if sum(not it.arrived for it in streams.open.values()) > streams.most:
                 raise LimitExceededError(
@@ -199,6 +206,8 @@ class StreamHandler:
             failure = chunk.number, reason_of(error)
             raise
         finally:
+            if unread := stream.unread:
+                record_drop(self._runtime.telemetry, Drop.STREAM_OVER, unread, stream=id)
             streams.finish(id, failure)
 
     async def _handle(self, id: str, stream: _Stream, incoming: Incoming) -> None:

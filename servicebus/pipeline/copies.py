@@ -89,6 +89,8 @@ def _log_retry(failed: Failed, retry: Retry) -> None:
         log.debug("Another writer was first; the message will come again", **details)
     elif isinstance(error, SagaNotFoundError | RetryLater):
         log.info("The message will come again", **details)
+    elif h.WAITED_FOR_HANDLER in retry.counts and failed.envelope.count(h.WAITED_FOR_HANDLER):
+        log.debug("The message still waits for a worker that handles it", **details)
     elif h.RETRY_COUNT in retry.counts:
         attempt = retry.counts[h.RETRY_COUNT]
         traced = worth_tracing(error)

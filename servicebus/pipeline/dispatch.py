@@ -1,5 +1,6 @@
 """From an envelope to its handlers, and what came of each."""
 
+import shlex
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,20 +9,18 @@ from uuid import uuid4
 import msgspec
 
 from servicebus.errors import InvalidMessageError, UnhandledMessageError
-from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages import limits
 from servicebus.messages.codec import MessageCodec
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress, key_text
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.incoming import IHandler, Incoming
 from servicebus.pipeline.matching import Matcher
 from servicebus.pipeline.middleware import Filtered
 from servicebus.pipeline.poison import Failure
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.pipeline.runtime import Runtime
-
-log = get_logger(__name__)
 
 _ADDED_HERE = h.COUNTS | {h.HANDLED_BY, h.MESSAGE_ID, h.PUBLISHED_AS, "traceparent"}
 _MOST_ADDED_BYTES = 16 * 1024
@@ -56,11 +55,22 @@ class Dispatcher:
         """Those that still have to run. Raises if the message is unreadable or nothing here takes it."""
         type_name = check_readable(envelope)
         if (handlers := self._matcher.match(type_name, envelope)) is not None:
-            done = _handled_by(envelope)
-            return [handler for handler in handlers if handler.name not in done] if done else handlers
+            if not handlers:
+                record_drop(self._runtime.telemetry, Drop.OTHER_COPY)
+            elif done := _handled_by(envelope):
+                return self._yet_to_run(type_name, handlers, done)
+            return handlers
+        # A retry comes by a send, so only its headers still show that it was published.
+        if published or envelope.text(h.OPERATION) == "Publish" or h.PUBLISHED_AS in envelope.headers:
+            topic = envelope.text(h.PUBLISHED_AS) or type_name
+            raise UnhandledMessageError(
+                f"Endpoint {self._endpoint!r} is subscribed to {topic!r}, and has no handler for it. "
+                "Deploy one, or unsubscribe: `servicebus endpoints unsubscribe "
+                f"{shlex.join([self._endpoint, topic])}`."
+            )
         answers = envelope.text(h.RESPONSE_ID)
-        if published or (answers is not None and SagaAddress.parse(answers) is None):
-            log.warning("Skipped a message that nothing here handles")
+        if answers is not None and SagaAddress.parse(answers) is None:
+            record_drop(self._runtime.telemetry, Drop.REQUEST_OVER)
             return ()
         if (saga := envelope.text(h.FOR_SAGA)) is not None:
             raise UnhandledMessageError(
@@ -76,6 +86,16 @@ class Dispatcher:
         raise UnhandledMessageError(
             f"Endpoint {self._endpoint!r} has no handler for {type_name!r}. "
             "Deploy one, or correct the sender's route or type name."
+        )
+
+    def _yet_to_run(
+        self, type_name: str, handlers: Sequence[IHandler], done: Sequence[str]
+    ) -> list[IHandler]:
+        if waiting := [handler for handler in handlers if handler.name not in done]:
+            return waiting
+        raise UnhandledMessageError(
+            f"This {type_name!r} failed in a handler that endpoint {self._endpoint!r} does not have here. "
+            "Its other handlers have had it. Deploy that handler, or discard the message."
         )
 
     def run(self, envelope: Envelope, message_id: str, handlers: Sequence[IHandler]) -> Awaitable[Outcome]:
@@ -105,6 +125,7 @@ class Dispatcher:
                 except Filtered as filtered:
                     outcome.filtered += 1
                     await self._runtime.sender.deliver(filtered.messages)
+                    record_drop(self._runtime.telemetry, Drop.FILTERED, handler=handler.name)
             except Exception as error:
                 failure = Failure(error, handler.name, incoming.saga_key)
                 copy = only_for({handler.name}, handlers, envelope)
@@ -126,9 +147,7 @@ def identified(envelope: Envelope) -> tuple[Envelope, str]:
 def check_readable(envelope: Envelope) -> str:
     headers = envelope.headers
     if h.UNREADABLE in headers:
-        raise InvalidMessageError(
-            f"The message's AMQP properties cannot be read: {headers[h.UNREADABLE]}. Correct its sender."
-        )
+        raise InvalidMessageError(f"The message cannot be read: {headers[h.UNREADABLE]}. Send it anew.")
     if (size := limits.header_size(headers)) > limits.HEADER_BYTES:
         # A message that was let in must not be refused for what its retries have added.
         added = limits.header_size({name: headers[name] for name in _ADDED_HERE if name in headers})

@@ -23,6 +23,8 @@ class Outages:
         self._clock = clock
         self._waiting = 0
         self._logged_at = 0
+        self.cause = ""
+        """What the latest failed try said, with no password in it."""
 
     @property
     def ongoing(self) -> bool:
@@ -65,6 +67,7 @@ class Outages:
     def _report(self, state: RetryCallState) -> None:
         # Every message in hand waits for the same server, so one line speaks for them all.
         now = to_millis(self._clock.now())
-        if state.outcome is not None and now - self._logged_at >= _LOG_EVERY_MS:
+        self.cause = redact(str(state.outcome and state.outcome.exception()))
+        if abs(now - self._logged_at) >= _LOG_EVERY_MS:
             self._logged_at = now
-            log.warning("Waiting for a server", error=redact(str(state.outcome.exception())))
+            log.warning("Waiting for a server", error=self.cause)

@@ -15,6 +15,7 @@ from servicebus.errors import (
     SagaNotFoundError,
     TerminalError,
     UnavailableError,
+    UnhandledMessageError,
 )
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
@@ -25,6 +26,7 @@ _LONGEST_PAUSE = timedelta(milliseconds=200)
 _FREE_RETRY_DELAY = timedelta(seconds=5)
 _FIRST_WAIT_FOR_SAGA = timedelta(milliseconds=250)
 _LONGEST_WAIT_FOR_SAGA = timedelta(seconds=30)
+_LONGEST_WAIT_FOR_HANDLER = timedelta(hours=1)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -99,17 +101,35 @@ def decide(
                 return Park(conflicts, {h.CONFLICT_COUNT: conflicts})
             return Retry(conflict_delay(conflicts, jitter), {h.CONFLICT_COUNT: conflicts})
         case SagaNotFoundError():
-            # The sum of the delays, not the time since the send: a backlog must not use up the wait.
-            waited = envelope.count(h.WAITED_FOR_SAGA) * _MILLISECOND
-            left = policy.wait_for_saga - waited
-            if left < _MILLISECOND:
-                return Park(attempt)
-            delay = min(max(waited, _FIRST_WAIT_FOR_SAGA), _LONGEST_WAIT_FOR_SAGA, left)
-            return Retry(delay, {h.WAITED_FOR_SAGA: (waited + delay) // _MILLISECOND})
+            pauses = (_FIRST_WAIT_FOR_SAGA, _LONGEST_WAIT_FOR_SAGA)
+            return _wait(envelope, h.WAITED_FOR_SAGA, policy.wait_for_saga, *pauses) or Park(attempt)
+        case UnhandledMessageError():
+            # In a deploy, each look is a draw between old and new workers, so there are about thirty.
+            patience = _time_of_all_attempts(policy)
+            again = _wait(envelope, h.WAITED_FOR_HANDLER, patience, patience / 512, patience / 25)
+            return again or Park(attempt, {h.WAITED_FOR_HANDLER: 0})
     if attempt >= policy.attempts:
         return Park(attempt, {h.RETRY_COUNT: attempt})
     delay = error.after if isinstance(error, RetryLater) else _backoff(policy, attempt)
     return Retry(delay, {h.RETRY_COUNT: attempt})
+
+
+def _wait(
+    envelope: Envelope, header: str, limit: timedelta, first: timedelta, most: timedelta
+) -> Retry | None:
+    """Look again after a pause that doubles, and spend no attempt. None once `limit` is used up."""
+    # The sum of the delays, not the time since the send: a backlog must not use up the wait.
+    waited = envelope.count(header) * _MILLISECOND
+    left = limit - waited
+    if left < _MILLISECOND:
+        return None
+    delay = max(min(max(waited, first), most, left), _MILLISECOND)
+    return Retry(delay, {header: (waited + delay) // _MILLISECOND})
+
+
+def _time_of_all_attempts(policy: RetryPolicy) -> timedelta:
+    delays = (_backoff(policy, attempt) for attempt in range(1, min(policy.attempts, 100)))
+    return min(sum(delays, timedelta(0)), _LONGEST_WAIT_FOR_HANDLER)
 
 
 def conflict_delay(conflicts: int, jitter: float) -> timedelta:

@@ -1,6 +1,6 @@
 """From a user's object to a checked message with a destination."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -37,8 +37,10 @@ class Router:
         handled: Collection[str],
         sent: dict[type, MessageCodec[Any]],
         middleware: Sequence[OutgoingMiddleware] = (),
+        check_new_class: Callable[[type], None] = lambda _: None,
     ) -> None:
-        """`sent` gains every class that is sent."""
+        """`sent` gains every class that is sent, once `check_new_class` has let it pass."""
+        self._check_new_class = check_new_class
         self.endpoint = endpoint
         self._codecs = sent
         self._routes = routes
@@ -50,7 +52,9 @@ class Router:
             if isinstance(message, type):
                 name = message.__name__
                 raise UsageError(f"{name} is a class, not a message. Pass an instance: {name}(...).")
-            codec = self._codecs[type(message)] = message_codec(type(message))
+            codec = message_codec(type(message))
+            self._check_new_class(type(message))
+            self._codecs[type(message)] = codec
         return codec
 
     def destinations(self, message: object, to: str | Sequence[str] | None) -> Sequence[str]:

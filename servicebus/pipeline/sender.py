@@ -6,12 +6,13 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
-from servicebus.errors import MessageRefusedError, QueueNotFoundError, UnavailableError
+from servicebus.errors import MessageRefusedError, QueueNotFoundError, TerminalError, UnavailableError
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.poison import Failure, fault_reply, poison_copy
 from servicebus.ports.clock import IClock
@@ -40,20 +41,20 @@ class Sender:
         self._clock = clock
         self._outages = outages
         self._declare = declare
-        self._telemetry = telemetry
+        self.telemetry = telemetry
 
     def post(self, envelope: Envelope) -> Awaitable[None]:
         """One try: to the queue that the message names, or else to its type's subscribers."""
         headers = envelope.headers
         if (queue := headers.get(h.DESTINATION)) is None:
             topic = str(headers.get(h.PUBLISHED_AS) or envelope.type_name or "")
-            return Sending(self._telemetry, "publish", topic, envelope, self._connection.publish)
+            return Sending(self.telemetry, "publish", topic, envelope, self._connection.publish)
         if h.TIME_DUE not in headers:
-            return Sending(self._telemetry, "send", str(queue), envelope, self._connection.send)
+            return Sending(self.telemetry, "send", str(queue), envelope, self._connection.send)
         # What is left of the delay, since a saved effect may be sent long after it was made.
         delay = datetime.fromisoformat(headers[h.TIME_DUE]) - self._clock.now()
         send = partial(self._connection.send, delay=delay if delay > timedelta(0) else None)
-        return Sending(self._telemetry, "send", str(queue), envelope, send)
+        return Sending(self.telemetry, "send", str(queue), envelope, send)
 
     async def post_each(self, envelopes: Sequence[Envelope]) -> None:
         """One try for each, whatever becomes of the others. Raises the first failure."""
@@ -70,7 +71,7 @@ class Sender:
 
     def deliver_envelopes(self, envelopes: list[Envelope]) -> Awaitable[None]:
         """As `deliver`, for messages that the delivery in hand passes on."""
-        tracer = self._telemetry.tracer
+        tracer = self.telemetry.tracer
         return self._deliver(envelopes if tracer is None else list(map(tracer.pass_on, envelopes)))
 
     async def _deliver(self, unsent: list[Envelope]) -> None:
@@ -94,7 +95,7 @@ class Sender:
             queue, envelope = destination, envelope.with_headers({}, without={h.UNDELIVERED})
         copy = poison_copy(envelope, failure, queue=queue, attempts=attempts, now=self._clock.now())
         await self.keep(self._error_queue, copy)
-        self._telemetry.count(metrics.POISONED, self._endpoint)
+        self.telemetry.count(metrics.POISONED, self._endpoint)
         if (fault := fault_reply(envelope, failure, self._endpoint, self._clock.now())) is not None:
             # The caller may be gone, and has a deadline in any case.
             with suppress(MessageRefusedError, UnavailableError):
@@ -118,12 +119,14 @@ class Sender:
             await confirm
         except MessageRefusedError as error:
             if isinstance(error, QueueNotFoundError) and is_reply_queue(envelope.text(h.DESTINATION)):
-                log.info("Dropped a reply whose caller is gone", reply_id=envelope.message_id)
+                record_drop(self.telemetry, Drop.REQUEST_OVER, reply_id=envelope.message_id)
                 return
             # In our own queue it is retried and parked like any failure, and holds up no saga.
             log.warning("The broker refused a message", refused_id=envelope.message_id, error=str(error))
             undelivered = envelope.with_headers({h.UNDELIVERED: "true"})
-            try:
-                await self.keep(self._endpoint, undelivered)
-            except MessageRefusedError:
-                await self.park(undelivered, Failure(error), attempts=1)
+            if not isinstance(error, TerminalError):
+                with suppress(MessageRefusedError):
+                    await self.keep(self._endpoint, undelivered)
+                    return
+            await self.park(undelivered, Failure(error), attempts=1)
+            log.error("Moved a refused message to the poison queue", refused_id=envelope.message_id)

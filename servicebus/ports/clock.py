@@ -6,6 +6,8 @@ from typing import Protocol
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
+_NEVER = 253_402_300_799_999
+"""The last millisecond that a datetime can hold."""
 
 
 class IClock(Protocol):
@@ -29,10 +31,12 @@ def to_millis(moment: datetime) -> int:
     return (moment - _EPOCH) // _MILLISECOND
 
 
-def due_millis(moment: datetime) -> int:
-    """As `to_millis`, rounded up, so that nothing falls due early."""
-    return -((_EPOCH - moment) // _MILLISECOND)
+def due_millis(moment: datetime, after: timedelta = timedelta(0)) -> int:
+    """As `to_millis`, rounded up, so that nothing falls due early. Past the calendar's end means never."""
+    micros = (moment - _EPOCH) // timedelta.resolution + after // timedelta.resolution
+    return min(max(-(-micros // 1000), 0), _NEVER)
 
 
 def from_millis(milliseconds: int) -> datetime:
-    return _EPOCH + milliseconds * _MILLISECOND
+    """A stored time that is out of range counts as the nearest that is not."""
+    return _EPOCH + min(max(milliseconds, 0), _NEVER) * _MILLISECOND

@@ -96,7 +96,7 @@ class ProcessContext(ConsumeContext):
             raise UsageError(
                 f"This {process} has completed, so the timeout {kind} would never fire. Remove it."
             )
-        due_at = due_millis(self._due(after, at))
+        due_at = self._due_at(after, at)
         if name is not None:
             self.cancel_timeout(check_sent_name("A timeout's name", name))
         live, address = self._plans.timeouts, self._state.address
@@ -132,13 +132,13 @@ class ProcessContext(ConsumeContext):
         link = Link(*pair, data_type, key, instance)
         self._effects.messages.append(link_effect(link, self._router.endpoint, to_millis(self.now)))
 
-    def _due(self, after: timedelta | None, at: datetime | None) -> datetime:
+    def _due_at(self, after: timedelta | None, at: datetime | None) -> int:
         if isinstance(after, timedelta) and at is None:
-            return self.now + after
+            return due_millis(self.now, after)
         if isinstance(at, datetime) and after is None:
             if at.utcoffset() is None:
                 raise UsageError(f"request_timeout got {at}, which has no time zone. Give it a tzinfo.")
-            return at
+            return due_millis(at)
         raise UsageError("request_timeout needs either after= with a timedelta, or at= with a datetime.")
 
     def _add(self, message: object, to: str | None, headers: Mapping[str, str] | None) -> Outgoing | None:

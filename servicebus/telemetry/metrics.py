@@ -56,6 +56,13 @@ POISONED: Final = Metric(
     "counter", "servicebus.poisoned", "{message}", "Messages moved to the poison queue.", (DESTINATION,)
 )
 """With no error label, so that it can start at zero and an alert sees the first one."""
+DROPPED: Final = Metric(
+    "counter",
+    "servicebus.dropped",
+    "{message}",
+    "Messages that were let go unapplied, for a reason that the manual lists.",
+    (DESTINATION, "servicebus.drop.reason"),
+)
 CONFLICTS: Final = Metric(
     "counter", "servicebus.saga.conflicts", "{save}", "Saves that lost to another writer.", (SAGA,)
 )

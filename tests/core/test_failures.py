@@ -296,20 +296,20 @@ async def test_a_sent_type_that_nothing_handles_is_retried_then_parked():
         assert "no handler for 'Counted'" in harness.poisoned[0].reason
 
 
-async def test_a_published_type_or_a_late_reply_that_nothing_handles_is_skipped(caplog):
+async def test_a_late_reply_that_nothing_handles_is_skipped(caplog):
+    caplog.set_level("INFO")
+
     @dataclass
     class Retired:
         pass
 
     bus = bus_with(counter())
     async with Harness(bus) as harness:
-        await harness._workers[0].session.connection.declare("counting", subscriptions=["Retired"])
-        await bus.publish(Retired())
         await harness.deliver(Retired(), to="counting", headers={"ResponseMessageId": "long ago"})
         await harness.advance(HOUR)
 
         assert harness.poisoned == []
-        assert caplog.text.count("nothing here handles") == 2
+        assert [it.reason for it in caplog.records] == ["it answers a request that is over"]
 
 
 async def test_an_effect_that_the_broker_keeps_refusing_is_parked_under_its_own_id_and_destination():

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from servicebus import InvalidMessageError, TerminalError
+from servicebus import InvalidMessageError, SagaNotFoundError, TerminalError
 from servicebus.dsl import Effect, compensate, complete, define_saga, fail, publish, schedule, send, spawn
 from servicebus.testing import Harness
 from servicebus.transports import InMemoryTransport
@@ -292,9 +292,11 @@ async def test_a_reply_to_an_expired_instance_starts_no_other():
         await rig.do("ask")
         await rig.advance(10 * MINUTE)
 
-        await rig.reply(Undo("answer"), to=Note)
+        with pytest.raises(SagaNotFoundError, match="is gone"):
+            await rig.reply(Undo("answer"), to=Note)
 
-        assert (await rig.instance(), rig.poisoned) == (None, [])
+        assert await rig.instance() is None
+        assert [it.type_name for it in rig.poisoned] == ["Undo"]
 
 
 async def test_middleware_wraps_handlers_and_their_sends():

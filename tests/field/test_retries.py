@@ -139,7 +139,7 @@ async def test_unreadable_bodies_are_parked_as_they_came_and_never_unpickled_inf
     for id, (body, _, _, reason) in cases.items():
         assert parked[id].envelope.body == body
         assert reason in parked[id].reason
-        assert parked[id].attempts == (2 if id == "a module's type" else 1)
+        assert parked[id].attempts == 1
     assert "lure" not in sys.modules
     assert not (tmp_path / "sprung").exists()
     logged = [record for record in caplog.records if hasattr(record, "error")]

@@ -124,6 +124,7 @@ class Consumer:
         self._latest = max(self._latest, place)
         if not self.stopped:
             self._world.ledger.note("delivery", f"{delivery.envelope.message_id} to {self._process.name}")
+            self._world.workload.delivered(delivery.envelope, self._process.registry)
             self._receive(Delivery(self._world, self, delivery))
 
 
@@ -143,7 +144,7 @@ class Delivery:
     def ack(self):
         world = self._world
         if world.broker.accepted[self._input] == self._copies:
-            world.ledger.acknowledged(self._input)
+            world.ledger.acknowledged(self._input, self.envelope.headers.get("HandledBy", ""))
         if self.held and world.chance(world.settings.lost_acks):
             world.ledger.note("lost ack", self.envelope.message_id)
             world.loop.outside(world.to_broker.latency(), self._consumer.drop)

@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from structlog.contextvars import get_contextvars
+
 from tests.simulation.loop import PROCESS
 
 
@@ -15,6 +17,7 @@ class Check(StrEnum):
     NOT_LOST = "nothing saved is lost"
     ONLY_SAVED = "nothing unsaved is sent"
     ACKNOWLEDGED = "nothing unsaved is acknowledged"
+    NOT_DROPPED = "nothing is dropped in silence"
     TIMEOUTS = "no live timeout is lost"
     DEAD_TIMEOUTS = "no dead timeout changes a saga"
     NOT_DELETED = "no open saga is deleted"
@@ -23,6 +26,11 @@ class Check(StrEnum):
     NOT_STRANDED = "nothing stays stranded"
     CLOCK = "handlers are told the time"
     NO_ERRORS = "no unexpected error"
+
+
+def _delivery_in_hand():
+    bound = get_contextvars()
+    return f"{bound.get('message_type')} {bound.get('message_id')}"
 
 
 @dataclass
@@ -35,6 +43,8 @@ class Run:
     input: str
     """The workload's own name for the message, the same for all its copies."""
     began: object
+    handler: str = "the only handler"
+    delivery: str = field(default_factory=_delivery_in_hand)
     starts: bool = False
     completes: bool = False
     fired: str | None = None
@@ -52,7 +62,7 @@ class Run:
         return stamp
 
     def delays(self, label, due):
-        """As `sends`, but it is owed only while the saga is kept."""
+        """As `sends`, but it is owed only if it is due while the saga is kept."""
         stamp = self.sends(label)
         self.delayed[stamp] = due
         return stamp
@@ -97,6 +107,9 @@ class Ledger:
         self._unapplied = {}
         self._unsent = set()
         self._dropped = set()
+        self._handlers_done = defaultdict(set)
+        self._counted_drops = set()
+        self._times_left = Counter()
         self._id_of = {}
         self._name_of = {}
 
@@ -128,9 +141,18 @@ class Ledger:
             self._finished[PROCESS.get(), run.key].append(run)
             return
         run.saved = True
+        self._handlers_done[run.delivery].add(run.handler)
         if (None, run.input) in self._ever_applied:
             self.note("plain handler run again", run.input)
         self._ever_applied.add((None, run.input))
+
+    def handled(self):
+        """For a plain handler that sends nothing, and so needs no run."""
+        self._handlers_done[_delivery_in_hand()].add("the only handler")
+
+    def drop_counted(self, reason):
+        self.note(f"drop: {reason}", _delivery_in_hand())
+        self._counted_drops.add((PROCESS.get(), _delivery_in_hand()))
 
     def excuse(self, input):
         """It is in the poison queue for a reason of its own."""
@@ -159,7 +181,8 @@ class Ledger:
         kept = self._keep and (self._clock.now() - saga.changed_at - self._keep).total_seconds() > -0.001
         self.require(saga.open or kept, Check.ONCE, f"{key} lost its marks before their time")
         for stamp, due in saga.delayed.items():
-            self._unsent.discard(self._run_of(stamp).outputs[stamp])
+            if (due - saga.changed_at - self._keep).total_seconds() > -0.002:
+                self._unsent.discard(self._run_of(stamp).outputs[stamp])
             if due > self._clock.now():
                 self.note("delayed message dropped", stamp)
                 self._dropped.add(stamp)
@@ -167,6 +190,7 @@ class Ledger:
     def leaving(self, stamp, message_id):
         """A worker has handed over a message or a timeout, whether or not it will arrive."""
         run = self._run_of(stamp)
+        self._times_left[stamp] += 1
         self.require(run.saved, Check.ONLY_SAVED, f"{stamp} left, and {run.input} was not saved")
         if (name := run.outputs.get(stamp)) is not None:
             other = self._name_of.setdefault(message_id, name)
@@ -179,15 +203,19 @@ class Ledger:
         self._unsent.discard(run.outputs.get(stamp))
         if (due := run.delayed.get(stamp)) is not None:
             self.note("delayed message sent", stamp)
-            in_time = due <= self._clock.now() and stamp not in self._dropped
+            # It leaves once to be stored and once to be sent. A stale worker may store it anew after expiry.
+            in_time = due <= self._clock.now() and (stamp not in self._dropped or self._times_left[stamp] > 2)
             self.require(in_time, Check.DELAYS, f"{stamp} was early, or its saga had expired")
 
     def ever_applied(self, key, input):
         return (key, input) in self._ever_applied
 
-    def acknowledged(self, input):
+    def acknowledged(self, input, handled_by):
         """A worker has let go of a delivery, and left no copy of it in any queue."""
         self.require(input not in self._unapplied, Check.ACKNOWLEDGED, f"{input} was let go unsaved")
+        applied = any(name not in handled_by for name in self._handlers_done[input])
+        counted = (PROCESS.get(), input) in self._counted_drops
+        self.require(applied or counted, Check.NOT_DROPPED, f"{input} was neither applied nor counted")
 
     def debts(self):
         """What must still happen, each with the check that fails if it never does."""
@@ -222,6 +250,7 @@ class Ledger:
             saga.awaited.remove(input)
         self._ever_applied.add(identity)
         self._unapplied.pop(input, None)
+        self._handlers_done[run.delivery].add(run.handler)
         saga.applied.add(input)
         saga.history.append(run.number)
         saga.delayed |= run.delayed

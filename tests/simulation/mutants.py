@@ -15,7 +15,7 @@ from unittest.mock import patch
 from uuid import uuid4
 
 from servicebus.engine.rounds import Verdict
-from servicebus.errors import ConcurrencyError
+from servicebus.errors import ConcurrencyError, UnhandledMessageError
 from tests.simulation.ledger import Check
 
 MUTANTS = {}
@@ -190,6 +190,42 @@ def side_rows_go_while_the_record_can_be_saved(around):
         return loaded.token
 
 
+# Rule: a message leaves only when it is applied, a repeat, parked, or counted under a listed reason.
+
+
+@mutant(Check.ACKNOWLEDGED, workload="deploy")
+def old_code_drops_a_new_event(around):
+    @around("servicebus.pipeline.dispatch.Dispatcher.handlers_for")
+    def _(handlers_for, dispatcher, envelope, *, published):
+        try:
+            return handlers_for(dispatcher, envelope, published=published)
+        except UnhandledMessageError:
+            if not published:
+                raise
+            return ()
+
+
+@mutant(Check.NOT_DROPPED, workload="deploy", handler_failures=0.2)
+def old_code_drops_the_retry_of_a_new_handler(around):
+    @around("servicebus.pipeline.dispatch.Dispatcher._yet_to_run")
+    def _(yet_to_run, dispatcher, type_name, handlers, done):
+        return [handler for handler in handlers if handler.name not in done]
+
+
+@mutant(Check.NOT_DROPPED, _DEADLY, keys=8, keep_seconds=1, outages=3)
+def a_reply_to_a_missing_saga_is_dropped(around):
+    @around(f"{_ROUNDS}._instance_is_gone")
+    def _(instance_is_gone, *arguments):
+        return Verdict()
+
+
+@mutant(Check.NOT_LOST, _DEADLY, workload="define_saga", keys=8, keep_seconds=5, duplicates=0, outages=3)
+def a_late_worker_drops_what_was_due_in_time(around):
+    @around("servicebus.engine.retention._due_too_late")
+    def _(due_too_late, books):
+        return [id for id, _ in books.delayed]
+
+
 # No rule's own, but they show that the other checks can fail too.
 
 
@@ -210,13 +246,13 @@ def deleting_one_timeout_deletes_them_all(around):
 
 @mutant(Check.DELAYS, workload="define_saga", keys=8, keep_seconds=1, duplicates=0)
 def delayed_messages_outlive_their_saga(around):
-    @around("servicebus.engine.retention._waiting")
-    def _(waiting, *arguments):
+    @around("servicebus.engine.retention._due_too_late")
+    def _(due_too_late, *arguments):
         return []
 
-    @around("servicebus.engine.delayed.DelayedMessages._is_kept")
-    async def _(is_kept, *arguments):
-        return True
+    @around("servicebus.engine.delayed.DelayedMessages._is_past_retention")
+    async def _(is_past_retention, *arguments):
+        return False
 
 
 @mutant(Check.NO_ERRORS)

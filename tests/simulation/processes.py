@@ -24,7 +24,7 @@ class WorkerProcess:
         self.consumers = []
         self.withheld = []
         self._world = world
-        self._registry = registry
+        self.registry = registry
         self._stop = asyncio.Event()
         self._light_fuse()
         world.processes.append(self)
@@ -47,7 +47,7 @@ class WorkerProcess:
         return True
 
     async def _main(self):
-        world, registry = self._world, self._registry
+        world, registry = self._world, self.registry
         store = (FourMethodStore if world.settings.four_methods else FullStore)(world)
         timeouts = Timeouts(world)
         storages = {saga.name: Storage.of(saga, registry.name, store, timeouts) for saga in registry.sagas}
@@ -73,7 +73,7 @@ class WorkerProcess:
         world = self._world
         self.dead = True
         world.loop.outside(world.to_broker.latency(), self.drop_connection)
-        world.loop.outside(world.random.uniform(0.1, 2), WorkerProcess, world, self._registry)
+        world.loop.outside(world.random.uniform(0.1, 2), WorkerProcess, world, self.registry)
 
     def _ask_to_stop(self):
         self._stop.set()

@@ -17,6 +17,8 @@ from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.routing import Router
 from servicebus.ports.clock import to_millis
 from servicebus.stores import InMemorySagaStore
+from servicebus.telemetry.metrics import DROPPED
+from servicebus.telemetry.recorder import Telemetry
 from servicebus.transports.memory import InMemoryTransport
 from tests.simulation.broker import Broker
 from tests.simulation.histories import Histories
@@ -65,7 +67,7 @@ def simulate(workload, seed, **fixed):
     with VirtualLoop() as loop:
         world = World(loop, random, settings, WORKLOADS[workload])
         ledger = world.ledger
-        with _tuned(settings), _errors_told_to(ledger):
+        with _tuned(settings), _errors_told_to(ledger), _drops_told_to(ledger):
             try:
                 world.run()
             except BaseException as error:
@@ -151,7 +153,9 @@ class World:
         self.ledger.note("message", f"{message_id} {message}")
         now = to_millis(self.loop.now())
         outgoing = self._router.compose(message, id=message_id, to=queue, headers=None, now=now)
-        self.broker.accept(partial(self.broker.connection.send, queue), outgoing.envelope())
+        connection = self.broker.connection
+        put = partial(connection.send, queue) if queue else partial(connection.publish, outgoing.type)
+        self.broker.accept(put, outgoing.envelope())
 
     def _cut(self, network, seconds):
         network.cut(seconds)
@@ -160,15 +164,18 @@ class World:
                 process.drop_connection()
 
     async def _empty_poison_queue(self):
-        """As an operator would: retry what only met too many crashes."""
+        """As an operator would: retry what only met too many crashes, or too much old code."""
         connection = self.broker.connection
         async with connection.browse(_ERRORS) as deliveries:
             async for delivery in deliveries:
                 parked = PoisonedMessage(delivery.envelope)
-                if parked.error_type.endswith("WorkerCrashError"):
-                    self.ledger.note("parked after crashes", parked.message_id)
+                if parked.error_type.endswith(("WorkerCrashError", "UnhandledMessageError")):
+                    self.ledger.note("parked and retried", parked.message_id)
                     fresh = parked.envelope.with_headers({}, without=h.COUNTS | h.FAILURE)
                     await connection.send(parked.queue, fresh)
+                elif "that this reply is for is gone" in parked.reason:
+                    # If its saga still waits for it, that stays a debt.
+                    self.ledger.note("reply parked after expiry", parked.message_id)
                 else:
                     detail = f"{parked.message_id} was parked: {parked.reason}"
                     self.ledger.require(self.workload.excuses(parked), Check.NO_ERRORS, detail)
@@ -212,6 +219,17 @@ def _empty_context():
     context = Context()
     context.run(PROCESS.set, PROCESS.get())
     return context
+
+
+def _drops_told_to(ledger):
+    count = Telemetry.count
+
+    def counting(telemetry, counter, *labels, **amount):
+        if counter is DROPPED:
+            ledger.drop_counted(labels[-1])
+        count(telemetry, counter, *labels, **amount)
+
+    return patch.object(Telemetry, "count", counting)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The sagas that the simulation runs. To add one, subclass `Workload` and name it here."""
 
+from tests.simulation.workloads.deploy import Deploy
 from tests.simulation.workloads.tally import Tally
 from tests.simulation.workloads.trip import Trip
 
-WORKLOADS = {"process": Tally, "define_saga": Trip}
+WORKLOADS = {"process": Tally, "define_saga": Trip, "deploy": Deploy}

@@ -36,7 +36,14 @@ class Workload(ABC):
 
     @abstractmethod
     def traffic(self):
-        """(second, queue, message id, message) for each. Tell `ledger.expect` those that must be applied."""
+        """(second, queue, message id, message) for each. Tell `ledger.expect` those that must be applied.
+
+        With None for its queue, a message is published.
+        """
+
+    def delivered(self, envelope, registry):
+        """Hear of each delivery, and of the code that it meets."""
+        return
 
     def reuse(self, key, message_id):
         """The queue and a message that start this completed saga again, or None if nothing can."""

@@ -69,14 +69,17 @@ class Tally(Workload):
         }
     )
 
-    def buses(self):
+    def process(self):
         process = Process("Tally", TallyData, correlate_by="key", keep_completed=self.settings.keep_completed)
         process.starts_with(self.add)
         process.handles(self.close, after_complete=True)
         process.on_reply(self.answered)
         process.on_timeout(self.alarmed)
+        return process
+
+    def buses(self):
         tally, desk = self.bus("tally"), self.bus("desk")
-        tally.include(process)
+        tally.include(self.process())
         desk.handler(self.answer)
         return [(tally, self.settings.workers), (desk, 2)]
 

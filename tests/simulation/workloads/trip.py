@@ -187,6 +187,7 @@ class Trip(Workload):
         return self._end(*self._begin(saga, f"Nudge {nudge.id}", self.world.loop.now()))
 
     async def poke(self, message: Poke, context):
+        self.ledger.handled()
         bus, id = Calls(), context.message_id
         bus._shared = SimpleNamespace(get=lambda: PROCESS.get().session)
         try:
@@ -199,6 +200,7 @@ class Trip(Workload):
 
     async def remind(self, message: Reminder, context):
         """The ledger has seen it arrive."""
+        self.ledger.handled()
 
     def _define(self, name):
         return define_saga(name, data_type=name).state(TripState()).retention(self.settings.keep_completed)
