@@ -110,3 +110,14 @@ class ITransport(Protocol):
         Entering raises `ConfigurationError` on refused credentials, and `BrokerUnavailableError` promptly
         if nothing answers. Neither shows a password.
         """
+
+
+@runtime_checkable
+class IUnsubscribingTransport(Protocol):
+    """What the shipped transports do for `servicebus endpoints unsubscribe`."""
+
+    def _topic_of(self, type_name: str) -> str:
+        """The broker's name for the type. Types with one topic share a subscription."""
+
+    async def _unsubscribe(self, queue: str, type_name: str) -> bool | None:
+        """Whether it was subscribed, or None if the broker cannot tell. Raises `QueueNotFoundError`."""

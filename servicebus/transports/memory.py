@@ -112,6 +112,15 @@ class InMemoryTransport:
         with self._lock:
             return [message.envelope for message in self._queues.get(queue, _Queue()).snapshot()]
 
+    def _topic_of(self, type_name: str) -> str:
+        return type_name
+
+    async def _unsubscribe(self, queue: str, type_name: str) -> bool:
+        with self._lock:
+            if queue not in self._queues:
+                raise QueueNotFoundError.of(queue)
+            return self._subscribers.get(type_name, {}).pop(queue, None) is not None
+
     def _queue(self, name: str, *, create: bool = False) -> _Queue:
         if name not in self._queues:
             if not (create or self._create_queues):

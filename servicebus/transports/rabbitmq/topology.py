@@ -47,6 +47,15 @@ def restore_endpoint(session: Session, endpoint: Endpoint, queue_type: str) -> N
         session.spare.queue_bind(endpoint.queue, delays.DUE, endpoint.queue)
 
 
+def unsubscribe(session: Session, queue: str, exchange: str) -> bool | None:
+    """RabbitMQ answers alike whether or not there was a binding. Without the exchange there was none."""
+    counts(session, queue)  # Raises if the queue is missing.
+    if not has_exchange(session, exchange):
+        return False
+    session.spare.queue_unbind(queue, exchange)
+    return None
+
+
 def declare_error_queue(session: Session, name: str, queue_type: str) -> None:
     declare_queue(session, name, arguments_for(session, queue_type))
     # The exchange is for ServiceConnect's endpoints, which insist that it is not durable. We send straight to

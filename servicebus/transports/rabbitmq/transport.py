@@ -72,6 +72,11 @@ class RabbitMqTransport:
     def networked(self) -> bool:
         return True
 
+    @property
+    def _server(self) -> tuple[str, int]:
+        first = self._settings.addresses[0]
+        return first.host, first.port
+
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[IConnection]:
         connection = _Connection(self._settings)
@@ -80,6 +85,18 @@ class RabbitMqTransport:
             yield connection
         finally:
             await connection.close()
+
+    def _topic_of(self, type_name: str) -> str:
+        return topology.exchange_of(type_name)
+
+    async def _unsubscribe(self, queue: str, type_name: str) -> bool | None:
+        exchange = self._topic_of(type_name)
+        _check_names(queue, exchange)
+        link = Link(self._settings, "unsubscribing")
+        try:
+            return await link.call(lambda session: topology.unsubscribe(session, queue, exchange))
+        finally:
+            await link.close()
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         _check_names(*queues)

@@ -125,6 +125,15 @@ function operations.declare()
   end
 end
 
+-- Gives 1 if the queue was subscribed, 0 if not, and nothing if it is missing.
+function operations.unsubscribe()
+  local queue, type_name = argument(), argument()
+  if not exists(queue) then return false end
+  local removed = call('SREM', key('subscribers', type_name), queue)
+  call('SREM', key('subscriptions', queue), type_name)
+  return removed
+end
+
 function operations.remove()
   remove(argument())
 end

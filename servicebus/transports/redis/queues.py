@@ -134,6 +134,11 @@ class Queues:
             life = LIFE_MILLISECONDS if temporary else 0
             self._run("declare", FORMAT, queue, life, len(subscriptions), *subscriptions)
 
+    def unsubscribe(self, queue: str, type_name: str) -> bool:
+        if (removed := self._run("unsubscribe", queue, type_name)) is None:
+            raise QueueNotFoundError.of(queue)
+        return bool(removed)
+
     def remove(self, queue: str) -> None:
         self._run("remove", queue)
 

@@ -84,6 +84,13 @@ class RedisTransport:
         async with open_link(self._settings) as link:
             return await link.call(lambda queues: unsafe_settings(queues.client))
 
+    def _topic_of(self, type_name: str) -> str:
+        return type_name
+
+    async def _unsubscribe(self, queue: str, type_name: str) -> bool:
+        async with open_link(self._settings) as link:
+            return await link.call(lambda queues: queues.unsubscribe(queue, type_name), starting=True)
+
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         async with open_link(self._settings) as link:
             return await link.call(lambda server: examine(server, queues), starting=True)

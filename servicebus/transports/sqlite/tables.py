@@ -132,6 +132,12 @@ def declare(db: sqlite3.Connection, routes: Sequence[tuple[str, str, str]]) -> N
     execute_rows(db, _DECLARE, routes)
 
 
+def unsubscribe(db: sqlite3.Connection, queue: str, type_name: str) -> bool:
+    require(db, queue)
+    sql = "DELETE FROM servicebus_routes WHERE kind = 'type' AND name = ? AND queue = ?"
+    return db.execute(sql, (type_name, queue)).rowcount > 0
+
+
 def require(db: sqlite3.Connection, queue: str) -> None:
     if not select_rows(db, _ROUTES, [(0, "queue", queue)]):
         raise QueueNotFoundError.of(queue)

@@ -31,12 +31,25 @@ class SqliteTransport:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[IConnection]:
+        async with self._opened() as database:
+            yield _Connection(database)
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[Database]:
         database = Database(self.path, tables.SCHEMA, BrokerUnavailableError)
         await database.open()
         try:
-            yield _Connection(database)
+            yield database
         finally:
             await database.close()
+
+    def _topic_of(self, type_name: str) -> str:
+        return type_name
+
+    async def _unsubscribe(self, queue: str, type_name: str) -> bool:
+        async with self._opened() as database:
+            await database.check_writable()
+            return await database.change(partial(tables.unsubscribe, queue=queue, type_name=type_name))
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         return await asyncio.to_thread(examine, self.path, tables.SCHEMA, partial(tables.survey, queues))
