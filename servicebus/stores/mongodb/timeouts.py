@@ -1,15 +1,26 @@
 """Timeouts, one row each. A claim moves `availableAt` from the due time to the end of its lease."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from typing import Any, Final
+
+from bson import CodecOptions, DatetimeConversion, Decimal128, json_util
 
 from servicebus.drivers.tokens import new_token
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
+from servicebus.stores.mongodb.connection import Connection
 from servicebus.stores.mongodb.connector import Connector
 from servicebus.stores.mongodb.rows import Row, check_timeout, text
 from servicebus.stores.mongodb.writes import Write
+
+_LAST_TIME: Final = to_millis(datetime.max.replace(tzinfo=UTC))
+_ANY_VALUE: Final = CodecOptions[Row](
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO, unicode_decode_error_handler="backslashreplace"
+)
+"""So that a value that Python cannot hold does not fail the reading of the other rows."""
 
 
 class MongoTimeoutStore:
@@ -25,8 +36,9 @@ class MongoTimeoutStore:
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
         connection = self._connector.current()
-        timeouts = connection.timeouts
-        available = {"availableAt": {"$lte": to_millis(now)}}
+        timeouts = _timeouts(connection)
+        # All but those whose time is still to come, so that one with no valid time is found too.
+        available = {"availableAt": {"$not": {"$gt": to_millis(now)}}}
         claim = new_token()
         take = {"$set": {"availableAt": to_millis(now + lease), "claim": claim}, "$inc": {"claims": 1}}
         # If a rival takes every candidate first, more may be due behind them.
@@ -34,12 +46,16 @@ class MongoTimeoutStore:
             with connection.settings.server.bounded():
                 candidates = timeouts.find(
                     {"endpoint": text(endpoint), **available},
-                    {"_id": 1},
+                    {"availableAt": 1, "claims": 1},
                     sort=[("availableAt", 1)],
                     limit=limit,
                     batch_size=limit + 1,
                 )
-                ids = [row["_id"] for row in await candidates.to_list(None)]
+                ids = []
+                for row in await candidates.to_list(None):
+                    if _millis(row.get("availableAt")) is None or not _is_count(row.get("claims")):
+                        await _mend(timeouts, {"_id": row["_id"], **available})
+                    ids.append(row["_id"])
                 if not ids:
                     break
                 await timeouts.update_many({"_id": {"$in": ids}, **available}, take)
@@ -50,11 +66,19 @@ class MongoTimeoutStore:
 
     async def next_due(self, endpoint: str) -> datetime | None:
         connection = self._connector.current()
+        times = []
         with connection.settings.server.bounded():
-            row = await connection.timeouts.find_one(
-                {"endpoint": text(endpoint)}, {"_id": 0, "availableAt": 1}, sort=[("availableAt", 1)]
-            )
-        return None if row is None else from_millis(int(row["availableAt"]))
+            # A row with no valid time is due now, and sorts at one end or the other.
+            for direction in (1, -1):
+                row = await _timeouts(connection).find_one(
+                    {"endpoint": text(endpoint)},
+                    {"_id": 0, "availableAt": 1},
+                    sort=[("availableAt", direction)],
+                )
+                if row is None:
+                    break
+                times.append(_millis(row.get("availableAt")) or 0)
+        return from_millis(min(times)) if times else None
 
     async def delete(self, timeout_id: str) -> None:
         connection = self._connector.current()
@@ -94,7 +118,42 @@ def timeout_row(timeout: TimeoutRecord) -> Row:
     return row
 
 
+def _timeouts(connection: Connection) -> Any:
+    return connection.timeouts if connection.is_mocked else connection.timeouts.with_options(_ANY_VALUE)
+
+
+async def _mend(timeouts: Any, which: Row) -> None:
+    """Make a damaged row fit to be claimed."""
+    if (row := await timeouts.find_one(which)) is None:
+        return
+    changes: Row = {} if _is_count(row.get("claims")) else {"claims": 0}
+    if _millis(available_at := row.get("availableAt")) is None:
+        # Firing it might be early. With this before its payload it cannot be read, and so is parked, whole.
+        changes |= {"availableAt": 0, "payload": f"availableAt was {available_at!r:.100}: {_payload(row)}"}
+    if changes:
+        await timeouts.update_one(which, {"$set": changes})
+
+
+def _millis(value: object) -> int | None:
+    """None unless it is a number. One that is out of range counts as the nearest that is not."""
+    if isinstance(value, Decimal128):
+        value = math.nan if value.to_decimal().is_nan() else float(value.to_decimal())
+    if isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value):
+        return int(min(max(value, 0), _LAST_TIME))
+    return None
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and 0 <= value < 2**31
+
+
+def _payload(row: Row) -> str:
+    payload = row.get("payload")
+    if isinstance(payload, bytes):
+        return payload.decode(errors="backslashreplace")
+    return payload if type(payload) is str else json_util.dumps(payload)
+
+
 def _timeout(row: Row) -> TimeoutRecord:
-    return TimeoutRecord(
-        row["_id"], row["endpoint"], from_millis(int(row["dueAt"])), row["payload"], int(row["claims"])
-    )
+    due_at = from_millis(_millis(row.get("dueAt")) or 0)
+    return TimeoutRecord(row["_id"], row["endpoint"], due_at, _payload(row), int(row["claims"]))

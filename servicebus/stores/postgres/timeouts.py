@@ -11,12 +11,15 @@ from servicebus.stores.postgres.rows import write
 from servicebus.stores.postgres.schema import DURABLY
 from servicebus.stores.postgres.statements import unescape
 
+_MOST_CLAIMS: Final = 2**31 - 1
+# A count that is out of range starts again, or its overflow would fail the claim of all the others.
 _CLAIM: Final = f"""
     WITH due AS MATERIALIZED (
         SELECT id, available_at, number FROM servicebus_timeouts WHERE endpoint = %s AND available_at <= %s
         ORDER BY available_at, number LIMIT %s FOR UPDATE SKIP LOCKED
     ), leased AS (
-        UPDATE servicebus_timeouts SET available_at = %s, claims = claims + 1
+        UPDATE servicebus_timeouts SET available_at = %s,
+            claims = CASE WHEN claims >= 0 AND claims < {_MOST_CLAIMS} THEN claims + 1 ELSE 1 END
         WHERE id = ANY (ARRAY(SELECT id FROM due)) RETURNING id, due_at, payload, claims, {DURABLY}
     )
     SELECT id, due_at, payload, claims FROM due JOIN leased USING (id) ORDER BY available_at, number"""
