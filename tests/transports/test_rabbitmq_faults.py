@@ -39,6 +39,7 @@ def own(authority):
     config = {"consumer_timeout": 1000}
     with rabbitmq_or_skip(config, tls=(authority / "cert.pem", authority / "key.pem")) as server:
         server.ctl("eval", "application:set_env(rabbit, channel_tick_interval, 100).")
+        server.ctl("eval", "application:set_env(rabbit, dead_letter_worker_publisher_confirm_timeout, 1000).")
         yield server
 
 
@@ -298,6 +299,24 @@ async def test_an_alarm_fails_sends_in_time_and_does_not_stop_acks(own, own_url)
         finally:
             own.ctl("set_vm_memory_high_watermark", "0.6")
         await eventually(lambda: succeeds(connection.send("orders", HELLO)))
+
+
+async def test_delayed_messages_wait_for_room_in_a_full_destination(own, own_url):
+    own.set_policy(own_url, {"max-length": 40, "overflow": "reject-publish"}, pattern="^full$")
+    bodies, arrived = {b"%d" % number for number in range(100)}, set()
+
+    def receive(delivery):
+        arrived.add(delivery.envelope.body)
+        delivery.ack()
+
+    async with RabbitMqTransport(own_url).connect() as connection:
+        await connection.declare("full")
+        delay = timedelta(milliseconds=10)
+        await asyncio.gather(*[connection.send("full", Envelope(body, {}), delay=delay) for body in bodies])
+        await eventually(lambda: connection.depth("full"))
+        assert await connection.depth("full") <= 40
+        async with connection.consume("full", receive, prefetch=100):
+            await eventually(lambda: arrived == bodies)
 
 
 async def test_a_worker_starts_during_an_alarm(own, own_url):
