@@ -23,7 +23,7 @@ from servicebus.testing.transport_contract.support import (
     numbers,
 )
 from servicebus.transports import RedisTransport
-from servicebus.transports.redis.queues import Queues
+from servicebus.transports.redis.queues import Queues, pack
 from tests.servers.rabbitmq_clients import Relay
 from tests.waiting import eventually
 
@@ -347,3 +347,36 @@ async def test_a_consumer_that_loses_its_channel_says_so_once_and_goes_on(connec
         assert (inbox.consumer.active, caplog.messages) == (False, [])
         redis_server.client.execute_command("ACL SETUSER default allchannels")
         await eventually(lambda: inbox.consumer.active)
+
+
+async def test_a_message_over_the_servers_limit_is_refused_alone(connection, redis_server):
+    limit = 1024 * 1024
+    redis_server.client.config_set("proto-max-bulk-len", limit)
+    redis_server.client.execute_command("ACL SETUSER default -@dangerous")
+    overhead = len(pack(Envelope(bytes(limit), {}), published=False)) - limit
+    fits, too_large = (Envelope(bytes(size - overhead), {}) for size in (limit, limit + 1))
+
+    sends = [connection.send("q", it) for it in (numbered(0), too_large, fits)]
+    before, refused, after = await asyncio.gather(*sends, return_exceptions=True)
+
+    assert (before, type(refused), after) == (None, MessageRefusedError, None)
+    assert "proto-max-bulk-len" in str(refused)
+    assert await connection.depth("q") == 2
+
+
+@pytest.mark.parametrize("key", ["messages:bad", "ready:bad", "subscribers:Other"])
+async def test_a_message_for_a_key_of_the_wrong_type_is_refused_alone(connection, redis_server, key):
+    for queue in ("q", "bad"):
+        await connection.declare(queue, subscriptions=["Other"])
+    redis_server.client.set(f"servicebus:{key}", "another program's")
+
+    before, refused, after = await asyncio.gather(
+        connection.send("q", numbered(0)),
+        connection.publish("Other", numbered(1)),
+        connection.send("q", numbered(2)),
+        return_exceptions=True,
+    )
+
+    assert (before, type(refused), after) == (None, MessageRefusedError, None)
+    assert f"servicebus:{key}" in str(refused)
+    assert await connection.depth("q") == 2

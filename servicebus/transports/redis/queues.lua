@@ -107,6 +107,28 @@ local function remove(queue)
   call('ZREM', QUEUES, queue)
 end
 
+local function wrong_type(name, wanted)
+  local found = redis.pcall('TYPE', name).ok
+  return found and found ~= wanted and found ~= 'none' and name
+end
+
+-- The queues that get a message, or why none does, as `post` gives it.
+local function destinations(kind, name, place)
+  local queues = {name}
+  if kind == 'type' then
+    local subscribers = key('subscribers', name)
+    if wrong_type(subscribers, 'set') then return subscribers end
+    queues = call('SMEMBERS', subscribers)
+  elseif not exists(name) then
+    return ''
+  end
+  for _, queue in ipairs(queues) do
+    local wrong = wrong_type(key('messages', queue), 'hash') or wrong_type(key(place, queue), 'zset')
+    if wrong then return wrong end
+  end
+  return queues
+end
+
 local operations = {}
 
 function operations.format()
@@ -138,32 +160,29 @@ function operations.remove()
   remove(argument())
 end
 
--- Gives the positions, from 0, of the messages whose queue is missing.
+-- Gives each refused message's position, from 0, with the key that is of the wrong type, or '' for no queue.
 function operations.post()
   -- From the clock, so that even a server that has lost its data never gives an id twice.
   local last_id = math.max(tonumber(call('GET', LAST_ID)) or 0, microseconds)
-  local count, missing, routes, to_ring = number(), {}, {}, {}
+  local count, refused, routes, to_ring = number(), {}, {}, {}
   call('SET', LAST_ID, string.format('%.0f', last_id + count))
   for i = 1, count do
     local kind, name, delay, message = argument(), argument(), number(), argument()
-    local route, id = kind .. name, string.format('%.0f', last_id + i)
-    if not routes[route] then
-      routes[route] = kind == 'type' and call('SMEMBERS', key('subscribers', name))
-        or exists(name) and {name} or {}
-    end
-    if kind == 'queue' and #routes[route] == 0 then missing[#missing + 1] = i - 1 end
-    for _, queue in ipairs(routes[route]) do
-      call('HSET', key('messages', queue), id, message)
-      if delay == 0 then
-        call('ZADD', key('ready', queue), id, id)
-      else
-        call('ZADD', key('delayed', queue), now + delay, id)
+    local place, id = delay == 0 and 'ready' or 'delayed', string.format('%.0f', last_id + i)
+    local route = place .. kind .. name
+    routes[route] = routes[route] or destinations(kind, name, place)
+    if type(routes[route]) == 'string' then
+      refused[#refused + 1] = {i - 1, routes[route]}
+    else
+      for _, queue in ipairs(routes[route]) do
+        call('HSET', key('messages', queue), id, message)
+        call('ZADD', key(place, queue), delay == 0 and id or now + delay, id)
+        to_ring[queue] = true
       end
-      to_ring[queue] = true
     end
   end
   for queue in pairs(to_ring) do ring(queue) end
-  return missing
+  return refused
 end
 
 -- All that a consumer has to say and ask. One that holds nothing has no lease, so idling writes nothing.

@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from redis import Redis
+from redis import Redis, ResponseError
 
 from servicebus.errors import MessageRefusedError, QueueNotFoundError, StoredFormatError
 from servicebus.messages import headers as h
@@ -17,6 +17,7 @@ LIFE_MILLISECONDS = 80_000
 """Of a temporary queue. Its consumer renews it when a quarter has passed."""
 
 _POST_BYTES = 16 * 1024 * 1024
+_LOWEST_BULK_LIMIT = 1024 * 1024
 _SOURCE = files(__package__).joinpath("queues.lua").read_text(encoding="utf-8")
 
 
@@ -103,6 +104,15 @@ def _unpack(message_id: bytes, redelivered: int, packed: bytes) -> Message:
     return Message(message_id, envelope, found.published, bool(redelivered))
 
 
+def _refusal(post: Post, key: bytes) -> MessageRefusedError:
+    if not key:
+        return QueueNotFoundError.of(post.name.decode())
+    return MessageRefusedError(
+        f"The Redis key {key.decode(errors='replace')!r} holds a value of the wrong type, which servicebus "
+        "did not write. Rename or delete it."
+    )
+
+
 def bell_of(queue: str) -> str:
     return f"servicebus:bell:{queue}"
 
@@ -143,16 +153,31 @@ class Queues:
         self._run("remove", queue)
 
     def post(self, posts: Sequence[Post]) -> list[Exception | None]:
-        verdicts: list[Exception | None] = [None] * len(posts)
+        verdicts = [self._too_large(post) for post in posts]
+        sendable = [index for index, verdict in enumerate(verdicts) if verdict is None]
         start = size = 0
-        for end, post in enumerate(posts, 1):
-            size += len(post.message)
-            if size >= _POST_BYTES or end == len(posts):
-                fields = [field for post in posts[start:end] for field in post]
-                for missing in self._add(args=["post", end - start, *fields]):
-                    verdicts[start + missing] = QueueNotFoundError.of(posts[start + missing].name.decode())
+        for end, index in enumerate(sendable, 1):
+            size += len(posts[index].message)
+            if size >= _POST_BYTES or end == len(sendable):
+                batch = sendable[start:end]
+                fields = [field for each in batch for field in posts[each]]
+                for position, key in self._add(args=["post", len(batch), *fields]):
+                    verdicts[batch[position]] = _refusal(posts[batch[position]], key)
                 start, size = end, 0
         return verdicts
+
+    def _too_large(self, post: Post) -> Exception | None:
+        """The server would hang up on it. GETBIT has the same limit, and works where CONFIG is hidden."""
+        if (size := len(post.message)) > _LOWEST_BULK_LIMIT:
+            try:
+                self.client.getbit("servicebus:format", size * 8 - 1)
+            except ResponseError as error:
+                if "out of range" in str(error):
+                    return MessageRefusedError(
+                        f"A message of {size} bytes is too large for Redis at {self.settings.where}. "
+                        "Send less, or raise the server's proto-max-bulk-len."
+                    )
+        return None
 
     def take_turn(self, turn: Turn) -> Claimed | OutOfStep:
         answer = self._run(
