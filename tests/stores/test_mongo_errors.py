@@ -71,7 +71,6 @@ STORES_OWN_CALLS = [
 
 # The code, its name, and what it means for a handler's statement, and for the save or the commit.
 IN_A_TRANSACTION = [
-    (13, "Unauthorized", OUTAGE, OUTAGE),
     (18, "AuthenticationFailed", OUTAGE, OUTAGE),
     (8000, "AtlasError", OUTAGE, OUTAGE),
     (371, "UserWritesBlocked", OUTAGE, OUTAGE),
@@ -262,7 +261,7 @@ async def test_a_user_with_just_enough_privileges_is_accepted_and_nothing_is_wri
 
 
 async def test_a_worker_whose_user_lacks_privileges_is_refused_with_all_of_them(guarded, admin):
-    role = grant(admin, sagas="find insert update", timeouts="find remove", marks="insert remove")
+    role = grant(admin, sagas="find insert", timeouts="find remove", marks="insert remove")
     account = Process("Account", ProcessData, correlate_by="name")
 
     @account.starts_with
@@ -274,9 +273,56 @@ async def test_a_worker_whose_user_lacks_privileges_is_refused_with_all_of_them(
                 pass
 
     assert (
-        f"lacks remove on {admin.name}.serviceconnect.sagas; insert, update on "
+        f"lacks update, remove on {admin.name}.serviceconnect.sagas; insert, update on "
         f"{admin.name}.servicebus.timeouts; find on {admin.name}.servicebus.marks."
     ) in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("sagas", "timeouts", "unused"),
+    [
+        ("find insert update", "", "servicebus.timeouts"),
+        ("", "find update remove", "serviceconnect.sagas"),
+    ],
+    ids=["only sagas", "only an outbox"],
+)
+async def test_a_role_for_one_use_of_the_store_is_only_warned(
+    guarded, admin, caplog, sagas, timeouts, unused
+):
+    role = grant(admin, sagas=sagas, timeouts=timeouts, marks="")
+
+    async with MongoSagaStore(url_of_app(guarded, admin, role)) as store:
+        await store._check_for_worker("orders")
+
+    [warning] = [it for it in caplog.records if it.levelname == "WARNING"]
+    assert f"find, insert, update, remove on {admin.name}.{unused}" in warning.advice
+
+
+async def test_a_handlers_denied_statement_is_an_outage_only_if_the_store_is_denied_too(mongodb, tmp_path):
+    async def use_another_collection():
+        async with store.transaction() as session:
+            await session.client.shop.secrets.find_one(session=session)
+
+    async def save():
+        async with store.transaction():
+            await store.insert(ORDER, record("1"))
+
+    (key := tmp_path / "key").write_text("members")
+    key.chmod(0o600)
+    with ReplicaSet(1, options=["--keyFile", key]) as servers:
+        [server] = servers.members
+        server.command("createUser", "root", pwd="root", roles=["root"])
+        server.user = server.password = "root"
+        with server.client() as root:
+            role = grant(root.shop, sagas="find insert update", timeouts="", marks="")
+            async with MongoSagaStore(url_of_app(server, root.shop, role)) as store:
+                with pytest.raises(ITS_OWN, match="not authorized"):
+                    await use_another_collection()
+
+                root.shop.command("updateUser", "app", roles=[])
+                for call in (use_another_collection, save):
+                    with pytest.raises(OUTAGE, match="refused access"):
+                        await call()
 
 
 async def test_a_capped_collection_is_refused(mongo_url):

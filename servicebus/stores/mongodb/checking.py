@@ -6,15 +6,18 @@ from typing import Any, Final
 from pymongo import errors
 
 from servicebus.errors import ConfigurationError
-from servicebus.stores.mongodb.connection import NO_ROW, Connection
-from servicebus.stores.mongodb.failures import ATLAS, UNAUTHORIZED, cause_of
+from servicebus.logs import get_logger
+from servicebus.stores.mongodb.connection import NO_ROW, Connection, update_no_row
+from servicebus.stores.mongodb.failures import lacks_a_privilege
 from servicebus.stores.mongodb.rows import Row
+
+log = get_logger(__name__)
 
 _TRIALS: Final[dict[str, Any]] = {
     "find": lambda collection: collection.find_one(NO_ROW),
     # The server checks the privilege first, and then refuses an array as an id.
     "insert": lambda collection: collection.insert_one({"_id": []}),
-    "update": lambda collection: collection.update_one(NO_ROW, {"$set": {"version": 0}}),
+    "update": update_no_row,
     "remove": lambda collection: collection.delete_one(NO_ROW),
 }
 _SHARD_KEY_REMEDY: Final = 'Run reshardCollection with the key {_id: "hashed"}, or leave it unsharded.'
@@ -33,25 +36,32 @@ async def check_for_worker(connection: Connection) -> None:
 
 
 async def _missing_privileges(connection: Connection) -> list[str]:
-    needs = [
-        (connection.sagas, _TRIALS),
-        (connection.timeouts, _TRIALS),
-        (connection.marks, ("find", "insert", "remove")),
+    """A role may have been cut to fit its worker, so it is refused only if no worker could do with it."""
+    collections = (connection.sagas, connection.timeouts, connection.marks)
+    uses = (_TRIALS, _TRIALS, ("find", "insert", "remove"))
+    denied = [
+        [action for action in actions if await _is_denied(collection, action)]
+        for collection, actions in zip(collections, uses, strict=True)
     ]
-    lacking = []
-    for collection, actions in needs:
-        if denied := [action for action in actions if await _is_denied(collection, action)]:
-            lacking.append(f"{', '.join(denied)} on {collection.full_name}")
-    if not lacking:
-        return []
-    return [f"Its user lacks {'; '.join(lacking)}. Grant these actions, or the database's readWrite role."]
+    lacking = "; ".join(
+        f"{', '.join(actions)} on {collection.full_name}"
+        for collection, actions in zip(collections, denied, strict=True)
+        if actions
+    )
+    advice = f"Its user lacks {lacking}. Grant these actions, or the database's readWrite role."
+    runs_sagas, relays_an_outbox = set(denied[0]) <= {"remove"}, set(denied[1]) <= {"insert"}
+    if not (runs_sagas or relays_an_outbox):
+        return [advice]
+    if lacking:
+        log.warning("MongoDB will refuse some of what a worker may need", advice=advice)
+    return []
 
 
 async def _is_denied(collection: Any, action: str) -> bool:
     try:
         await _TRIALS[action](collection)
     except errors.OperationFailure as error:
-        if error.code == UNAUTHORIZED or (error.code == ATLAS and "not allowed" in cause_of(error)):
+        if lacks_a_privilege(error):
             return True
         if not isinstance(error, errors.WriteError):
             raise

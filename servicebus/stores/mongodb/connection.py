@@ -82,7 +82,9 @@ class Connection:
         }
 
         self.has_transactions = not _is_standalone(hello)
-        self.transactions = Transactions(database.client, self._write_concern, settings.server)
+        self.transactions = Transactions(
+            database.client, self._write_concern, settings.server, lambda: update_no_row(self.sagas)
+        )
         self._confirmed: OrderedDict[str, int] = OrderedDict()
         self.writes = Batcher(self._write, name="mongodb-writes")
         self.loads = Batcher(self._load, name="mongodb-loads")
@@ -211,6 +213,10 @@ class Connection:
     def _primary(self) -> list[object]:
         servers = self._database.client.topology_description.server_descriptions().values()
         return [(server.topology_version, server.election_id) for server in servers if server.is_writable]
+
+
+async def update_no_row(collection: Any) -> None:
+    await collection.update_one(NO_ROW, {"$set": {"version": 0}})
 
 
 def _is_standalone(hello: Row) -> bool:

@@ -114,6 +114,10 @@ def is_access_refused(error: object) -> bool:
     return code_of(error) in _ACCESS_REFUSED and not _has_no_room(error)
 
 
+def lacks_a_privilege(error: object) -> bool:
+    return (code := code_of(error)) == UNAUTHORIZED or (code == ATLAS and "not allowed" in cause_of(error))
+
+
 def stops_every_write(error: object) -> bool:
     """Whether the login or the server is at fault, whatever the statement was."""
     return is_access_refused(error) or _has_no_room(error)

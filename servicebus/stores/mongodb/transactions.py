@@ -2,14 +2,14 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Final
 
 from pymongo import ReadPreference, WriteConcern, errors
 
 from servicebus.errors import ConcurrencyError, ServiceBusError, UsageError
-from servicebus.stores.mongodb.failures import Server, cause_of, code_of, stops_every_write
+from servicebus.stores.mongodb.failures import Server, cause_of, code_of, lacks_a_privilege, stops_every_write
 from servicebus.stores.mongodb.writes import Write, failed
 
 _AT_ONCE: Final = 32
@@ -29,11 +29,14 @@ _OF_THE_SERVER: Final = ("TransientTransactionError", "SystemOverloadedError")
 
 
 class Transactions:
-    def __init__(self, client: Any, concern: WriteConcern, server: Server) -> None:
+    def __init__(
+        self, client: Any, concern: WriteConcern, server: Server, try_saving: Callable[[], Awaitable[object]]
+    ) -> None:
         self.sessions: dict[asyncio.Task[Any] | None, Any] = {}
         self._client = client
         self._concern = concern
         self._server = server
+        self._try_saving = try_saving
         self._room = asyncio.Semaphore(_AT_ONCE)
 
     @asynccontextmanager
@@ -53,6 +56,11 @@ class Transactions:
                     # If the server answers, it was the handler's statement that was slow.
                     with self._server.bounded():
                         await self._client.admin.command("ping")
+                    raise
+                if lacks_a_privilege(error):
+                    # If the store may still save, the handler used what it was never granted.
+                    with self._server.bounded():
+                        await self._try_saving()
                     raise
                 if stops_every_write(error) or any(map(_inner(error).has_error_label, _OF_THE_SERVER)):
                     raise self._server.outage(error) from None
