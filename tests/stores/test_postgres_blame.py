@@ -1,6 +1,7 @@
 """A failure is charged to its cause: the row, the handler, or the server."""
 
 import asyncio
+import subprocess
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 
@@ -66,6 +67,48 @@ async def test_each_sqlstate_of_a_handlers_statement_is_its_own_unless_the_serve
             got[state] = "its own" if isinstance(error, psycopg.Error) else type(error).__name__
 
     assert got == expected
+
+
+def test_no_class_of_the_drivers_table_of_sqlstates_is_left_out():
+    kinds = [it for it in vars(psycopg.errors).values() if isinstance(it, type)]
+    known = {state[:2] for it in kinds if isinstance(state := getattr(it, "sqlstate", None), str)}
+
+    # "No data" is a warning.
+    assert known - {state[:2] for state in f"{ROWS} {SERVERS}".split()} == {"02"}
+
+
+def use_up_transaction_ids(server):
+    """A forgotten prepared transaction keeps VACUUM from winning any back."""
+    server.execute("ALTER SYSTEM SET max_prepared_transactions = 1")
+    server.stop()
+    server.start()
+    server.execute("BEGIN; SELECT pg_current_xact_id(); PREPARE TRANSACTION 'forgotten'")
+    server.stop()
+    # The first id of the last file of commit statuses, a million short of wraparound.
+    data, next_id = server.folder / "data", 2**31 - 2**20
+    (data / "pg_xact" / "07FF").write_bytes(bytes(256 * 1024))
+    (data / "pg_xact" / "07FF").chmod(0o666)
+    subprocess.run([server.programs / "pg_resetwal", "-x", str(next_id), data], check=True, **server._as_user)
+    server.start()
+
+
+@pytest.mark.slow
+async def test_a_server_that_has_run_out_of_transaction_ids_is_an_outage(postgres):
+    async def write():
+        async with store.transaction() as connection:
+            await connection.execute("SELECT pg_current_xact_id()")
+
+    with Postgres() as server:
+        store = PostgresSagaStore(server.url())
+        async with store:
+            pass
+        use_up_transaction_ids(server)
+
+        async with store:
+            with pytest.raises(StoreUnavailableError, match="wraparound"):
+                await store.insert(ORDER, record("1"))
+            with pytest.raises(StoreUnavailableError, match="wraparound"):
+                await write()
 
 
 @pytest.fixture(scope="module")
@@ -220,7 +263,6 @@ IDLE = "idle_in_transaction_session_timeout"
         (limited(IDLE, outlast_and_wrap), "idle-in-transaction timeout"),
         (limited("statement_timeout", running("SELECT pg_sleep(60)")), "statement timeout"),
         (lambda connection: connection.close(), "closed"),
-        (running("SELECT pg_terminate_backend(pg_backend_pid())"), "ended its own connection"),
         (running("SET TRANSACTION READ ONLY"), "read-only transaction"),
         (running("SET LOCAL ROLE pg_monitor"), "permission denied"),
         (running("SET LOCAL search_path = tenant"), "does not exist"),
@@ -259,8 +301,11 @@ async def test_outlasting_transaction_timeout_spends_attempts(postgres_url):
     assert (runs, "outlasted a limit" in reason) == (2, True), reason
 
 
-async def test_a_transaction_that_is_always_cut_for_no_known_reason_is_parked_in_the_end(postgres_url):
+@pytest.mark.parametrize("by", ["another", "itself"])
+async def test_a_transaction_that_is_always_cut_for_no_known_reason_is_parked_in_the_end(postgres_url, by):
     async def be_cut(connection):
+        if by == "itself":
+            await connection.execute("SELECT pg_terminate_backend(pg_backend_pid())")
         sql(postgres_url, "SELECT pg_terminate_backend(%s, 30000)", connection.info.backend_pid)
 
     runs, reason = await parked_after(postgres_url, be_cut)

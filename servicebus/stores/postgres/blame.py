@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import traceback
 from contextlib import AsyncExitStack
 from enum import Enum, auto
 from typing import Any, Final
@@ -69,11 +68,6 @@ class Blame:
                     f"The handler outlasted a limit of {self._lender.server}, which ended its transaction: "
                     f"{limit}. Do slow work outside a transactional handler, or raise that limit."
                 )
-            if _ended_itself(error):
-                return UsageError(
-                    f"The handler ended its own connection to PostgreSQL: {cause_of(error)}. "
-                    "To roll back, raise an error."
-                )
         elif isinstance(error, _DENIED) or (saving and fault_of(error) is Fault.TABLES):
             if not await self._store_works(connection):
                 await connection.close()  # After a failover, a new one may reach the primary.
@@ -139,9 +133,3 @@ def _limit_outlasted(error: psycopg.Error, connection: AsyncConnection[Any], sta
     if found is None and stage is Stage.HANDLING:
         found = _SLOW_STATEMENT_TEXT.search(last_words)
     return found[0] if found else None
-
-
-def _ended_itself(error: psycopg.Error) -> bool:
-    """The server says the same when an operator ends it, so only the statement can tell."""
-    statements = (frame.f_locals.get("query") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any("pg_terminate_backend" in it.lower() for it in statements if isinstance(it, str))
