@@ -102,7 +102,8 @@ class Wiring:
         }
         used = (*stores.values(), *archives.values(), self._lender, self._store_of_outbox())
         openable = {id(store): store for store in used if store is not None}
-        server = next((store for store in openable.values() if isinstance(store, IServerClock)), None)
+        holders: list[object] = [*stores.values(), self._lender]
+        server = next((store for store in holders if isinstance(store, IServerClock)), None)
         clock = CheckedClock(server) if self._checks_clock and server is not None else self.clock
         return Parts(self.transport, storages, tuple(openable.values()), clock, outbox=self.outbox)
 

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
-from itertools import product
 from typing import Any, get_args, get_origin
 
 from servicebus.dsl.commands.sinks import Sinks
@@ -11,7 +10,6 @@ from servicebus.endpoint.resources import Resource
 from servicebus.engine.definition import Saga, SagaDefinition
 from servicebus.errors import ConfigurationError
 from servicebus.messages.codec import MessageCodec, message_codec
-from servicebus.messages.lineage import message_bases
 from servicebus.messages.names import has_chosen_name, type_name
 from servicebus.pipeline.functions import UserFunction, annotations_of, is_async, message_types_of, name_of
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
@@ -156,12 +154,10 @@ class Registry:
 
     def _check_sent_type(self, cls: type) -> None:
         """Two classes may share a name, as two versions of a message do, only if `@message` chose it."""
-        known = {codec.type for codec in (*self._codecs(), *self.sent.copy().values())}
-        others = [it for other in known for it in (other, *message_bases(other))]
-        for mine, other in product((cls, *message_bases(cls)), others):
-            same_name = type_name(mine) == type_name(other) and _path(mine) != _path(other)
-            if same_name and not (has_chosen_name(mine) or has_chosen_name(other)):
-                raise _name_clash(other, mine)
+        for other in (codec.type for codec in (*self._codecs(), *self.sent.copy().values())):
+            same_name = type_name(cls) == type_name(other) and _path(cls) != _path(other)
+            if same_name and not (has_chosen_name(cls) or has_chosen_name(other)):
+                raise _name_clash(other, cls)
 
 
 def _path(cls: type) -> str:

@@ -14,7 +14,7 @@ from servicebus.endpoint import resources
 from servicebus.endpoint.chores import Chore
 from servicebus.endpoint.outbox import line_of
 from servicebus.endpoint.session import Session
-from servicebus.engine.clocks import clock_is_right
+from servicebus.engine.clocks import COMPARE_SECONDS, CheckedClock, clock_is_right
 from servicebus.engine.delayed import DelayedMessages
 from servicebus.engine.inbox import SagaInbox
 from servicebus.engine.links import LinkInbox
@@ -107,6 +107,8 @@ class Worker:
             *(Chore("retention", it.retention.sweep_page, *RETENTION_SECONDS) for it in self.runners),
         ]
         watch_timeouts(telemetry, timeout_stores.values(), parts.clock)
+        if isinstance(parts.clock, CheckedClock):
+            self.chores.append(Chore("clock", parts.clock.compare, COMPARE_SECONDS))
         if telemetry.exports_metrics:
             self.chores.append(Chore("gauges", telemetry.export_gauges, GAUGE_SECONDS))
         self._consumers: list[IConsumer] = []

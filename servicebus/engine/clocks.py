@@ -5,8 +5,10 @@ make the other workers do so.
 """
 
 import asyncio
+import time
 from datetime import UTC, datetime, timedelta
 
+from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
 from servicebus.ports.clock import IClock, SystemClock
 from servicebus.ports.examination import IServerClock
@@ -15,8 +17,7 @@ log = get_logger(__name__)
 
 _NOTICEABLE = timedelta(seconds=5)
 _FAR = timedelta(minutes=1)
-# Measured on the clock under suspicion, so a jump of this much in either direction ends the trust at once.
-_TRUSTED_FOR = timedelta(seconds=30)
+COMPARE_SECONDS = 30.0
 
 
 class CheckedClock(SystemClock):
@@ -28,24 +29,30 @@ class CheckedClock(SystemClock):
         self._server = server
         self._ahead = timedelta(0)
         self._compared_at = datetime.min.replace(tzinfo=UTC)
-        self._comparing = asyncio.Lock()
+        self._steady_at = 0.0
+        self.comparing = asyncio.Lock()
 
     def now(self) -> datetime:
         return datetime.now(UTC) - self._ahead if self.far_off else datetime.now(UTC)
 
     @property
     def stale(self) -> bool:
-        return abs(datetime.now(UTC) - self._compared_at) > _TRUSTED_FOR
+        """By the clock under suspicion, so that a far jump in either direction ends the trust at once."""
+        return abs(datetime.now(UTC) - self._compared_at) > _FAR
 
     async def compare(self) -> None:
-        """Ask the server, unless another task just has. Raises in an outage."""
-        async with self._comparing:
-            while self.stale:
-                asked_at = datetime.now(UTC)
-                theirs = await self._server._server_time() or asked_at
-                # The server read its clock at some moment of the round trip, so take the kindest.
-                self._note(min(max(theirs, asked_at), datetime.now(UTC)) - theirs)
-                self._compared_at = asked_at
+        """Ask the server. In its outage the last answer stands, unless the clock has jumped since."""
+        asked_at, steady_at = datetime.now(UTC), time.monotonic()
+        try:
+            theirs = await self._server._server_time() or asked_at
+        except UnavailableError:
+            passed = timedelta(seconds=steady_at - self._steady_at)
+            if abs(asked_at - self._compared_at - passed) > _NOTICEABLE:
+                raise
+        else:
+            # The server read its clock at some moment of the round trip, so take the kindest.
+            self._note(min(max(theirs, asked_at), datetime.now(UTC)) - theirs)
+        self._compared_at, self._steady_at = asked_at, steady_at
 
     def _note(self, ahead: timedelta) -> None:
         was = (self.complaint is None, self.far_off)
@@ -69,6 +76,8 @@ async def clock_is_right(clock: IClock) -> bool:
     """Ask just before reading the time. A clock that the user passed in is always taken to be right."""
     if not isinstance(clock, CheckedClock):
         return True
-    if clock.stale:
-        await clock.compare()
+    while clock.stale:
+        async with clock.comparing:
+            if clock.stale:
+                await clock.compare()
     return not clock.far_off

@@ -7,12 +7,17 @@ from functools import partial
 from servicebus.engine.definition import Step
 from servicebus.engine.rounds import Turn, missing
 from servicebus.engine.runner import SagaRunner
+from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress, key_text, mark_of
 from servicebus.pipeline.drops import record_drop
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.retry import RetryPolicy
+
+log = get_logger(__name__)
+
+_ORDER_SECONDS = 1.0
 
 
 class SagaInbox:
@@ -56,9 +61,10 @@ class SagaInbox:
             try:
                 address = SagaAddress(instance or "", "", key)
                 found = address if link is None else await runner.follow_link(link, key)
-                if earlier is not None:
-                    await asyncio.wait([earlier])
             finally:
+                # Not for long, since the earlier message may be for another saga.
+                if earlier is not None and not (await asyncio.wait([earlier], timeout=_ORDER_SECONDS))[0]:
+                    log.warning("A message went ahead of one whose link is slow to read")
                 joined.set_result(None)
                 if runner.last_to_find_its_key is joined:
                     runner.last_to_find_its_key = None

@@ -133,7 +133,7 @@ async def _all(calls: Sequence[Awaitable[None]]) -> None:
             raise error
 
 
-async def send_stored(sender: Sender, record: TimeoutRecord) -> None:
+async def send_stored(sender: Sender, record: TimeoutRecord, *, parked_for: Exception | None = None) -> None:
     """Carry out a row whose payload is an `Outgoing`. A damaged one is parked whole."""
     try:
         message = _PAYLOAD.decode(record.payload)
@@ -143,4 +143,10 @@ async def send_stored(sender: Sender, record: TimeoutRecord) -> None:
         envelope = Envelope(record.payload.encode(), {h.MESSAGE_ID: record.id, h.UNREADABLE: reason})
         await sender.park(envelope, Failure(StoredFormatError(reason)), attempts=1)
     else:
-        await sender.deliver([message])
+        if parked_for is None:
+            await sender.deliver([message])
+        else:
+            await sender.park(
+                message.envelope().with_headers({h.UNDELIVERED: "true"}), Failure(parked_for), 1
+            )
+            log.error("Moved a scheduled message to the poison queue", error=str(parked_for))

@@ -113,6 +113,9 @@ class Retention:
             if (deadline := self._deadline(books)) is None or deadline > now:
                 await self._restamp(key)
                 return
+            grace = self._storage.grace_for_delayed_ms
+            if any(now - grace < due_at <= deadline for _, due_at in books.delayed):
+                return
             await archive(self._storage, key, loaded.fields, books)
             books.expires_at = deadline
             if books.links or books.has_pages() or _due_too_late(books):

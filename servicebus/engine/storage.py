@@ -21,6 +21,7 @@ from servicebus.ports.store import (
 )
 
 KEEP_COMPLETED = timedelta(days=7)
+_GRACE = timedelta(minutes=1)
 _BATCH = 250
 
 
@@ -102,6 +103,12 @@ class Storage:
     @property
     def deletes_on_completion(self) -> bool:
         return self.keep_completed is not None and not self.keep_completed
+
+    @property
+    def grace_for_delayed_ms(self) -> int:
+        """How long a record outlives the due time of a delayed message that it may still send."""
+        grace = _GRACE if self.keep_completed is None else min(self.keep_completed, _GRACE)
+        return grace // timedelta(milliseconds=1)
 
     async def load(self, key: str) -> Loaded | None:
         found = await self.store.find_by_correlation_id(self.data_type, key)

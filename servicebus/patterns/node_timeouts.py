@@ -12,6 +12,7 @@ from servicebus.messages import headers as h
 from servicebus.messages.codec import message_codec
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text
+from servicebus.pipeline.drops import Drop
 from servicebus.pipeline.incoming import IHandler, Incoming
 from servicebus.pipeline.middleware import Filtered
 from servicebus.pipeline.runtime import Runtime
@@ -29,7 +30,7 @@ class _NodeTimeoutInbox(SagaInbox):
         async def decide(incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition | None:
             # Node can have begun only the first instance under a key.
             if not state.address.instance.endswith("-1"):
-                raise Filtered(())
+                raise Filtered((), Drop.TIMEOUT_CANCELLED)
             return await timeout.decide(incoming, state, runtime)
 
         step = replace(timeout, kind="message", when_missing="discard", when_closed="skip", decide=decide)

@@ -19,7 +19,7 @@ from servicebus.pipeline.incoming import IHandler, Incoming
 from servicebus.pipeline.matching import Matcher
 from servicebus.pipeline.middleware import Filtered
 from servicebus.pipeline.poison import Failure
-from servicebus.pipeline.retry import RetryPolicy
+from servicebus.pipeline.retry import RetryPolicy, was_published
 from servicebus.pipeline.runtime import Runtime
 
 _ADDED_HERE = h.COUNTS | {h.HANDLED_BY, h.MESSAGE_ID, h.PUBLISHED_AS, "traceparent"}
@@ -60,8 +60,7 @@ class Dispatcher:
             elif done := _handled_by(envelope):
                 return self._yet_to_run(type_name, handlers, done)
             return handlers
-        # A retry comes by a send, so only its headers still show that it was published.
-        if published or envelope.text(h.OPERATION) == "Publish" or h.PUBLISHED_AS in envelope.headers:
+        if published or was_published(envelope):
             topic = envelope.text(h.PUBLISHED_AS) or type_name
             raise UnhandledMessageError(
                 f"Endpoint {self._endpoint!r} is subscribed to {topic!r}, and has no handler for it. "
@@ -125,7 +124,7 @@ class Dispatcher:
                 except Filtered as filtered:
                     outcome.filtered += 1
                     await self._runtime.sender.deliver(filtered.messages)
-                    record_drop(self._runtime.telemetry, Drop.FILTERED, handler=handler.name)
+                    record_drop(self._runtime.telemetry, filtered.drop, handler=handler.name)
             except Exception as error:
                 failure = Failure(error, handler.name, incoming.saga_key)
                 copy = only_for({handler.name}, handlers, envelope)

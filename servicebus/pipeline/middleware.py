@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from servicebus.errors import MessageRefusedError, UsageError
 from servicebus.messages.outgoing import Outgoing
+from servicebus.pipeline.drops import Drop
 
 T = TypeVar("T")
 
@@ -29,7 +30,8 @@ OutgoingMiddleware: TypeAlias = Callable[[object, SendContext, Callable[[], None
 class Filtered(Exception):
     """Incoming middleware ended a run whose handler had not succeeded. The message is done with."""
 
-    def __init__(self, messages: Sequence[Outgoing]) -> None:
+    def __init__(self, messages: Sequence[Outgoing], drop: Drop = Drop.FILTERED) -> None:
+        self.drop = drop
         self.messages = messages
         """What the middleware itself sent."""
 

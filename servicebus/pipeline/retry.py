@@ -1,6 +1,6 @@
 """The retry policy: what follows a failure. Nothing here does I/O or reads a clock."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -41,7 +41,7 @@ class RetryPolicy:
     conflict_attempts: int = 100
     """Saves that may lose to another writer. They do not count as `attempts`."""
     wait_for_saga: timedelta = timedelta(minutes=15)
-    """How long a message that may only be early waits for its saga to start."""
+    """How long a message that may only be early waits for its saga to start, and an event for its handler."""
 
     def __post_init__(self) -> None:
         check_count("RetryPolicy's attempts", self.attempts)
@@ -101,12 +101,11 @@ def decide(
                 return Park(conflicts, {h.CONFLICT_COUNT: conflicts})
             return Retry(conflict_delay(conflicts, jitter), {h.CONFLICT_COUNT: conflicts})
         case SagaNotFoundError():
-            pauses = (_FIRST_WAIT_FOR_SAGA, _LONGEST_WAIT_FOR_SAGA)
-            return _wait(envelope, h.WAITED_FOR_SAGA, policy.wait_for_saga, *pauses) or Park(attempt)
+            return _wait(envelope, h.WAITED_FOR_SAGA, policy.wait_for_saga, _pause_for_saga) or Park(attempt)
         case UnhandledMessageError():
-            # In a deploy, each look is a draw between old and new workers, so there are about thirty.
-            patience = _time_of_all_attempts(policy)
-            again = _wait(envelope, h.WAITED_FOR_HANDLER, patience, patience / 512, patience / 25)
+            # In a deploy each look is a draw between old and new workers, so there are many: about 35.
+            limit = policy.wait_for_saga if was_published(envelope) else _time_of_all_attempts(policy)
+            again = _wait(envelope, h.WAITED_FOR_HANDLER, limit, lambda waited: max(waited / 4, limit / 4096))
             return again or Park(attempt, {h.WAITED_FOR_HANDLER: 0})
     if attempt >= policy.attempts:
         return Park(attempt, {h.RETRY_COUNT: attempt})
@@ -114,16 +113,25 @@ def decide(
     return Retry(delay, {h.RETRY_COUNT: attempt})
 
 
+def was_published(envelope: Envelope) -> bool:
+    """A retry comes by a send, so only its headers still show this."""
+    return envelope.text(h.OPERATION) == "Publish" or h.PUBLISHED_AS in envelope.headers
+
+
+def _pause_for_saga(waited: timedelta) -> timedelta:
+    return min(max(waited, _FIRST_WAIT_FOR_SAGA), _LONGEST_WAIT_FOR_SAGA)
+
+
 def _wait(
-    envelope: Envelope, header: str, limit: timedelta, first: timedelta, most: timedelta
+    envelope: Envelope, header: str, limit: timedelta, pause: Callable[[timedelta], timedelta]
 ) -> Retry | None:
-    """Look again after a pause that doubles, and spend no attempt. None once `limit` is used up."""
+    """Look again after a pause, and spend no attempt. Gives None once `limit` is used up."""
     # The sum of the delays, not the time since the send: a backlog must not use up the wait.
     waited = envelope.count(header) * _MILLISECOND
     left = limit - waited
     if left < _MILLISECOND:
         return None
-    delay = max(min(max(waited, first), most, left), _MILLISECOND)
+    delay = max(min(pause(waited), left), _MILLISECOND)
     return Retry(delay, {header: (waited + delay) // _MILLISECOND})
 
 

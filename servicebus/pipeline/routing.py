@@ -9,7 +9,7 @@ from servicebus.messages import headers as h
 from servicebus.messages import limits
 from servicebus.messages.addresses import write_slip
 from servicebus.messages.codec import MessageCodec, message_codec
-from servicebus.messages.lineage import ancestors
+from servicebus.messages.lineage import ancestors, message_bases
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.checks import check_sent_name
 from servicebus.pipeline.middleware import OutgoingMiddleware, SendContext, Withheld, chain
@@ -41,6 +41,7 @@ class Router:
     ) -> None:
         """`sent` gains every class that is sent, once `check_new_class` has let it pass."""
         self._check_new_class = check_new_class
+        self._published: set[type] = set()
         self.endpoint = endpoint
         self._codecs = sent
         self._routes = routes
@@ -84,6 +85,11 @@ class Router:
         """Raises `Withheld` if middleware stops it."""
         # The trace is saved with the message, so it holds whoever sends it, and whenever.
         codec, headers = self.codec(message), with_trace(headers)
+        if to is None and codec.type not in self._published:
+            # A publish also travels under the names of its base classes.
+            for base in message_bases(codec.type):
+                self._check_new_class(base)
+            self._published.add(codec.type)
         if not self._middleware:
             return self._encode(codec, message, id, to, headers, now)
         context, passed = SendContext(id, to, dict(headers or {})), []

@@ -131,13 +131,26 @@ async def test_what_fell_due_before_the_deadline_leaves_however_late_the_worker_
         assert drops(bus) == {"past_retention": 2}
 
 
+async def test_what_a_saga_had_scheduled_is_parked_if_the_saga_is_deleted_by_hand():
+    builder = define_saga("Pay").state({}).correlate("key")
+    saga = builder.on(Open, lambda *_: [schedule(send(PayOut(1), to="bank"), timedelta(days=30))]).build()
+    async with Harness(bus_with(saga, name="pay")) as harness:
+        await harness.deliver(Open("a"))
+        await harness.store.delete("pay.Pay", "a")
+
+        await harness.advance(timedelta(days=31))
+
+        assert [(it.type_name, it.queue) for it in harness.poisoned] == [("PayOut", "bank")]
+        assert harness._transport.peek("bank") == []
+
+
 async def test_an_event_that_nothing_handles_waits_for_a_deploy_and_is_then_parked():
-    orders, shop = bus_with(counter(), name="big orders"), Bus("shop")
+    orders, shop = bus_with(counter(), name="big orders", retry=RetryPolicy(attempts=1)), Bus("shop")
     async with Harness(orders, shop, raise_errors=False) as harness:
         await harness._workers[0].session.connection.declare("big orders", subscriptions=["Charged"])
         await shop.publish(Charged())
 
-        await harness.advance(500 * SECOND)
+        await harness.advance(890 * SECOND)
         assert harness.poisoned == []
         await harness.advance(20 * SECOND)
 
@@ -203,3 +216,11 @@ async def test_two_classes_are_not_sent_under_one_name_by_accident(handled, seco
         await harness.settle()
 
     assert len(heard) == (2 if handled else 0)
+
+
+async def test_a_send_does_not_travel_under_the_name_of_its_base_class():
+    async with Harness(bus := Bus("shop")) as harness:
+        for it in (Order.Cancelled(), Lapsed()):
+            await bus.send(it, to="elsewhere")
+
+        assert harness.sent == [Order.Cancelled(), Lapsed()]

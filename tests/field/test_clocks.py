@@ -4,14 +4,16 @@ import asyncio
 import os
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 
 from servicebus import StoreUnavailableError
+from servicebus.engine.clocks import CheckedClock, clock_is_right
 from servicebus.ports.clock import from_millis
 from servicebus.stores import InMemorySagaStore, store_from_url
 from servicebus.transports import InMemoryTransport
-from tests.core.counting import Add, Close, FailingStore, Open, books_of, counter
+from tests.core.counting import Add, Close, FailingStore, Open, books_of, bus_with, counter
 from tests.field.site import ClockAhead, consuming, open_site, saga
 from tests.field.test_bad_effects import ringing
 from tests.hosting.project import project_in
@@ -155,6 +157,24 @@ async def test_timeouts_still_fire(ahead, options, status):
             await saga(bus, process, "a", lambda data: data.seen == ["Ring"])
 
             assert getattr((await bus.health()).get("clockSkew"), "status", None) == status
+
+
+async def test_the_last_comparison_stands_through_an_outage_unless_the_clock_has_jumped():
+    clock = CheckedClock(server := StoreWithAClock(timedelta(0)))
+    assert await clock_is_right(clock)
+    server._server_time = AsyncMock(side_effect=StoreUnavailableError("down"))
+
+    clock._compared_at -= DAY
+    with pytest.raises(StoreUnavailableError):
+        await clock_is_right(clock)
+    clock._steady_at -= DAY.total_seconds()
+    assert await clock_is_right(clock)
+
+
+async def test_the_clock_is_not_compared_with_an_archive():
+    bus = bus_with(counter(archive=StoreWithAClock(DAY)), transport="memory://", store="memory://")
+    async with bus.consuming():
+        assert "clockSkew" not in await bus.health()
 
 
 async def test_an_outage_is_named_in_the_health_checks():

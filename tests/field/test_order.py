@@ -100,3 +100,27 @@ async def test_no_message_overtakes_one_whose_link_is_being_read(second):
         await harness.settle()
 
         assert (await harness.find(process, "a")).seen == ["First", "Second"]
+
+
+async def test_a_link_that_cannot_be_read_holds_up_no_other_saga():
+    process, store, gate = Process("Tally", Tally, correlate_by="key"), InMemorySagaStore(), asyncio.Event()
+    find = store.find_by_correlation_id
+
+    async def hang_on_links(data_type, key):
+        if data_type.startswith("servicebus:link"):
+            await gate.wait()
+        return await find(data_type, key)
+
+    @process.starts_with
+    async def opened(message: Open, data, context): ...
+
+    @process.handles(linked_by="key")
+    async def first(message: First, data, context): ...
+
+    store.find_by_correlation_id = hang_on_links
+    async with Harness(bus := bus_with(process), store=store):
+        await asyncio.gather(bus.send(First("a")), bus.send(Open("b")))
+        try:
+            await eventually(lambda: bus.find(process, "b"))
+        finally:
+            gate.set()

@@ -15,11 +15,11 @@ class Shipped:
 
 
 async def test_no_event_is_lost_to_a_worker_that_does_not_handle_it_yet(site):
-    retry = RetryPolicy(first_delay=timedelta(milliseconds=100))
+    retry = RetryPolicy(attempts=1, wait_for_saga=timedelta(minutes=2))
     old, new = (site.bus(counter(), retry=retry, concurrency=8) for _ in range(2))
     attempts = {}
 
-    @new.handler(retry=RetryPolicy(attempts=1))
+    @new.handler
     async def shipped(message: Shipped, context):
         attempts[message.number] = context.attempt
 

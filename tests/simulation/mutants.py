@@ -250,9 +250,9 @@ def delayed_messages_outlive_their_saga(around):
     def _(due_too_late, *arguments):
         return []
 
-    @around("servicebus.engine.delayed.DelayedMessages._is_past_retention")
-    async def _(is_past_retention, *arguments):
-        return False
+    @around("servicebus.engine.delayed.DelayedMessages._check_origin")
+    async def _(check_origin, *arguments):
+        return
 
 
 @mutant(Check.NO_ERRORS)
