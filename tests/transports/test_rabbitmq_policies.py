@@ -12,7 +12,7 @@ import amqp
 import msgspec
 import pytest
 
-from servicebus import Bus
+from servicebus import Bus, Process, ProcessData
 from servicebus.errors import (
     BrokerUnavailableError,
     ConfigurationError,
@@ -37,8 +37,13 @@ class Charge:
     number: int
 
 
-def payments(url, handled):
-    bus = Bus("payments", transport=url, store="memory://")
+@dataclass
+class Charged:
+    number: int
+
+
+def payments(url, handled, **options):
+    bus = Bus("payments", transport=url, store="memory://", **options)
 
     @bus.handler
     async def charge(message: Charge, context) -> None:
@@ -129,6 +134,18 @@ async def test_workers_keep_delayed_and_parked_messages_from_expiring_and_say_so
     assert "Queues were deleted" not in logged(caplog)
 
 
+async def test_keeping_the_poison_queue_alive_spends_none_of_its_delivery_limit(amqp_url, caplog):
+    with plain_channel(amqp_url) as other:
+        limited = {"x-queue-type": "quorum", "x-delivery-limit": 0}
+        other.queue_declare("errors", durable=True, auto_delete=False, arguments=limited)
+        other.exchange_declare(canary.NAME, "fanout", durable=True, auto_delete=False)  # As if it expired.
+    async with worker(amqp_url) as (connection, consumer):
+        await connection.send("errors", HELLO)
+        await assert_on_time(connection, consumer, [4])
+        assert await connection.depth("errors") == 1
+    assert "cannot be kept from expiring" in caplog.text
+
+
 async def is_gone(connection, queue):
     try:
         await connection.depth(queue)
@@ -199,6 +216,15 @@ async def test_doctor_finds_delays_that_do_not_come(amqp_url):
     assert "had not come after 1 s" in fault
 
 
+async def test_doctor_keeps_its_other_findings_when_a_rung_refuses_the_probe(amqp_url):
+    with plain_channel(amqp_url) as other:
+        full = {"x-max-length": 0, "x-overflow": "reject-publish"}
+        other.queue_declare(delays.name_of(160), durable=True, auto_delete=False, arguments=full)
+    found = " ".join(await faults(amqp_url))
+    assert "is full" in found
+    assert "'errors' does not exist" in found
+
+
 async def test_a_worker_reports_undeliverable_messages_and_remakes_a_deleted_rung(amqp_url, caplog):
     async with worker(amqp_url) as (connection, _):
         await connection.declare("retired")
@@ -256,6 +282,27 @@ async def test_a_worker_that_may_make_nothing_runs_on_what_was_made_for_it(rabbi
         rabbitmq.permit(amqp_url, configure="^$")
     async with worker(amqp_url) as (connection, consumer):
         await assert_on_time(connection, consumer, [0.05])
+        assert await faults(amqp_url) == []
+
+
+async def test_a_worker_needs_no_write_on_an_audit_queue_that_is_named_after_it(rabbitmq, amqp_url):
+    rabbitmq.permit(amqp_url, write=r"^(?!payments\.audit$)")
+    handled = []
+    bus = payments(amqp_url, handled, audit_queue="payments.audit")
+    async with bus.consuming(), bus.transport.connect() as other:
+        await bus.send(Charge(1))
+        await eventually(lambda: other.depth("payments.audit"))
+    assert handled == [1]
+
+
+@pytest.mark.parametrize("length", [200, 255])
+async def test_a_queue_with_a_long_name_gets_its_delayed_messages(amqp_url, length):
+    queue = "q" * length
+    async with RabbitMqTransport(amqp_url).connect() as connection:
+        await connection.declare(queue)
+        await connection.send(queue, HELLO, delay=SOON)
+        async with consuming(connection, queue) as consumer:
+            assert (await consumer.next()).envelope == HELLO
 
 
 async def test_a_worker_without_room_for_the_delays_is_refused(rabbitmq, amqp_url):
@@ -335,3 +382,39 @@ async def test_a_publish_that_one_subscriber_refuses_is_not_worth_retrying(amqp_
             await connection.publish("Placed", HELLO)
         assert isinstance(raised.value, TerminalError)
         assert await connection.depth("healthy") == 1
+
+
+@pytest.mark.parametrize("published_by", ["handler", "saga"])
+async def test_a_full_subscriber_costs_a_healthy_one_no_duplicate(amqp_url, published_by):
+    heard = []
+    publisher = Bus("payments", transport=amqp_url, store="memory://")
+    healthy = Bus("healthy", transport=amqp_url, store="memory://")
+
+    @healthy.handler
+    async def hear(message: Charged, context) -> None:
+        heard.append(message.number)
+
+    if published_by == "saga":
+        payment = Process("Payment", ProcessData, correlate_by="number")
+
+        @payment.starts_with
+        async def start(message: Charge, data: ProcessData, context) -> None:
+            context.publish(Charged(message.number))
+
+        publisher.include(payment)
+    else:
+
+        @publisher.handler
+        async def charge(message: Charge, context) -> None:
+            context.publish(Charged(message.number))
+
+    with plain_channel(amqp_url) as other:
+        full = {"x-max-length": 0, "x-overflow": "reject-publish"}
+        other.queue_declare("full", durable=True, auto_delete=False, arguments=full)
+    async with publisher.consuming(), healthy.consuming(), publisher.transport.connect() as connection:
+        await connection.declare("full", subscriptions=healthy._registry.subscriptions())
+        await publisher.send(Charge(1))
+        await eventually(lambda: connection.depth("errors"))
+        await healthy.send(Charged(2))  # It is behind any copy of the event.
+        await eventually(lambda: 2 in heard)
+        assert (heard, await connection.depth("errors")) == ([1, 2], 1)

@@ -41,19 +41,14 @@ class Keeper:
         self._said_at: dict[str, float] = {}
         self._turn: Channel | None = None
         self._reading: Channel | None = None
-        self._is_quorum: dict[str, bool] = {}
+        self._declared: dict[str, dict[str, object] | None] = {}
 
     # On the event loop.
 
     async def start(self, endpoint: str) -> None:
         """Make all that the worker's retries will need. Raises `ConfigurationError`."""
         publisher = self._publisher
-        # The endpoint's queue and its queue of suspects.
-        self._own |= {
-            it.queue
-            for it in list(publisher.endpoints.values())
-            if not it.temporary and endpoint in (it.queue, it.queue.rpartition(".")[0])
-        }
+        self._own |= {queue for queue in (endpoint, f"{endpoint}.Suspects") if queue in publisher.endpoints}
         await publisher.link.call(self._prepare)
         state = await publisher.link.call(canary.look)
         self._note(state)
@@ -164,14 +159,21 @@ class Keeper:
     def _use_store(self, session: Session, queue: str) -> None:
         """Counting is use enough for a classic queue."""
         waiting, consumers = topology.counts(session, queue)
-        if queue not in self._is_quorum:
-            expected = "quorum" if queue == delays.UNDELIVERABLE else self._link.settings.queue_type
-            declared = examining.declaration(session, queue, expected) or {"x-queue-type": expected}
-            self._is_quorum[queue] = declared.get("x-queue-type") == "quorum"
-        # A redelivery counts against any limit, so it is risked only when the whole queue is at stake.
-        if self._is_quorum[queue] and not consumers and (self._queues_expire or not waiting):
-            with suppress(AccessRefused):  # A worker need not be allowed to read it.
-                self._use(session, queue)
+        settings = self._link.settings
+        expected = "quorum" if queue == delays.UNDELIVERABLE else settings.queue_type
+        if queue not in self._declared:
+            self._declared[queue] = examining.declaration(session, queue, expected)
+        declared = self._declared[queue]
+        is_quorum = (declared.get("x-queue-type") if declared else expected) == "quorum"
+        # Reading sends the oldest message to the back, so it waits until the whole queue is at stake.
+        if not is_quorum or consumers or (waiting and not self._queues_expire):
+            return
+        if waiting and (limit := examining.delivery_limit(session, settings, queue, declared)):
+            text = f"Queue {queue!r} cannot be kept from expiring, since reading it could drop messages"
+            self._say("error", text, reason=limit.text, advice=limit.advice)
+            return
+        with suppress(AccessRefused):  # A worker need not be allowed to read it.
+            self._use(session, queue)
 
     def _use(self, session: Session, queue: str) -> None:
         """Declaring a quorum queue does not count as using it, and reading it does."""

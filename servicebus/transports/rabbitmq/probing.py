@@ -4,12 +4,11 @@ import asyncio
 import secrets
 from datetime import timedelta
 
-from servicebus.errors import ConfigurationError
+from servicebus.errors import BrokerUnavailableError, ConfigurationError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.examination import Remark
 from servicebus.ports.transport import IConnection, IDelivery
 from servicebus.transports.rabbitmq import delays, topology
-from servicebus.transports.rabbitmq.publishing import ForbiddenError
 
 _DELAY = timedelta(milliseconds=310)
 
@@ -25,9 +24,14 @@ async def probe_delays(connection: IConnection, within: float) -> Remark:
             await connection.send(queue, Envelope(b'"A probe from servicebus doctor."', {}), delay=_DELAY)
             (await asyncio.wait_for(arrived.get(), within)).ack()
     except ConfigurationError as error:
-        return Remark("error", topology.delays_refused(str(error).partition(". ")[0]))
-    except ForbiddenError as error:
-        return Remark("error", str(error))
+        reason = str(error).partition(". ")[0]
+        if topology.at_queue_limit(reason):
+            return Remark("error", topology.delays_refused(reason))
+        # A user that may make no queue can still watch them, or work on those that were made for it.
+        advice = f"Run doctor as a user with configure, write and read on {delays.PREFIX}*."
+        return Remark("note", f"No probe was sent through the delay queues. {reason}.", advice)
+    except BrokerUnavailableError as error:
+        return Remark("error", f"A probe could not be sent through the delay queues. {error}")
     except TimeoutError:
         return Remark(
             "error",
