@@ -64,13 +64,14 @@ async def _remove_from_sqlite(url: str, queues: Sequence[str]) -> None:
 async def _remove_from_rabbitmq(url: str, queues: Sequence[str]) -> None:
     from amqp.exceptions import AccessRefused, PreconditionFailed
 
+    from servicebus.transports.rabbitmq.delays import exit_of
     from servicebus.transports.rabbitmq.link import Link
     from servicebus.transports.rabbitmq.session import Session
     from servicebus.transports.rabbitmq.settings import read_settings
     from servicebus.transports.rabbitmq.topology import exchange_of
 
     def remove(session: Session) -> None:
-        for queue in queues:
+        for queue in (*map(exit_of, queues), *queues):
             with suppress(AccessRefused):
                 session.spare.queue_delete(queue)
         # A poison queue has an exchange of its name. The types' exchanges stay while another run uses them.

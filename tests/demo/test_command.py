@@ -112,11 +112,8 @@ async def test_on_rabbitmq_and_mongodb_it_passes_and_leaves_only_the_users_data(
 
     def contents():
         vhost = urlsplit(amqp_url).path[1:]
-        # The delay ladder is shared by every endpoint, so it stays.
         names = [
-            sorted(
-                row["name"] for row in rabbitmq.api("GET", f"{kind}/{vhost}") if "delay" not in row["name"]
-            )
+            sorted(row["name"] for row in rabbitmq.api("GET", f"{kind}/{vhost}"))
             for kind in ("queues", "exchanges")
         ]
         with pymongo.MongoClient(mongo_url) as client:
