@@ -254,6 +254,7 @@ async def test_a_forked_child_uses_its_own_connection_and_leaves_the_parents_alo
     assert relay.connections == 3
 
 
+@pytest.mark.slow
 async def test_tls_checks_the_authority_and_the_host_name(own, authority):
     ca_file = authority / "ca.pem"
     named, unnamed = (f"amqps://{USER}:{PASSWORD}@{h}:{own.tls_port}" for h in ("localhost", "127.0.0.1"))
@@ -270,6 +271,7 @@ async def test_tls_checks_the_authority_and_the_host_name(own, authority):
             assert [(await consumer.next()).envelope.body for _ in bodies] == bodies
 
 
+@pytest.mark.slow
 async def test_a_delay_outlasts_the_consumer_timeout_and_an_overdue_delivery_comes_again(own_url):
     async with RabbitMqTransport(own_url).connect() as connection:
         await connection.declare("orders")
@@ -283,6 +285,7 @@ async def test_a_delay_outlasts_the_consumer_timeout_and_an_overdue_delivery_com
         assert await connection.depth("orders") == 0
 
 
+@pytest.mark.slow
 async def test_an_alarm_fails_sends_in_time_and_does_not_stop_acks(own, own_url):
     async with RabbitMqTransport(own_url, confirm_timeout=1).connect() as connection:
         await connection.declare("orders")
@@ -301,6 +304,7 @@ async def test_an_alarm_fails_sends_in_time_and_does_not_stop_acks(own, own_url)
         await eventually(lambda: succeeds(connection.send("orders", HELLO)))
 
 
+@pytest.mark.slow
 async def test_delayed_messages_wait_for_room_in_a_full_destination(own, own_url):
     own.set_policy(own_url, {"max-length": 40, "overflow": "reject-publish"}, pattern="^full$")
     bodies, arrived = {b"%d" % number for number in range(100)}, set()
@@ -319,6 +323,7 @@ async def test_delayed_messages_wait_for_room_in_a_full_destination(own, own_url
             await eventually(lambda: arrived == bodies)
 
 
+@pytest.mark.slow
 async def test_a_worker_starts_during_an_alarm(own, own_url):
     async with RabbitMqTransport(own_url, confirm_timeout=3).connect() as connection:
         await connection.declare("orders")
@@ -334,6 +339,7 @@ async def test_a_worker_starts_during_an_alarm(own, own_url):
         await asyncio.to_thread(own.ctl, "set_vm_memory_high_watermark", "0.6")
 
 
+@pytest.mark.slow
 async def test_a_publisher_with_a_full_socket_waits_out_an_alarm_on_the_same_connection(own, own_url):
     async with RabbitMqTransport(own_url, confirm_timeout=60).connect() as connection:
         await connection.declare("orders")
@@ -348,6 +354,7 @@ async def test_a_publisher_with_a_full_socket_waits_out_an_alarm_on_the_same_con
         assert (done, await connection.depth("orders")) == (set(), 1)
 
 
+@pytest.mark.slow
 async def test_a_killed_broker_loses_nothing_confirmed_and_consuming_resumes(own, own_url):
     async with RabbitMqTransport(own_url).connect() as connection:
         await connection.declare("orders", error_queue="errors")
