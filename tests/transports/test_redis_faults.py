@@ -380,3 +380,19 @@ async def test_a_message_for_a_key_of_the_wrong_type_is_refused_alone(connection
     assert (before, type(refused), after) == (None, MessageRefusedError, None)
     assert f"servicebus:{key}" in str(refused)
     assert await connection.depth("q") == 2
+
+
+async def test_a_user_with_only_its_queues_bells_works_through_a_lost_connection(redis_server):
+    channels = "&servicebus:bell:payments &servicebus:bell:payments.Suspects"
+    redis_server.client.execute_command(f"ACL SETUSER shop on >old ~* {channels} +@all")
+    bus, seen = Bus("payments", transport=redis_server.url.replace("//", "//shop:old@")), []
+
+    @bus.handler
+    async def charge(message: Charge, context: ConsumeContext):
+        seen.append(message.amount)
+
+    async with bus.consuming():
+        await eventually(redis_server.client.pubsub_channels)
+        redis_server.client.execute_command("CLIENT KILL TYPE pubsub")
+        await bus.send(Charge(1))
+        await eventually(lambda: seen == [1] and redis_server.client.pubsub_channels() and bus.ready)

@@ -4,7 +4,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from redis.exceptions import RedisError
+from redis.exceptions import NoPermissionError, RedisError
 
 from servicebus.transports.redis.queues import Queues, bell_of
 
@@ -22,10 +22,6 @@ def count_consumers(queues: Queues, queue: str) -> int | None:
     return counts.get(own) or (None if unplaced else 0)
 
 
-def channels_of(queues: Queues, queue: str) -> tuple[str, str]:
-    return bell_of(queue), _presence(queues, queue)
-
-
 def _presence(queues: Queues, queue: str) -> str:
     """All of a server's databases share its channels, so the bell's own cannot tell whose a consumer is."""
     return f"{bell_of(queue)}@{queues.settings.database}"
@@ -35,7 +31,7 @@ class Bell:
     """`wake` is for any thread. The driver can wait only on its own socket, so a second thread listens."""
 
     def __init__(self, queues: Queues, queue: str) -> None:
-        self._channels = channels_of(queues, queue)
+        self._channels = bell_of(queue), _presence(queues, queue)
         self._subscription: Any = queues.client.pubsub()
         self._listener: threading.Thread | None = None
         self._listening = False
@@ -71,9 +67,14 @@ class Bell:
         self._subscription.reset()
 
     def _subscribe(self) -> None:
-        self._subscription.subscribe(*self._channels)
-        # A refusal is raised here. The other confirmation ends a wait, so nothing sent before it is missed.
-        self._subscription.get_message(timeout=_LISTEN_SECONDS)
+        bell, presence = self._channels
+        self._subscription.subscribe(bell)
+        self._subscription.get_message(timeout=_LISTEN_SECONDS)  # A refusal is raised here.
+        # A user that may hear only the bell can do without being counted.
+        with suppress(NoPermissionError):
+            self._subscription.subscribe(presence)
+            self._subscription.get_message(timeout=_LISTEN_SECONDS)
+        self._news.set()  # Something may have been sent before the server was listened to.
         self._listening = True
         self._listener = threading.Thread(target=self._listen, name="servicebus-redis-bell", daemon=True)
         self._listener.start()

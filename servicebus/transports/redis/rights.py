@@ -6,8 +6,7 @@ from typing import Any, Final
 import msgspec
 from redis.exceptions import NoPermissionError
 
-from servicebus.transports.redis.bell import channels_of
-from servicebus.transports.redis.queues import Queues
+from servicebus.transports.redis.queues import Queues, bell_of
 
 _SORTED_SET: Final = ("ZADD 0 id", "ZRANGE 0 0", "ZREM id")
 _SET: Final = ("SADD id", "SREM id", "SMEMBERS")
@@ -36,7 +35,7 @@ return refused"""
 
 
 def check_rights(queues: Queues, endpoint: str, others: Collection[str]) -> None:
-    commands = [["SCRIPT", "LOAD", ""], *(["SUBSCRIBE", it] for it in channels_of(queues, endpoint))]
+    commands = [["SCRIPT", "LOAD", ""], ["SUBSCRIBE", bell_of(endpoint)]]
     for key, uses in USES.items():
         for name in sorted({f"servicebus:{key.format(queue)}" for queue in (endpoint, *others)}):
             commands += ([command, name, *rest] for command, *rest in map(str.split, uses))
