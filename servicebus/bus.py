@@ -15,20 +15,21 @@ from servicebus.dsl.builder import SagaBuilder
 from servicebus.dsl.commands.effects import Worker as WorkerDefinition
 from servicebus.dsl.commands.model import Sink
 from servicebus.dsl.commands.sinks import BusSink, Destination
+from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.blocking import BlockingSender
 from servicebus.endpoint.calls import Calls
 from servicebus.endpoint.health import IDLE_AFTER, Checkup
 from servicebus.endpoint.outbox import IOutbox, OutboxSender
-from servicebus.endpoint.parts import Parts
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.resources import Resource
 from servicebus.endpoint.sends import Sends
 from servicebus.endpoint.session import Session, connect
 from servicebus.endpoint.shared import SharedSession
+from servicebus.endpoint.wiring import Wiring
 from servicebus.endpoint.worker import Worker, work
-from servicebus.engine.definition import Saga
+from servicebus.engine.definition import Includable
 from servicebus.errors import ConfigurationError, UsageError
-from servicebus.pipeline.checks import check_count, check_duration, check_name
+from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.pipeline.context import ConsumeContext
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
 from servicebus.pipeline.retry import RetryPolicy, check_policy
@@ -36,7 +37,6 @@ from servicebus.ports.clock import IClock
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
 from servicebus.telemetry.health import Check, Health
-from servicebus.wiring import Wiring
 from servicebus.workflows import Participant, WorkflowDefinition
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class Bus(Sends, Calls):
         self._registry.check()
         self._wiring = Wiring(clock, timeout_store, False if outbox is None else outbox)
         self._wiring.choose(transport, store)
-        self._test_parts: Parts | None = None
+        self._test_adapters: Adapters | None = None
         self._shared = SharedSession(name, self._connect)
         self._outbox = OutboxSender(self._registry, self._find_outbox)
         self._blocking = BlockingSender(name, self._connect, self._outbox)
@@ -151,7 +151,7 @@ class Bus(Sends, Calls):
         self._registry.add_outgoing(middleware)
         return middleware
 
-    def include(self, *sagas: Saga | WorkflowDefinition) -> None:
+    def include(self, *sagas: Includable | WorkflowDefinition) -> None:
         """Run these sagas, workflows and workflow steps on this endpoint."""
         self._check_unconnected("include a saga")
         for saga in sagas:
@@ -159,7 +159,7 @@ class Bus(Sends, Calls):
                 if (definition := self._registry.workflows.add(saga)) is not None:
                     self._registry.add_saga(definition)
                 continue
-            if not isinstance(saga, Saga):
+            if not isinstance(saga, Includable):
                 advice = "Call its .build()." if isinstance(saga, SagaBuilder) else "Pass a Process, for one."
                 raise ConfigurationError(f"bus.include takes a saga, not {saga!r}. {advice}")
             self._registry.add_saga(saga._definition)
@@ -197,7 +197,7 @@ class Bus(Sends, Calls):
 
     async def __aenter__(self) -> Self:
         """Connect and declare this endpoint's queue, without consuming from it."""
-        if self._test_parts is None:
+        if self._test_adapters is None:
             await self._outbox.prepare()
         await self._shared.enter()
         return self
@@ -274,34 +274,34 @@ class Bus(Sends, Calls):
 
     def check(self) -> None:
         """Raise `ConfigurationError` if a registration or a setting is wrong. Connecting does this too."""
-        self._parts()
+        self._adapters()
 
-    def _parts(self) -> Parts:
+    def _adapters(self) -> Adapters:
         self._registry.check()
-        return self._test_parts or self._wiring.parts(self._registry)
+        return self._test_adapters or self._wiring.adapters(self._registry)
 
     def _find_outbox(self) -> tuple[IOutbox | None, IClock]:
-        source = self._test_parts or self._wiring
+        source = self._test_adapters or self._wiring
         return source.outbox, source.clock
 
     @contextmanager
-    def _running_on(self, parts: Parts) -> Iterator[None]:
+    def _running_on(self, adapters: Adapters) -> Iterator[None]:
         self._check_unconnected("put it in a harness")
         self._blocking.close()
-        self._test_parts = parts
+        self._test_adapters = adapters
         try:
             yield
         finally:
             self._blocking.close()
-            self._test_parts = None
+            self._test_adapters = None
 
     def _connect(self) -> AbstractAsyncContextManager[Session]:
-        return connect(self._registry, self._parts())
+        return connect(self._registry, self._adapters())
 
     @asynccontextmanager
-    async def _working(self, *, chores: bool = True) -> AsyncIterator[Worker]:
+    async def _working(self, *, jobs: bool = True) -> AsyncIterator[Worker]:
         self._checkup.meant_to_consume = True
-        async with self, work(self._shared.get(), chores=chores) as worker:
+        async with self, work(self._shared.get(), jobs=jobs) as worker:
             self._workers.append(worker)
             try:
                 yield worker

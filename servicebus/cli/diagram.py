@@ -38,7 +38,7 @@ def diagram(
         print(history_diagram(asyncio.run(read(key))), end="")
         return
     catalog = Catalog([target.needed_bus("A diagram")])
-    drawn = [it for it in catalog if it.definition.style in ("process", "pure", "workflow")]
+    drawn = [it for it in catalog if not it.style.internal]
     if name is None and len(drawn) != 1:
         names = ", ".join(it.definition.name for it in drawn)
         raise UsageError(

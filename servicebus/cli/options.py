@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from servicebus.wiring import DEFAULT_URL, STORE_VARIABLE, TRANSPORT_VARIABLE
+from servicebus.endpoint.wiring import DEFAULT_URL, STORE_VARIABLE, TRANSPORT_VARIABLE
 
 WHERE = "Where"
 FILTERS = "Filters"

@@ -86,7 +86,7 @@ def replay(
     """
     saga = asyncio.run(Target(bus, transport, store).saga_with(key, data_type))
     warning = f"This runs the handlers of {saga.data_type}, and so repeats any I/O of their own."
-    if not (yes or saga.definition.pure or printing.agreed(warning)):
+    if not (yes or not saga.definition.style.does_io or printing.agreed(warning)):
         note("Nothing was replayed. Pass --yes to replay without the question.")
         raise typer.Exit(Exit.FAILED)
     found = asyncio.run(replay_stored(saga, key))

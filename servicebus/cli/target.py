@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import TypeVar
 
 from servicebus.bus import Bus
+from servicebus.endpoint.wiring import DEFAULT_URL, STORE_VARIABLE, TRANSPORT_VARIABLE
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.hosting.loading import load_bus
 from servicebus.operations.definitions import Catalog, Known
@@ -15,7 +16,6 @@ from servicebus.ports.store import ISagaStore
 from servicebus.ports.transport import ITransport
 from servicebus.stores import InMemorySagaStore, SqliteSagaStore, store_from_url
 from servicebus.transports import InMemoryTransport, SqliteTransport, transport_from_url
-from servicebus.wiring import DEFAULT_URL, STORE_VARIABLE, TRANSPORT_VARIABLE
 
 Part = TypeVar("Part")
 

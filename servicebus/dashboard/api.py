@@ -136,7 +136,7 @@ class Api:
     ) -> InstanceView:
         """An operator's action on a workflow. The audit trail names the caller."""
         known = self._estate.catalog.find(saga)
-        if known.definition.style != "workflow":
+        if not known.style.plans:
             raise UsageError(
                 f"Only a workflow has actions, and {known.data_type} is none. Send it a message."
             )

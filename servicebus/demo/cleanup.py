@@ -10,9 +10,9 @@ from functools import partial
 from servicebus import Bus, ITimeoutStore
 from servicebus.demo.shop import TYPE_NAMES
 from servicebus.drivers.sqlite import Database, absolute_path
-from servicebus.engine.timeouts import LINES
 from servicebus.errors import BrokerUnavailableError
-from servicebus.ports.record import side_type
+from servicebus.formats.record import side_type
+from servicebus.formats.timers import PREFIXES
 from servicebus.ports.store import ISagaListing
 from servicebus.transports.sqlite import tables
 
@@ -30,7 +30,7 @@ async def remove_sagas(bus: Bus) -> None:
                 await asyncio.gather(*(store.delete(*saga.key) for saga in page))
     timeouts = getattr(bus.store, "timeouts", None)
     later = datetime.now(UTC) + _PAST_EVERY_DEADLINE
-    for line in LINES.values():
+    for line in PREFIXES.values():
         while isinstance(timeouts, ITimeoutStore) and (
             due := await timeouts.claim_due(line + bus.name, later, _PAGE, timedelta(seconds=1))
         ):

@@ -26,9 +26,9 @@ from servicebus.dsl.rules import Effects, Handler, Rules
 from servicebus.dsl.state import StateForm
 from servicebus.engine.definition import Default, Upgrade
 from servicebus.errors import ConfigurationError, TerminalError
+from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.codec.compiler import is_record
-from servicebus.pipeline.checks import check_count, check_duration, check_name
 from servicebus.pipeline.functions import annotations_of, is_async
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore

@@ -9,10 +9,12 @@ from servicebus.dsl.emitting import Emitter
 from servicebus.dsl.machine import Move, Run
 from servicebus.dsl.model import TERMINAL, Cancel, Context, Saga, Status
 from servicebus.dsl.rules import Handler, Rules
-from servicebus.engine.definition import Fields, SagaState, Stage, Transition
+from servicebus.engine.definition import SagaState, Transition
 from servicebus.errors import CompensationError, UsageError
+from servicebus.formats.journal import Stage
+from servicebus.formats.record import Fields
 from servicebus.messages import headers as h
-from servicebus.pipeline.checks import check_sent_name
+from servicebus.messages.checks import check_sent_name
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.functions import UserFunction
 from servicebus.pipeline.incoming import Incoming

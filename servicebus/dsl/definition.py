@@ -24,8 +24,8 @@ from servicebus.dsl.model import (
 from servicebus.dsl.rules import Handler, Rules
 from servicebus.dsl.steps import engine_definition, handlers_of, key_by_rule
 from servicebus.engine.definition import SagaDefinition, Step
-from servicebus.engine.storage import Loaded
 from servicebus.errors import UsageError
+from servicebus.formats.record import Loaded
 from servicebus.messages.identity import key_text
 from servicebus.ports.clock import from_millis
 
@@ -99,22 +99,22 @@ class Definition(Generic[State]):
         )
 
     def _instance(self, key: str, loaded: Loaded) -> Instance[State]:
-        books = loaded.bookkeeping
-        if books is None:
+        bookkeeping = loaded.bookkeeping
+        if bookkeeping is None:
             raise UsageError(f"Another program wrote the saga {self.name} {key!r}. Read it with bus.find.")
         return Instance(
-            id=instance_id(self._rules, key, books.notes),
+            id=instance_id(self._rules, key, bookkeeping.notes),
             key=key,
             state=self._rules.form.load(loaded.fields),
-            status=cast(Status, books.status),
-            version=books.revision,
-            created_at=from_millis(books.created_at),
-            updated_at=from_millis(books.updated_at),
-            completed_at=None if books.closed_at is None else from_millis(books.closed_at),
-            result=json.loads(books.notes.get("result", "null")),
-            reason=books.notes.get("reason"),
-            compensation_error=books.notes.get("compensationError"),
-            parent=books.notes.get("parent", {}).get("id"),
+            status=cast(Status, bookkeeping.status),
+            version=bookkeeping.revision,
+            created_at=from_millis(bookkeeping.created_at),
+            updated_at=from_millis(bookkeeping.updated_at),
+            completed_at=None if bookkeeping.closed_at is None else from_millis(bookkeeping.closed_at),
+            result=json.loads(bookkeeping.notes.get("result", "null")),
+            reason=bookkeeping.notes.get("reason"),
+            compensation_error=bookkeeping.notes.get("compensationError"),
+            parent=bookkeeping.notes.get("parent", {}).get("id"),
         )
 
     def _signal(self, signal: Signal[Any], payload: object) -> tuple[Step, object]:

@@ -9,18 +9,19 @@ from servicebus.dsl.effects import Effect, Publish, Schedule, Send, Spawn
 from servicebus.dsl.machine import Move
 from servicebus.dsl.model import ChildEnded, TimedOut
 from servicebus.dsl.rules import Rules
-from servicebus.engine.definition import Fields, SagaState
+from servicebus.engine.definition import SagaState
 from servicebus.errors import TerminalError
+from servicebus.formats.record import Fields, LiveTimeout
+from servicebus.formats.timers import as_timeout
 from servicebus.messages import headers as h
+from servicebus.messages.checks import check_sent_name
 from servicebus.messages.identity import effect_id, key_text
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_sent_name
 from servicebus.pipeline.context import Effects
 from servicebus.pipeline.middleware import Withheld
 from servicebus.pipeline.retry import policy_header
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import due_millis, to_millis
-from servicebus.ports.record import LiveTimeout
 
 
 class Emitter:
@@ -42,7 +43,7 @@ class Emitter:
 
     def timeout(self, after: timedelta) -> LiveTimeout:
         effect = self._add(TimedOut(), self._runtime.endpoint, {})
-        return self._state.make_timeout(effect, due_millis(self._state.now, after))
+        return as_timeout(effect, self._state.address, due_millis(self._state.now, after))
 
     def ending(self, status: str, result: object, notes: Fields) -> None:
         with self._span("complete"):

@@ -11,8 +11,8 @@ from servicebus.dsl.commands.effects import check_transition
 from servicebus.dsl.effects import Compensate, Complete, Effect, Fail, short_text
 from servicebus.dsl.model import TERMINAL, Context, Saga, Status
 from servicebus.dsl.rules import Handler, Rules
-from servicebus.engine.definition import Fields
 from servicebus.errors import TerminalError
+from servicebus.formats.record import Fields
 
 _DEEPEST: Final = 64
 

@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar, overload
 
 from servicebus.errors import ConfigurationError
+from servicebus.messages.checks import check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.names import message
-from servicebus.pipeline.checks import check_name
 
 State = TypeVar("State")
 Payload = TypeVar("Payload")

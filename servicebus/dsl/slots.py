@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any, Final
 from weakref import WeakValueDictionary
 
-from servicebus.engine.definition import Proceed
-from servicebus.engine.runner import SagaRunner
+from servicebus.engine.definition import SagaHandle
 from servicebus.messages import headers as h
-from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.incoming import HandlerResult, Incoming
 from servicebus.telemetry.metrics import SAGA, Metric
 
 THROTTLED: Final = Metric(
@@ -25,21 +24,21 @@ class Slots:
         self._slots: WeakValueDictionary[tuple[int, str], asyncio.Semaphore] = WeakValueDictionary()
         self._turns: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
-    async def __call__(self, incoming: Incoming, saga_key: str, runner: SagaRunner, proceed: Proceed) -> None:
+    async def __call__(self, incoming: Incoming, saga: SagaHandle) -> HandlerResult:
         key: object = incoming.envelope.text(h.CONCURRENCY_KEY) or None
         if key is None and self._key is not None:
             key = self._key(incoming.peek())
-        worker = id(runner.runtime)
+        worker = id(saga.runtime)
         slot = self._slots.setdefault(
             (worker, "" if key is None else str(key)), asyncio.Semaphore(self._limit)
         )
-        turn = self._turns.setdefault((worker, saga_key), asyncio.Lock())
+        turn = self._turns.setdefault((worker, saga.key), asyncio.Lock())
         if slot.locked():
-            runner.runtime.telemetry.count(THROTTLED, runner.storage.data_type)
+            saga.runtime.telemetry.count(THROTTLED, saga.data_type)
         # One saga's messages ask in turn, or one with a free slot would overtake one that waits.
         async with turn:
             await slot.acquire()
         try:
-            await proceed()
+            return await saga.apply()
         finally:
             slot.release()

@@ -5,11 +5,10 @@ from copy import deepcopy
 from typing import Any, Generic
 
 from servicebus.dsl.model import State
-from servicebus.engine.definition import Fields
 from servicebus.errors import InvalidMessageError
+from servicebus.formats.record import BOOKKEEPING, KEY, Fields
 from servicebus.messages import limits
 from servicebus.messages.codec import RecordCodec, document
-from servicebus.ports.record import BOOKKEEPING, KEY
 
 
 class StateForm(Generic[State]):

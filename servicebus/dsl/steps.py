@@ -1,29 +1,71 @@
 """From a builder's rules to the engine's definition."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
 from typing import Any, Literal
 
 from servicebus.dsl import deciding
 from servicebus.dsl.deciding import Decider
+from servicebus.dsl.delayed import DelayedMessages
 from servicebus.dsl.effects import fail
 from servicebus.dsl.identity import inbound_mark
 from servicebus.dsl.model import Cancel, ChildEnded, TimedOut
 from servicebus.dsl.rules import Handler, Rules
 from servicebus.dsl.slots import Slots
-from servicebus.engine.definition import Default, SagaDefinition, Step
+from servicebus.engine.definition import Default, SagaDefinition, Step, StoredSaga, Style, StyleDescription
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError, InvalidMessageError
 from servicebus.messages import headers as h
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import key_text
 from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.runtime import Runtime
+from servicebus.ports.store import ITimeoutLeases, ITimeoutStore
+from servicebus.timers.kinds import TimerKind
+
+
+class _PureStyle(Style):
+    open_statuses = ("pending", "running", "compensating")
+    does_io = False
+    tracks_key_reuse = True
+
+    def __init__(self, rules: Rules, signals: Mapping[str, Step], cancel: Step) -> None:
+        super().__init__(
+            StyleDescription(
+                "pure",
+                signals=signals,
+                cancel=cancel,
+                undoable=tuple(rules.undo),
+                any_message_may_be_a_reply=True,
+                has_children=True,
+            )
+        )
+        self.timer_kinds = ("delayed", "command") if rules.commands else ("delayed",)
+        self._name = rules.name
+
+    def check_timeout_store(self, store: ITimeoutStore) -> None:
+        if "command" in self.timer_kinds and not isinstance(store, ITimeoutLeases):
+            raise ConfigurationError(
+                f"{self._name} has durable worker commands, and its timeout store has no settle and "
+                "release. Implement ITimeoutLeases, or lend it a shipped store with Bus(timeout_store=...)."
+            )
+
+    def timers(
+        self, store: ITimeoutStore, sagas: Mapping[str, StoredSaga], runtime: Runtime
+    ) -> list[TimerKind]:
+        return [DelayedMessages(store, sagas, runtime)]
 
 
 def engine_definition(rules: Rules) -> SagaDefinition:
+    signals = {
+        signal.name: _call(rules, handler.name, signal.payload, Decider(rules, handler, is_signal=True))
+        for signal, handler in rules.signals.values()
+    }
+    cancel = _call(rules, deciding.cancel_name(rules), Cancel, partial(deciding.cancel, rules))
     definition = SagaDefinition(
         name=rules.name,
+        style=_PureStyle(rules, signals, cancel),
         data_type=rules.data_type,
         store=rules.store,
         # Never the store's default, which may be to delete at once: a late message would start it again.
@@ -33,13 +75,7 @@ def engine_definition(rules: Rules) -> SagaDefinition:
         read=lambda fields, _: rules.form.load(fields),
         history=rules.history,
         archive=rules.archive,
-        style="pure",
-        undoable=tuple(rules.undo),
-        pure=True,
-        delays=True,
-        commands=rules.commands,
-        minds_reuse=True,
-        open_statuses=("pending", "running", "compensating"),
+        calls={step.name: step for step in (*signals.values(), cancel)},
     )
     slots = None if rules.concurrency is None else Slots(*rules.concurrency)
     for cls, handler in handlers_of(rules).items():
@@ -47,12 +83,6 @@ def engine_definition(rules: Rules) -> SagaDefinition:
     if not any(step.when_missing == "start" for step in definition.steps):
         raise ConfigurationError(f"Nothing starts the saga {rules.name}. Let one of its handlers start it.")
     _check_field(rules, rules.correlate_by, list(rules.forward))
-    for signal, handler in rules.signals.values():
-        decide = Decider(rules, handler, is_signal=True)
-        definition.calls[handler.name] = _call(rules, handler.name, signal.payload, decide)
-        definition.signals[signal.name] = definition.calls[handler.name]
-    name = deciding.cancel_name(rules)
-    definition.cancel = definition.calls[name] = _call(rules, name, Cancel, partial(deciding.cancel, rules))
     return definition
 
 
@@ -83,7 +113,7 @@ def _step(rules: Rules, cls: type, handler: Handler, slots: Slots | None) -> Ste
         retry=rules.retry,
         decide=Decider(rules, handler),
         mark_of=partial(_mark, rules.name),
-        drive=None if addressed else slots,
+        around=None if addressed else slots,
     )
 
 

@@ -9,12 +9,12 @@ from servicebus.dsl.effects import short_text
 from servicebus.dsl.model import Answer, Cancel, Instance, Payload, Query, Signal, State
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.shared import SharedSession
-from servicebus.engine.definition import Saga
+from servicebus.engine.definition import Includable
 from servicebus.engine.history import HistoryEntry
 from servicebus.engine.replay import Difference
 from servicebus.errors import SagaNotFoundError, UsageError
+from servicebus.messages.checks import check_count
 from servicebus.messages.identity import key_text
-from servicebus.pipeline.checks import check_count
 from servicebus.processes.data import Data, Key
 from servicebus.processes.process import Process
 from servicebus.workflows import WorkflowClient, WorkflowDefinition
@@ -33,13 +33,13 @@ class Calls:
         self, saga: Definition[State], key: Key, *, include_completed: bool = False
     ) -> State | None: ...
     async def find(
-        self, saga: Saga, key: Key, *, linked_by: str | None = None, include_completed: bool = False
+        self, saga: Includable, key: Key, *, linked_by: str | None = None, include_completed: bool = False
     ) -> Any:
         """A copy of the saga's data, or None. With `linked_by`, `key` is the value of that second key."""
         return await self._shared.get().sagas.find(saga._definition, key, linked_by, include_completed)
 
     async def history(
-        self, saga: Saga | WorkflowDefinition, key: Key, *, last: int | None = None
+        self, saga: Includable | WorkflowDefinition, key: Key, *, last: int | None = None
     ) -> list[HistoryEntry]:
         """The transitions under this key, oldest first: all that are kept, or the `last` few."""
         if last is not None:
@@ -47,11 +47,15 @@ class Calls:
         return await self._shared.get().sagas.history(self._registry.definition_of(saga), key, last)
 
     async def replay(
-        self, saga: Saga | WorkflowDefinition, history: Sequence[HistoryEntry], *, allow_io: bool = False
+        self,
+        saga: Includable | WorkflowDefinition,
+        history: Sequence[HistoryEntry],
+        *,
+        allow_io: bool = False,
     ) -> Difference | None:
         """Run a history through today's handlers, and give the first difference. Nothing is saved or sent."""
         definition = self._registry.definition_of(saga)
-        if not definition.pure and not allow_io:
+        if definition.style.does_io and not allow_io:
             raise UsageError(
                 f"Replaying {definition.name} runs its handlers again, with any call that they make to other "
                 "systems. If that is harmless here, pass allow_io=True."
@@ -98,8 +102,7 @@ class Calls:
         """Run its handler here, and save the transition. False if it has had that idempotency key."""
         step, message = _built(saga)._signal(signal, payload)
         sagas, text = self._shared.get().sagas, key_text(key, "The saga key")
-        verdict = await sagas.call(saga._definition, text, step, message, idempotency_key)
-        return verdict.transition is not None
+        return await sagas.call(saga._definition, text, step, message, idempotency_key) is not None
 
     async def query(self, saga: Definition[Any], key: Key, query: Query[Answer]) -> Answer:
         """Its handler's answer, from a copy of the saved state. Nothing is written."""
@@ -112,8 +115,7 @@ class Calls:
         """End an open instance as cancelled, running no handler. False if it had already ended."""
         step = _built(saga)._definition.calls[cancel_name(saga._rules)]
         sagas, text = self._shared.get().sagas, key_text(key, "The saga key")
-        verdict = await sagas.call(saga._definition, text, step, Cancel(short_text(reason)), None)
-        return verdict.transition is not None
+        return await sagas.call(saga._definition, text, step, Cancel(short_text(reason)), None) is not None
 
 
 def _built(saga: Definition[State]) -> Definition[State]:

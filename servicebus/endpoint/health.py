@@ -10,13 +10,13 @@ from typing import Final
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.shared import SharedSession
 from servicebus.endpoint.worker import Worker
-from servicebus.engine.clocks import CheckedClock
 from servicebus.errors import ConfigurationError, QueueNotFoundError
+from servicebus.messages.checks import check_name
 from servicebus.messages.outgoing import wire_time
-from servicebus.pipeline.checks import check_name
 from servicebus.pipeline.functions import annotations_of, is_async, name_of
 from servicebus.telemetry.health import Check, Health, run_checks
 from servicebus.telemetry.tally import plain
+from servicebus.timers.clock import CheckedClock
 
 IDLE_AFTER: Final = timedelta(seconds=5)
 
@@ -49,7 +49,7 @@ class Checkup:
         return producer | self.of_consumer(idle_after) | own
 
     async def run_own(self) -> dict[str, Health]:
-        context = self._workers[0].context.copy() if self._workers else None
+        context = self._workers[0].runtime.context.copy() if self._workers else None
         return await asyncio.create_task(run_checks(self.own), context=context)
 
     def of_consumer(self, idle_after: timedelta = IDLE_AFTER) -> dict[str, Health]:
@@ -70,7 +70,7 @@ class Checkup:
 
 def _troubles(worker: Worker) -> Iterator[tuple[str, Health]]:
     """The checks that are listed only while something is wrong."""
-    outages, clock = worker.session.outages, worker.session.parts.clock
+    outages, clock = worker.session.outages, worker.session.adapters.clock
     if outages.ongoing:
         yield "serverOutage", Health("unhealthy", plain(outages.cause or "A server is not answering.", 1024))
     if isinstance(clock, CheckedClock) and clock.complaint is not None:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Final, Protocol, TypeVar
 from uuid import uuid4
 
-import msgspec
-
 from servicebus.endpoint.composing import compose_publish, compose_send
 from servicebus.endpoint.registry import Registry
 from servicebus.errors import ConfigurationError, UnavailableError, UsageError
+from servicebus.formats.timers import outbox_queue, write_payload
 from servicebus.messages.outgoing import Outgoing
 from servicebus.ports.clock import IClock, from_millis
 from servicebus.ports.store import Backlog, ITimeoutStore, TimeoutRecord
@@ -21,11 +20,6 @@ T = TypeVar("T")
 
 AT_ONCE: Final = object()
 """The default of `transaction=`. None would not do, since Django's `with atomic() as it` gives None."""
-
-
-def line_of(endpoint: str) -> str:
-    """What an endpoint's outbox rows are filed under. Part of the stored format."""
-    return f"servicebus.outbox:{endpoint}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,8 +90,8 @@ class OutboxSender:
 
 def _row(message: Outgoing) -> TimeoutRecord:
     # An id of its own, since one message id may go to several queues, or be sent again on purpose.
-    payload = msgspec.json.encode(message).decode()
-    return TimeoutRecord(str(uuid4()), line_of(message.source), from_millis(message.created_at), payload)
+    payload = write_payload(message)
+    return TimeoutRecord(str(uuid4()), outbox_queue(message.source), from_millis(message.created_at), payload)
 
 
 def run_here(write: Awaitable[None]) -> None:

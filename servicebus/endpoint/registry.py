@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 
 from servicebus.dsl.commands.sinks import Sinks
 from servicebus.endpoint.resources import Resource
-from servicebus.engine.definition import Saga, SagaDefinition
+from servicebus.engine.definition import Includable, SagaDefinition
 from servicebus.errors import ConfigurationError
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.names import has_chosen_name, type_name
@@ -94,7 +94,7 @@ class Registry:
             )
         self.outgoing.append(middleware)
 
-    def definition_of(self, saga: Saga | WorkflowDefinition) -> SagaDefinition:
+    def definition_of(self, saga: Includable | WorkflowDefinition) -> SagaDefinition:
         if isinstance(saga, WorkflowDefinition):
             return self.workflows.orchestrator_of(saga).saga
         return saga._definition

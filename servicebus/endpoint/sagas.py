@@ -1,25 +1,23 @@
 """Reaching an endpoint's sagas without a message: looking at them, and calling them."""
 
-import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 from uuid import uuid4
 
 from servicebus.endpoint import resources
-from servicebus.endpoint.parts import Parts
+from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.registry import Registry
-from servicebus.engine.definition import SagaDefinition, Step
+from servicebus.engine.definition import SagaDefinition, Step, Transition
 from servicebus.engine.history import History, HistoryEntry
+from servicebus.engine.inputs import Input
 from servicebus.engine.links import Links
 from servicebus.engine.replay import Difference, replay
-from servicebus.engine.rounds import Verdict
 from servicebus.engine.runner import SagaRunner
-from servicebus.engine.storage import Loaded, Storage
-from servicebus.engine.upkeep import Upkeep
+from servicebus.engine.storage import Storage
 from servicebus.errors import UnavailableError, UsageError
+from servicebus.formats.record import Loaded
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text, mark_of
@@ -29,21 +27,25 @@ from servicebus.pipeline.runtime import Runtime
 
 class SagaAccess:
     def __init__(
-        self, registry: Registry, parts: Parts, runtime: Runtime, open_stores: Callable[[], Awaitable[None]]
+        self,
+        registry: Registry,
+        adapters: Adapters,
+        runtime: Runtime,
+        open_stores: Callable[[], Awaitable[None]],
     ) -> None:
         self._registry = registry
-        self._parts = parts
-        self.clock = parts.clock
+        self._adapters = adapters
+        self.clock = adapters.clock
         self._runtime = runtime
         self._open_stores = open_stores
-        self._runners: dict[str, SagaRunner] = {}
+        self.runners = {name: SagaRunner(storage, runtime) for name, storage in adapters.storages.items()}
 
     def set_alarm(self, after: timedelta, ring: Callable[[], None]) -> Callable[[], None]:
-        return self._parts.alarm(after, ring)
+        return self._adapters.alarm(after, ring)
 
     def close(self) -> None:
-        for runner in self._runners.values():
-            runner.lanes.cancel()
+        for runner in self.runners.values():
+            runner.abandon()
 
     async def storage(self, saga: SagaDefinition) -> Storage:
         if not any(included is saga for included in self._registry.sagas):
@@ -51,7 +53,7 @@ class SagaAccess:
                 f"{saga.name} is not part of endpoint {self._registry.name!r}. Call bus.include first."
             )
         await self._open_stores()
-        return self._parts.storages[saga.name]
+        return self._adapters.storages[saga.name]
 
     async def load(self, saga: SagaDefinition, key: str) -> Loaded | None:
         """With its fields in the shape that this code expects."""
@@ -71,10 +73,10 @@ class SagaAccess:
             text = link.key
         if (loaded := await self.load(saga, text)) is None:
             return None
-        books = loaded.bookkeeping
-        if link is not None and (books is None or books.instance != link.instance):
+        bookkeeping = loaded.bookkeeping
+        if link is not None and (bookkeeping is None or bookkeeping.instance != link.instance):
             return None
-        if books is not None and books.closed_at is not None and not include_completed:
+        if bookkeeping is not None and bookkeeping.closed_at is not None and not include_completed:
             return None
         return saga.read(loaded.fields, text)
 
@@ -87,28 +89,27 @@ class SagaAccess:
 
     async def replay(self, saga: SagaDefinition, history: Sequence[HistoryEntry]) -> Difference | None:
         storage = await self.storage(saga)
-        runtime = replace(self._runtime, middleware=tuple(self._registry.incoming))
-        needed = () if saga.pure and not runtime.middleware else self._registry.resources
+        runtime = self._runtime
+        needed = self._registry.resources if saga.style.does_io or runtime.middleware else ()
         async with AsyncExitStack() as stack:
-            with resources.seeing(await resources.open_all(needed, self._parts.stand_ins, stack)):
+            with resources.seeing(await resources.open_all(needed, self._adapters.stand_ins, stack)):
                 return await replay(storage, history, runtime)
 
-    async def call(self, saga: SagaDefinition, key: str, step: Step, message: object, id: object) -> Verdict:
-        """Apply it as a worker would, once for each `id`. On return it is saved, and its effects are out."""
-        runner = self._runners.get(saga.name) or self._runner_for(await self.storage(saga))
+    async def call(
+        self, saga: SagaDefinition, key: str, step: Step, message: object, id: object
+    ) -> Transition | None:
+        """Apply the message as a worker would, once for each `id`. Gives None if nothing changed."""
+        await self.storage(saga)
+        runner, runtime = self.runners[saga.name], self._runtime
         message_id = str(uuid4()) if id is None else key_text(id, "The idempotency_key")
         envelope = Envelope(
             step.codec.encode(message).encode(), {h.MESSAGE_ID: message_id, h.TYPE_NAME: step.codec.name}
         )
-        incoming = Incoming(envelope, message_id, step.codec, None)
+        incoming, mark = Incoming(envelope, message_id, step.codec), mark_of(message_id, step.name)
         try:
-            return await runner.call(key, step, incoming, mark_of(message_id, step.name))
+            input = Input(step, incoming, mark, runtime, span=runtime.telemetry.current_span())
+            return await runner.call(key, input)
         finally:
-            # This process may run no worker. If this fails, the sweeper sends them once more.
+            # This process may run no worker. If this fails, the sweeper sends the effects once more.
             with suppress(UnavailableError):
-                await Upkeep(runner, self._parts.clock).clear_confirmed_of(key)
-
-    def _runner_for(self, storage: Storage) -> SagaRunner:
-        # In a context of its own, so that its lanes do not keep the first caller's.
-        runner = contextvars.Context().run(SagaRunner, storage, self._runtime)
-        return self._runners.setdefault(storage.definition.name, runner)
+                await runner.sweeper.clear_confirmed_of(key)

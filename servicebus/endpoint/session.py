@@ -2,22 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextvars import Context
 from datetime import timedelta
 from typing import Any
 from uuid import UUID, uuid4
 
+from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.composing import compose_publish, compose_send
-from servicebus.endpoint.parts import Parts
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.sagas import SagaAccess
 from servicebus.errors import RequestTimeoutError
+from servicebus.messages.checks import check_count, check_duration, check_sent_name
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.patterns.chunks import send_stream
 from servicebus.patterns.requests import ANSWERS, Question, Replies, Requester, open_requester, reply_classes
-from servicebus.pipeline.checks import check_count, check_duration, check_sent_name
-from servicebus.pipeline.crashes import suspects_queue
+from servicebus.pipeline.admission import suspects_queue
 from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.sender import Sender
@@ -28,21 +29,21 @@ from servicebus.telemetry.recorder import Telemetry, server_of, system_of
 
 class Session:
     def __init__(
-        self, registry: Registry, parts: Parts, connection: IConnection, stack: AsyncExitStack
+        self, registry: Registry, adapters: Adapters, connection: IConnection, stack: AsyncExitStack
     ) -> None:
         self.registry = registry
-        self.parts = parts
+        self.adapters = adapters
         self.connection = connection
         self.router = registry.router()
-        self.outages = Outages(parts.clock)
+        self.outages = Outages(adapters.clock)
         self.telemetry = Telemetry(
-            registry.name, system_of(parts.transport), registry.tally, server_of(parts.transport)
+            registry.name, system_of(adapters.transport), registry.tally, server_of(adapters.transport)
         )
         self.sender = Sender(
             connection,
             registry.name,
             registry.error_queue,
-            parts.clock,
+            adapters.clock,
             self.outages,
             self.declare_for_worker,
             self.telemetry,
@@ -51,22 +52,23 @@ class Session:
         self._requester: Requester | None = None
         self._stores_open = False
         self._opening = asyncio.Lock()
-        # The pool starts no thread unless a replay runs a plain `def`.
-        runtime = self.new_runtime(stack.enter_context(ThreadPoolExecutor(1)))
-        self.sagas = SagaAccess(registry, parts, runtime, self.open_stores)
-
-    def new_runtime(self, threads: Executor) -> Runtime:
-        return Runtime(
-            endpoint=self.registry.name,
-            retry=self.registry.retry,
-            clock=self.parts.clock,
-            random=self.parts.new_random(),
+        self.runtime = Runtime(
+            endpoint=registry.name,
+            retry=registry.retry,
+            clock=adapters.clock,
+            random=adapters.new_random(),
             router=self.router,
             sender=self.sender,
             outages=self.outages,
-            threads=threads,
+            # The pool starts no thread unless a replay runs a plain `def`.
+            threads=stack.enter_context(ThreadPoolExecutor(1)),
             telemetry=self.telemetry,
+            # It is empty, so that direct calls do not keep the context of whoever connected.
+            context=Context(),
+            middleware=tuple(registry.incoming),
         )
+        """What direct calls run on. A worker has a copy, with its own threads and context."""
+        self.sagas = SagaAccess(registry, adapters, self.runtime, self.open_stores)
 
     async def declare(self) -> None:
         registry = self.registry
@@ -86,7 +88,7 @@ class Session:
         """Not on connecting: a web process that only sends should not depend on them."""
         async with self._opening:
             if not self._stores_open:
-                for store in self.parts.openable:
+                for store in self.adapters.openable:
                     if isinstance(store, AbstractAsyncContextManager):
                         await self._stack.enter_async_context(store)
                 self._stack.callback(self.sagas.close)
@@ -101,14 +103,14 @@ class Session:
         message_id: str | UUID | None,
         headers: Mapping[str, str] | None,
     ) -> None:
-        now = self.parts.clock.now()
+        now = self.adapters.clock.now()
         messages = compose_send(self.router, now, message, to, then, after, message_id, headers)
         await self.sender.post_each([outgoing.envelope() for outgoing in messages])
 
     async def publish(
         self, message: object, message_id: str | UUID | None, headers: Mapping[str, str] | None
     ) -> None:
-        for outgoing in compose_publish(self.router, self.parts.clock.now(), message, message_id, headers):
+        for outgoing in compose_publish(self.router, self.adapters.clock.now(), message, message_id, headers):
             await self.sender.post_each(outgoing.envelopes())
 
     async def request(
@@ -143,7 +145,7 @@ class Session:
         if count is not None:
             check_count("The count of replies", count, ANSWERS)
         queues = (None,) if to is None else self.router.destinations(message, to)
-        id, now = str(uuid4()), to_millis(self.parts.clock.now())
+        id, now = str(uuid4()), to_millis(self.adapters.clock.now())
         requests = [self.router.compose(message, id=id, to=it, headers=headers, now=now) for it in queues]
         question = Question(type(message), reply_classes(reply), count, None if to is None else len(queues))
         await (self._requester or await self._open_requester()).ask(question, requests, timeout)
@@ -166,14 +168,16 @@ class Session:
             if self._requester is None:
                 name, known = self.registry.name, self.registry.message_types()
                 self._requester = await self._stack.enter_async_context(
-                    open_requester(self.connection, name, self.sender, known, self.parts.alarm)
+                    open_requester(self.connection, name, self.sender, known, self.adapters.alarm)
                 )
             return self._requester
 
 
 @asynccontextmanager
-async def connect(registry: Registry, parts: Parts) -> AsyncIterator[Session]:
+async def connect(registry: Registry, adapters: Adapters) -> AsyncIterator[Session]:
     async with AsyncExitStack() as stack:
-        session = Session(registry, parts, await stack.enter_async_context(parts.transport.connect()), stack)
+        session = Session(
+            registry, adapters, await stack.enter_async_context(adapters.transport.connect()), stack
+        )
         await session.declare()
         yield session

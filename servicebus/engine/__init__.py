@@ -1,1 +1,1 @@
-"""The one saga engine: lanes, the save, effects, timeouts and retention."""
+"""One saga: how an input changes it once. Start with `commit.py`."""

@@ -5,12 +5,11 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from servicebus.engine.definition import Fields
 from servicebus.engine.history import History
 from servicebus.engine.storage import Storage, in_batches
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, UnavailableError
-from servicebus.ports import record
-from servicebus.ports.record import Bookkeeping
+from servicebus.formats import record
+from servicebus.formats.record import Bookkeeping, Fields
 from servicebus.ports.store import ISagaStore
 
 # Each of a sweep's sagas holds this many pages in memory.
@@ -21,7 +20,7 @@ class ArchiveUnavailableError(UnavailableError):
     pass
 
 
-async def archive(storage: Storage, key: str, fields: Fields, books: Bookkeeping) -> None:
+async def archive(storage: Storage, key: str, fields: Fields, bookkeeping: Bookkeeping) -> None:
     """It may be repeated, and raced. It does nothing for a saga that has no archive."""
     if (target := storage.archive) is None:
         return
@@ -32,23 +31,25 @@ async def archive(storage: Storage, key: str, fields: Fields, books: Bookkeeping
             with _in_archive(), suppress(DuplicateSagaError):
                 await target.insert(history.data_type, found.data)
 
-    await in_batches(copy, history.page_keys(books), _PAGES_AT_ONCE)
-    for_ever = msgspec.structs.replace(books, expires_at=None)
+    await in_batches(copy, history.page_keys(bookkeeping), _PAGES_AT_ONCE)
+    for_ever = msgspec.structs.replace(bookkeeping, expires_at=None)
     while True:
         with _in_archive(), suppress(DuplicateSagaError, ConcurrencyError):  # The next look shows who won.
             await _put(target, storage.data_type, key, fields, for_ever)
             return
 
 
-async def _put(target: ISagaStore, data_type: str, key: str, fields: Fields, books: Bookkeeping) -> None:
-    for name in (key, f"{key}~{books.id}"):
-        document = record.join(name, fields, books)
+async def _put(
+    target: ISagaStore, data_type: str, key: str, fields: Fields, bookkeeping: Bookkeeping
+) -> None:
+    for name in (key, f"{key}~{bookkeeping.id}"):
+        document = record.join(name, fields, bookkeeping)
         if (found := await target.find_by_correlation_id(data_type, name)) is None:
             await target.insert(data_type, document)
             return
-        if (kept := record.bookkeeping_of(found.data)).get("id") == books.id:
+        if (kept := record.bookkeeping_of(found.data)).get("id") == bookkeeping.id:
             # A copy from a sweep that a late message then beat.
-            if (kept["generation"], kept.get("revision", 0)) < (books.generation, books.revision):
+            if (kept["generation"], kept.get("revision", 0)) < (bookkeeping.generation, bookkeeping.revision):
                 await target.update(data_type, document, found.concurrency_token)
             return
 

@@ -1,33 +1,30 @@
-"""What a way of writing sagas tells the engine: how (state, message) becomes (state, effects)."""
+"""The one interface between the engine and a style, which is a way of writing sagas.
 
-from collections.abc import Awaitable, Callable, Sequence
+A style gives the engine a `SagaDefinition`. Its steps say how (state, message) becomes (state, effects), and
+its `Style` supplies the rest: background work, start-up checks, and a description for the tools.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from servicebus.errors import ConfigurationError
-from servicebus.messages import headers as h
+from servicebus.formats.journal import Stage
+from servicebus.formats.record import Fields, LiveTimeout, Loaded
 from servicebus.messages.codec import MessageCodec
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.incoming import HandlerResult, Incoming
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import IClock
-from servicebus.ports.record import LiveTimeout
-from servicebus.ports.store import ISagaStore
+from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.telemetry.recorder import Readings
+from servicebus.timers.kinds import TimerKind
 
-if TYPE_CHECKING:
-    from servicebus.engine.runner import SagaRunner
-    from servicebus.engine.storage import Storage
-
-Fields: TypeAlias = dict[str, Any]
 Upgrade: TypeAlias = Callable[[Fields, int], Fields]
-Style: TypeAlias = Literal["process", "pure", "workflow", "workflow_step", "transactional_handler"]
-Proceed: TypeAlias = Callable[[], Awaitable[None]]
-"""A message's usual way through the engine, from joining its lane to its last effect."""
 OnMissing: TypeAlias = Literal["retry", "discard", "poison"]
 
 
@@ -42,62 +39,54 @@ class SagaState:
     address: SagaAddress
     fields: Fields
     status: str | None
-    """None for a new instance."""
+    """A new instance has None."""
     closed: bool
     timeouts: Sequence[LiveTimeout]
     now: datetime
     links: Sequence[tuple[str, str]] = ()
     revision: int = 0
-    """How many transitions it has had."""
+    """How many transitions the instance has had."""
     notes: Fields = field(default_factory=dict)
     key_reused: bool = False
-    """On a new instance of a saga that `minds_reuse`: whether an expired one may have had its key."""
-
-    def make_timeout(self, effect: Outgoing, due_at: int, name: str | None = None) -> LiveTimeout:
-        """Have this message come back to the instance, which takes it for as long as the result is live."""
-        effect.kind, effect.due_at = "timeout", due_at
-        effect.headers[h.SAGA_TIMEOUT] = str(self.address)
-        return LiveTimeout(effect.id, effect.type, due_at, name)
-
-
-@dataclass(slots=True)
-class Stage:
-    """One transition, as the history tells it."""
-
-    handler: str
-    fields: Fields
-    status: str
-    effects: list[Outgoing]
-    error: str | None = None
+    """Whether an expired instance may have had this new one's key. It needs `Style.tracks_key_reuse`."""
 
 
 @dataclass(slots=True)
 class Transition:
+    """What one input does to one instance."""
+
     fields: Fields
     status: str
     closed: bool
     effects: list[Outgoing]
     timeouts: Sequence[LiveTimeout]
-    """All that are live afterwards."""
+    """All the timeouts that are live afterwards."""
     notes: Fields | None = None
-    """None leaves them as they are."""
+    """None leaves the notes as they are."""
     stages: Sequence[Stage] = ()
-    """If one input makes several transitions, each of them. They are saved together."""
+    """If one input makes several entries in the history, these are they. They are saved together."""
     saved: Callable[[], None] | None = None
-    """Called once it is saved and its effects are out. What it raises is the input's failure."""
+    """This is called once the transition is saved and its effects are out. What it raises fails the input."""
     marked: bool = True
-    """If not, the input does not count as applied. Such a transition may have no effects."""
+    """If this is False, the input does not count as applied. Such a transition may have no effects."""
 
-    def stages_of(self, step: "Step") -> Sequence[Stage]:
-        return self.stages or (Stage(step.name, self.fields, self.status, self.effects),)
 
-    def drop_dead_timeouts(self) -> None:
-        if self.closed:
-            self.timeouts = ()
-        live = {timeout.id for timeout in self.timeouts}
-        self.effects = [e for e in self.effects if e.kind != "timeout" or e.id in live]
-        for stage in self.stages:
-            stage.effects = [e for e in stage.effects if e.kind != "timeout" or e.id in live]
+Decide: TypeAlias = Callable[[Incoming, SagaState, Runtime], Awaitable[Transition | None]]
+"""Runs a handler on the state. None changes nothing, and leaves no mark."""
+
+
+class SagaHandle(Protocol):
+    """All that `Step.around` may do with the saga that its message is for."""
+
+    data_type: str
+    key: str
+    runtime: Runtime
+
+    def apply(self) -> Awaitable[HandlerResult]:
+        """Take the message through the engine in the usual way. It joins its saga's line at once."""
+
+    async def save(self, decide: Decide) -> Transition | None:
+        """Save what `decide` gives, trying again after a conflict. Gives None for a duplicate."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -108,59 +97,102 @@ class Step:
     codec: MessageCodec[Any]
     kind: Literal["message", "timeout", "reply", "call"]
     key_of: Callable[[Incoming], str] | None
-    """None if only an address can lead the message to its saga."""
+    """Finds the saga's key. Without it, only an address can lead the message to its saga."""
     when_missing: Literal["start"] | OnMissing
     when_closed: Literal["skip", "restart", "apply"]
     retry: RetryPolicy | None
-    decide: Callable[[Incoming, SagaState, Runtime], Awaitable[Transition | None]]
-    """None changes nothing, and leaves no mark."""
+    decide: Decide
     linked_by: str | None = None
     """The name of the second key that `key_of` finds, if it is not the saga's own."""
     transactional: bool = False
     mark_of: Callable[[Incoming, str], str | None] | None = None
-    """Given the key too. None, here or as its result, stands for the message's id and type."""
-    drive: "Callable[[Incoming, str, SagaRunner, Proceed], Awaitable[None]] | None" = None
-    """Given the key, it takes the message through the engine: around the usual way, or in its own saves."""
+    """Computes the deduplication mark from a message and its key. By default it is the id and the type."""
+    around: Callable[[Incoming, SagaHandle], Awaitable[HandlerResult | None]] | None = None
+    """Handles the message outside its saga's line, to wait or to call another system without holding that."""
 
-    def key_in(self, incoming: Incoming) -> str:
-        assert self.key_of is not None
-        return self.key_of(incoming)
+
+class StoredSaga(Protocol):
+    """What a style's background work may read of one type of saga."""
+
+    @property
+    def grace_for_delayed_ms(self) -> int: ...
+
+    async def load(self, key: str) -> Loaded | None: ...
+
+
+class PlannedStep(NamedTuple):
+    name: str
+    owner: str
+    compensable: bool
+    external: bool
+    timeout_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class StyleDescription:
+    """What the tools know of a saga beyond its steps."""
+
+    name: str
+    """The tools show this, and never branch on it."""
+    internal: bool = False
+    """Whether the bus made this saga, to keep the marks of something that is no saga to its user."""
+    signals: Mapping[str, Step] = field(default_factory=dict)
+    cancel: Step | None = None
+    undoable: Collection[type] = ()
+    """The types of message that have an undo handler."""
+    any_message_may_be_a_reply: bool = False
+    has_children: bool = False
+    """Whether such sagas spawn each other."""
+    plans: Mapping[int, Sequence[PlannedStep]] = field(default_factory=dict)
+    """For a saga that follows a fixed list of steps, the list of each version. Operators can act on these."""
+
+
+class Style:
+    """What a style supplies beside its steps. The defaults suit one that needs nothing more."""
+
+    open_statuses: Sequence[str] = ("running",)
+    """The statuses that an instance can have before it closes."""
+    does_io = True
+    """If the handlers do no I/O, replaying them is harmless."""
+    tracks_key_reuse = False
+    timer_kinds: Collection[str] = ()
+    """The kinds of effect, other than timeouts, that it keeps in the timeout store."""
+
+    def __init__(self, description: StyleDescription) -> None:
+        self.description = description
+
+    def check_timeout_store(self, store: ITimeoutStore) -> None:
+        """Raise `ConfigurationError` if the store cannot keep this saga's timers."""
+
+    async def check_stored_sagas(self, store: ISagaStore, data_type: str) -> None:
+        """Raise if a worker must not start on what is stored."""
+
+    async def read_gauges(self, store: ISagaStore, data_type: str, clock: IClock) -> Readings:
+        return ()
+
+    def timers(
+        self, store: ITimeoutStore, sagas: Mapping[str, StoredSaga], runtime: Runtime
+    ) -> Iterable[TimerKind]:
+        """Give the style's background work, given all sagas by data type. A store's queue gets one pump."""
+        return ()
 
 
 @dataclass(slots=True, kw_only=True)
 class SagaDefinition:
     name: str
-    data_type: str | None
-    store: ISagaStore | str | None
-    keep_completed: timedelta | Default | None
-    version: int
-    upgrade: Upgrade | None
+    style: Style
     read: Callable[[Fields, str], Any]
-    """The typed data of these fields and this key."""
+    """Makes the user's typed data from the stored fields and the key."""
+    data_type: str | None = None
+    store: ISagaStore | str | None = None
+    keep_completed: timedelta | Default | None = Default.BY_STORE
+    version: int = 1
+    upgrade: Upgrade | None = None
+    history: bool = False
+    archive: ISagaStore | str | None = None
     steps: list[Step] = field(default_factory=list)
     calls: dict[str, Step] = field(default_factory=dict)
     """The steps that are called directly, by their names."""
-    style: Style = "process"
-    signals: dict[str, Step] = field(default_factory=dict)
-    """Those of the calls that are signals, by the signal's name."""
-    cancel: Step | None = None
-    undoable: Sequence[type] = ()
-    """The types of message that have an undo handler."""
-    history: bool = False
-    archive: ISagaStore | str | None = None
-    pure: bool = False
-    """Whether its handlers do no I/O, so that replaying them is harmless."""
-    delays: bool = False
-    """Whether it may have effects of the kind `delayed`."""
-    commands: bool = False
-    """Whether it may have effects of the kind `command`."""
-    minds_reuse: bool = False
-    check: "Callable[[Storage], Awaitable[None]] | None" = None
-    """Raises if a worker must not start on what is stored."""
-    open_statuses: Sequence[str] = ("running",)
-    """Those that an instance can have before it closes."""
-    gauges: Callable[[ISagaStore, str, IClock], Awaitable[Readings]] | None = None
-    """Reads the style's own gauges, given its store and data type."""
 
     def add(self, step: Step) -> None:
         # A message has one mark per saga, so a second handler would always find it applied.
@@ -176,12 +208,12 @@ class SagaDefinition:
         return self.data_type or f"{endpoint}.{self.name}"
 
     @property
-    def has_timeouts(self) -> bool:
-        return any(step.kind == "timeout" for step in self.steps)
+    def timer_kinds(self) -> set[str]:
+        return {*self.style.timer_kinds, *(step.kind for step in self.steps if step.kind == "timeout")}
 
 
 @runtime_checkable
-class Saga(Protocol):
+class Includable(Protocol):
     """What `Bus.include` takes, whichever way it was written."""
 
     @property

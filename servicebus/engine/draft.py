@@ -1,36 +1,37 @@
-"""A saga's record between a load and a save. Nothing here does I/O.
+"""A saga's record between a load and a save, and the rules for what an input does to it. No I/O is done here.
 
-Marks, unsent effects and history belong to the key and outlive its instances. All else resets.
+Marks, unsent effects and history belong to the key, and outlive its instances. All else resets.
 """
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from random import Random
 
-from servicebus.engine.definition import Fields, Stage, Transition
-from servicebus.engine.journal import entries_of
-from servicebus.engine.links import link_of
-from servicebus.engine.storage import Loaded
+from servicebus.engine.definition import SagaState, Step, Transition
+from servicebus.engine.inputs import Input, InputResult
+from servicebus.engine.storage import Storage
+from servicebus.errors import SagaNotFoundError
+from servicebus.formats import record
+from servicebus.formats.journal import Stage, entries_of
+from servicebus.formats.links import link_effect, link_of, links_of
+from servicebus.formats.record import Bookkeeping, Fields, Loaded
+from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.incoming import Incoming
-from servicebus.ports import record
-from servicebus.ports.record import Bookkeeping
+from servicebus.pipeline.drops import Drop
+from servicebus.ports.clock import to_millis
 from servicebus.ports.store import SagaDocument
 
 _MILLISECOND = timedelta(milliseconds=1)
 
 
 class Draft:
-    __slots__ = (
-        *("books", "changed", "exists", "fields", "key_reused", "may_expire"),
-        *("saved_history", "saved_marks", "token", "weight"),
-    )
-
-    def __init__(self, loaded: Loaded | None, random: Random, now: int) -> None:
+    def __init__(self, storage: Storage, key: str, loaded: Loaded | None, random: Random, now: int) -> None:
+        self._storage = storage
+        self.key = key
         self.exists = loaded is not None
         self.token = loaded.token if loaded else None
         self.fields: Fields = loaded.fields if loaded else {}
-        self.books = (loaded and loaded.bookkeeping) or Bookkeeping(
+        self.bookkeeping = kept = (loaded and loaded.bookkeeping) or Bookkeeping(
             format=record.FORMAT,
             id=f"{random.getrandbits(96):024x}",
             generation=1,
@@ -39,113 +40,193 @@ class Draft:
             created_at=now,
             updated_at=now,
         )
-        self.saved_marks = len(self.books.marks)
-        self.saved_history = len(self.books.history) if self.books.history_is_full() else 0
+        self.applied = set(kept.marks)
+        """The marks that are known to have been applied under this key."""
+        self.saved_marks = len(kept.marks)
+        self.saved_history = len(kept.history) if kept.history_is_full() else 0
         """How many entries are due to move to a page."""
-        self.may_expire = self.books.expires_at is not None
+        self.may_expire = kept.expires_at is not None
         self.key_reused = False
         self.changed = False
         self.weight = 0
-        """The bytes of the effects that it holds, and of its new history."""
+        """The bytes of the effects that the record holds, and of its new history."""
+        self.shed_effects: set[str] = set()
+        """The ids of the stored effects that the next save leaves out."""
 
     @property
     def closed(self) -> bool:
-        return self.books.closed_at is not None
+        return self.bookkeeping.closed_at is not None
 
-    @property
-    def next_instance(self) -> str:
-        return f"{self.books.id}-{self.books.generation + self.exists}"
+    def state_for(self, input: Input, now: datetime) -> SagaState | Drop:
+        """Give the state that the input's handler runs on, or the reason not to run it. It may raise."""
+        step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
+        if step.kind == "timeout":
+            if not any(timeout.id == input.incoming.id for timeout in kept.timeouts):
+                return Drop.TIMEOUT_CANCELLED
+        elif input.instance is not None and (not self.exists or input.instance != kept.instance):
+            return self._instance_is_gone(input, input.instance)
+        elif not self.exists and step.when_missing != "start":
+            return missing(step, data_type, self.key)
+        elif not self.exists or (self.closed and step.when_closed == "restart"):
+            address = SagaAddress(f"{kept.id}-{kept.generation + self.exists}", data_type, self.key)
+            return SagaState(address, {}, None, False, (), now, key_reused=self.key_reused)
+        elif self.closed and step.when_closed == "skip":
+            return Drop.SAGA_ENDED
+        return SagaState(
+            SagaAddress(kept.instance, data_type, self.key),
+            self._storage.upgraded(self.key, self.fields, kept.state_version),
+            kept.status,
+            self.closed,
+            [timeout for timeout in kept.timeouts if timeout.id != input.incoming.id],
+            now,
+            kept.links,
+            kept.revision,
+            kept.notes,
+        )
 
-    def came_after(self, instance: str) -> bool:
-        """Whether this record held that instance before the one that it holds now."""
-        id, _, generation = instance.rpartition("-")
-        return id == self.books.id and generation.isdecimal() and int(generation[:18]) < self.books.generation
+    def _instance_is_gone(self, input: Input, instance: str) -> Drop:
+        """A reply is let go only if its saga is known to have ended. A restore loses open sagas too."""
+        step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
+        if step.linked_by is not None and step.key_of is not None:
+            return missing(step, data_type, step.key_of(input.incoming))
+        if step.when_closed != "apply":
+            id, _, generation = instance.rpartition("-")
+            was_earlier = id == kept.id and generation.isdecimal() and int(generation[:18]) < kept.generation
+            if was_earlier or self._storage.deletes_on_completion:
+                return Drop.SAGA_ENDED
+            if step.when_missing == "discard":
+                return Drop.NO_SAGA
+        raise SagaNotFoundError(
+            f"The instance of saga {data_type} {self.key!r} that this reply is for is gone: it has "
+            "expired, its key was reused, or the store was restored from before its start. Settle it by "
+            "hand. If replies can come this late, raise keep_completed.",
+            may_be_early=False,
+        )
 
-    def keep_effects(self, effects: list[Outgoing]) -> None:
-        self.books.effects = effects
-        self.weight = sum(effect.size() for effect in effects)
-
-    def effects_of(self, mark: str) -> list[Outgoing]:
-        return [effect for effect in self.books.effects if effect.cause == mark]
-
-    def begin_instance(self, now: int) -> None:
-        books = self.books
-        books.generation += self.exists
-        books.created_at = now
-        books.closed_at = books.expires_at = None
-        books.revision, books.links, books.notes = 0, [], {}
-        self.fields = {}
-        self.exists = True
-
-    def apply(
-        self, mark: str, transition: Transition, version: int, keep: timedelta | None, now: int
-    ) -> list[str]:
-        """Gives the ids of the timeouts that are no longer live."""
-        books = self.books
-        self.changed = True
-        self.fields = transition.fields
-        books.state_version = version
-        books.status = transition.status
-        books.updated_at = now
-        books.revision += len(transition.stages) or 1
-        if transition.notes is not None:
-            books.notes = transition.notes
-        if books.delayed:
-            books.delayed = [(id, due_at) for id, due_at in books.delayed if due_at > now]
-        if transition.marked:
-            books.marks.append(mark)
-        if transition.closed:
-            books.closed_at = books.closed_at or now
-            # Counted from the latest change, so that every mark is kept for the whole time.
-            books.expires_at = None if keep is None else now + keep // _MILLISECOND
-        else:
-            books.closed_at = books.expires_at = None
-        transition.drop_dead_timeouts()
+    def apply(self, input: Input, state: SagaState, transition: Transition | None) -> InputResult:
+        """Take in what a handler made of `state`."""
+        if transition is None:
+            return InputResult(
+                ran=True, dropped=Drop.TIMEOUT_CANCELLED if input.step.kind == "timeout" else None
+            )
+        kept, now, starts = self.bookkeeping, to_millis(state.now), state.status is None
+        if starts:
+            if kept.links:
+                links, endpoint = links_of(self._storage.data_type, self.key, kept), input.runtime.endpoint
+                transition.effects += [link_effect(link, endpoint, now, undo=True) for link in links]
+            self._begin_instance(now)
+        before = self.fields
+        self._take_state(transition, now)
+        drop_dead_timeouts(transition)
         live = {timeout.id for timeout in transition.timeouts}
-        dead = [timeout.id for timeout in books.timeouts if timeout.id not in live]
-        books.timeouts = list(transition.timeouts)
-        delays = False
+        dead = [it.id for it in kept.timeouts if it.id not in live and it.id != input.incoming.id]
+        kept.timeouts = list(transition.timeouts)
+        self._take_effects(transition, input.mark, now)
+        if self._storage.definition.history:
+            self._add_to_history(input, stages_of(transition, input.step), before, state.now, starts)
+        if transition.marked:
+            kept.marks.append(input.mark)
+            self.applied.add(input.mark)
+        return InputResult(ran=True, transition=transition, effects=transition.effects, dead_timeouts=dead)
+
+    def _begin_instance(self, now: int) -> None:
+        kept = self.bookkeeping
+        kept.generation += self.exists
+        kept.created_at = now
+        kept.closed_at = kept.expires_at = None
+        kept.revision, kept.links, kept.notes = 0, [], {}
+        self.fields, self.exists = {}, True
+
+    def _take_state(self, transition: Transition, now: int) -> None:
+        kept, keep = self.bookkeeping, self._storage.keep_completed
+        self.changed, self.fields = True, transition.fields
+        kept.state_version = self._storage.definition.version
+        kept.status = transition.status
+        kept.updated_at = now
+        kept.revision += len(transition.stages) or 1
+        if transition.notes is not None:
+            kept.notes = transition.notes
+        if transition.closed:
+            kept.closed_at = kept.closed_at or now
+            # This counts from the latest change, so that every mark is kept for the whole time.
+            kept.expires_at = None if keep is None else now + keep // _MILLISECOND
+        else:
+            kept.closed_at = kept.expires_at = None
+
+    def _take_effects(self, transition: Transition, mark: str, now: int) -> None:
+        kept, effects = self.bookkeeping, []
+        delayed = {id: due_at for id, due_at in kept.delayed if due_at > now}
         for effect in transition.effects:
+            # A keyed delayed message that is already waiting has the same id, and stays as it was saved.
+            if effect.id in delayed:
+                continue
             effect.cause = mark
+            effects.append(effect)
             self.weight += effect.size()
             if effect.kind == "link":
                 link = link_of(effect)
-                books.links.append((link.name, link.value))
+                kept.links.append((link.name, link.value))
             elif effect.kind == "delayed":
-                delays = True
-        if delays:
-            self._note_delayed(transition, now)
-        books.effects += transition.effects
-        return dead
+                delayed[effect.id] = effect.due_at or now
+        transition.effects, kept.delayed = effects, list(delayed.items())
+        kept.effects += effects
 
-    def _note_delayed(self, transition: Transition, now: int) -> None:
-        """A keyed one that is already waiting has the same id, and stays as it was first saved."""
-        waiting, effects = dict(self.books.delayed), []
-        for effect in transition.effects:
-            if effect.id not in waiting:
-                effects.append(effect)
-                if effect.kind == "delayed":
-                    waiting[effect.id] = effect.due_at or now
-        transition.effects, self.books.delayed = effects, list(waiting.items())
-
-    def record(
-        self, stages: Sequence[Stage], before: Fields, incoming: Incoming, now: datetime, *, starts: bool
+    def _add_to_history(
+        self, input: Input, stages: Sequence[Stage], before: Fields, now: datetime, starts: bool
     ) -> None:
-        """Add what was just applied to the history, as text, which a store need not look into."""
-        for text in entries_of(
-            stages, before, incoming, self.books, now, self.key_reused if starts else None
-        ):
-            self.books.history.append(text.decode())
+        incoming, key_reused = input.incoming, self.key_reused if starts else None
+        message = (incoming.envelope, incoming.id, (incoming.reader or incoming.codec).name)
+        for text in entries_of(stages, before, *message, self.bookkeeping, now, key_reused):
+            self.bookkeeping.history.append(text.decode())
             self.weight += len(text)
 
+    def keep_effects(self, effects: list[Outgoing]) -> None:
+        self.shed_effects |= {it.id for it in self.bookkeeping.effects}.difference(it.id for it in effects)
+        self.bookkeeping.effects = effects
+        self.weight = sum(effect.size() for effect in effects)
+
+    def effects_of(self, mark: str) -> list[Outgoing]:
+        return [effect for effect in self.bookkeeping.effects if effect.cause == mark]
+
     def drop_paged_history(self, count: int) -> None:
-        del self.books.history[:count]
-        self.books.history_pages += bool(count)
+        """Drop the entries that are now stored in a page."""
+        del self.bookkeeping.history[:count]
+        self.bookkeeping.history_pages += bool(count)
 
     def drop_saved_marks(self) -> None:
-        """Once side rows hold them."""
-        del self.books.marks[: self.saved_marks]
-        self.books.spilled = True
+        """Drop the marks that are now stored in side rows."""
+        del self.bookkeeping.marks[: self.saved_marks]
+        self.bookkeeping.spilled = True
 
-    def document(self, key: str) -> SagaDocument:
-        return record.join(key, self.fields, self.books)
+    def document(self) -> SagaDocument:
+        return record.join(self.key, self.fields, self.bookkeeping)
+
+
+def missing(step: Step, data_type: str, key: str) -> Drop:
+    """Say what becomes of an input that finds no saga and cannot start one. Most raise."""
+    if step.when_missing == "discard":
+        return Drop.NO_SAGA
+    if step.kind == "call":
+        raise SagaNotFoundError.of(data_type, key)
+    raise SagaNotFoundError(
+        f"There is no saga {data_type} {key!r}, and {step.codec.name} cannot start one. "
+        "Check the key, and whether the message that starts the saga was sent."
+        if step.linked_by is None
+        else f"No saga {data_type} is linked to {step.linked_by} {key!r}. "
+        "Check the value, and that a handler gives it to context.link.",
+        may_be_early=step.when_missing == "retry",
+    )
+
+
+def stages_of(transition: Transition, step: Step) -> Sequence[Stage]:
+    return transition.stages or (Stage(step.name, transition.fields, transition.status, transition.effects),)
+
+
+def drop_dead_timeouts(transition: Transition) -> None:
+    """Take out the timeouts that were asked for and then cancelled, or that the saga's end cancels."""
+    if transition.closed:
+        transition.timeouts = ()
+    live = {timeout.id for timeout in transition.timeouts}
+    transition.effects = [it for it in transition.effects if it.kind != "timeout" or it.id in live]
+    for stage in transition.stages:
+        stage.effects = [it for it in stage.effects if it.kind != "timeout" or it.id in live]

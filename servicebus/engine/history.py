@@ -11,10 +11,10 @@ import msgspec
 
 from servicebus.engine.storage import in_batches
 from servicebus.errors import DuplicateSagaError, StoredFormatError
-from servicebus.ports import history as stored
+from servicebus.formats import history as stored
+from servicebus.formats.history import Change, Effect, Entry
+from servicebus.formats.record import KEY, Bookkeeping, side_type
 from servicebus.ports.clock import from_millis
-from servicebus.ports.history import Change, Effect, Entry
-from servicebus.ports.record import KEY, Bookkeeping, side_type
 from servicebus.ports.store import ISagaStore
 
 _decode: Final = msgspec.json.Decoder(Entry).decode
@@ -53,18 +53,18 @@ class History:
         self.data_type = side_type("history", data_type)
         self._store = store
 
-    def page_keys(self, books: Bookkeeping) -> list[str]:
-        return [_key(books, page) for page in range(books.history_pages)]
+    def page_keys(self, bookkeeping: Bookkeeping) -> list[str]:
+        return [_key(bookkeeping, page) for page in range(bookkeeping.history_pages)]
 
-    async def remove(self, books: Bookkeeping) -> None:
+    async def remove(self, bookkeeping: Bookkeeping) -> None:
         """With the next page, which a save that then failed may have left."""
-        if books.has_pages():
-            keys = [*self.page_keys(books), _key(books, books.history_pages)]
+        if bookkeeping.has_pages():
+            keys = [*self.page_keys(bookkeeping), _key(bookkeeping, bookkeeping.history_pages)]
             await in_batches(partial(self._store.delete, self.data_type), keys)
 
-    async def write_page(self, books: Bookkeeping, entries: list[str]) -> int:
+    async def write_page(self, bookkeeping: Bookkeeping, entries: list[str]) -> int:
         """Give how many of the entries, which must be saved ones, the next page now holds."""
-        key = _key(books, books.history_pages)
+        key = _key(bookkeeping, bookkeeping.history_pages)
         try:
             await self._store.insert(self.data_type, {KEY: key, "entries": entries})
         except DuplicateSagaError:
@@ -74,27 +74,27 @@ class History:
         return len(entries)
 
     async def read(
-        self, key: str, fields: dict[str, Any], books: Bookkeeping, last: int | None
+        self, key: str, fields: dict[str, Any], bookkeeping: Bookkeeping, last: int | None
     ) -> list[HistoryEntry]:
         """Oldest first."""
         try:
-            entries = [_decode(text) for text in await self._texts(books, last)]
+            entries = [_decode(text) for text in await self._texts(bookkeeping, last)]
         except msgspec.DecodeError as error:
             raise StoredFormatError(
                 f"An entry in the history of saga {key!r} is damaged: {error}. Mend or restore its row."
             ) from None
-        states: _States = {(books.generation, books.revision): fields}
+        states: _States = {(bookkeeping.generation, bookkeeping.revision): fields}
         for entry in reversed(entries):
             _work_out(states, entry, stored.before, entry.revision, entry.revision - 1)
         for entry in entries:
             if entry.starts:
                 states[entry.generation, entry.revision - 1] = {}
             _work_out(states, entry, stored.after, entry.revision - 1, entry.revision)
-        return [_view(key, books, entry, states) for entry in entries]
+        return [_view(key, bookkeeping, entry, states) for entry in entries]
 
-    async def _texts(self, books: Bookkeeping, last: int | None) -> list[str]:
-        texts = books.history[::-1]
-        for page in reversed(self.page_keys(books)):
+    async def _texts(self, bookkeeping: Bookkeeping, last: int | None) -> list[str]:
+        texts = bookkeeping.history[::-1]
+        for page in reversed(self.page_keys(bookkeeping)):
             if last is not None and len(texts) >= last:
                 break
             # Missing if the saga has expired since its record was read.
@@ -103,8 +103,8 @@ class History:
         return texts[:last][::-1]
 
 
-def _key(books: Bookkeeping, page: int) -> str:
-    return f"{books.id}:{page}"
+def _key(bookkeeping: Bookkeeping, page: int) -> str:
+    return f"{bookkeeping.id}:{page}"
 
 
 def _work_out(states: _States, entry: Entry, step: Callable[..., Any], known: int, wanted: int) -> None:
@@ -114,10 +114,10 @@ def _work_out(states: _States, entry: Entry, step: Callable[..., Any], known: in
             states[entry.generation, wanted] = step(state, entry.changes)
 
 
-def _view(key: str, books: Bookkeeping, entry: Entry, states: _States) -> HistoryEntry:
+def _view(key: str, bookkeeping: Bookkeeping, entry: Entry, states: _States) -> HistoryEntry:
     return HistoryEntry(
         key=key,
-        instance=f"{books.id}-{entry.generation}",
+        instance=f"{bookkeeping.id}-{entry.generation}",
         version=entry.revision,
         at=from_millis(entry.at) + timedelta(microseconds=entry.micros),
         handler=entry.handler,

@@ -1,58 +1,19 @@
 """Second keys. Each is a small row of its own in the saga's store, kept through the four methods."""
 
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterable
 from functools import partial
-from typing import Final
 
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, LinkTakenError
+from servicebus.formats.links import CODEC, Link
+from servicebus.formats.record import KEY, side_type
 from servicebus.messages import headers as h
-from servicebus.messages.codec import message_codec
 from servicebus.messages.envelope import Envelope
-from servicebus.messages.identity import SagaAddress, effect_id
-from servicebus.messages.names import message
-from servicebus.messages.outgoing import Outgoing
+from servicebus.messages.identity import SagaAddress
 from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.retry import RetryPolicy
-from servicebus.ports.record import KEY, Bookkeeping, side_type
 from servicebus.ports.store import FoundSaga
-
-
-@message("ServiceBus.Link")
-@dataclass(frozen=True)
-class Link:
-    """The body of a link effect, and of the message that stands for a refused one in the poison queue."""
-
-    name: str
-    value: str
-    saga: str
-    key: str
-    instance: str
-
-
-_CODEC: Final = message_codec(Link)
-
-
-def link_effect(link: Link, endpoint: str, now: int, *, undo: bool = False) -> Outgoing:
-    return Outgoing(
-        id=effect_id(link.saga, link.key, link.instance, link.name, link.value, int(undo)),
-        type=_CODEC.name,
-        body=_CODEC.encode(link),
-        source=endpoint,
-        created_at=now,
-        to=endpoint,
-        headers={h.SAGA_LINK: link.saga},
-        kind="unlink" if undo else "link",
-    )
-
-
-def link_of(effect: Outgoing) -> Link:
-    return _CODEC.decode(effect.body.encode())
-
-
-def links_of(data_type: str, key: str, books: Bookkeeping) -> list[Link]:
-    return [Link(name, value, data_type, key, books.instance) for name, value in books.links]
 
 
 class Links:
@@ -65,6 +26,9 @@ class Links:
         if found is None:
             return None
         return SagaAddress(found.data["instance"], self._storage.data_type, found.data["key"])
+
+    def follow(self, name: str, value: str, outages: Outages) -> Awaitable[SagaAddress | None]:
+        return outages.retry_during_outage(partial(self.find, name, value))
 
     async def claim(self, link: Link) -> None:
         """Raises `LinkTakenError` if it leads to another saga."""
@@ -114,7 +78,7 @@ class LinkInbox:
     """Takes a refused link that an operator has sent back from the poison queue."""
 
     name = "link"
-    codec = _CODEC
+    codec = CODEC
 
     def __init__(self, storage: Storage, retry: RetryPolicy) -> None:
         self.retry = retry
@@ -123,5 +87,5 @@ class LinkInbox:
     def accepts(self, envelope: Envelope) -> bool:
         return envelope.text(h.SAGA_LINK) == self._storage.data_type
 
-    def receive(self, incoming: Incoming) -> Callable[[], Awaitable[None]]:
-        return partial(Links(self._storage).claim, incoming.take())
+    async def handle(self, incoming: Incoming) -> None:
+        await Links(self._storage).claim(incoming.take())

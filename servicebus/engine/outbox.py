@@ -1,25 +1,28 @@
-"""Carrying out saved effects, and remembering which no longer need to be in their records."""
+"""A saga's outbox: carrying out its saved effects, and remembering which can now leave its record.
+
+An effect is carried out at least once, always under one id. One that can never work is parked.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-import msgspec
-
-from servicebus.engine.links import Links, link_of
-from servicebus.engine.relay import DAMAGE
+from servicebus.engine.links import Links
 from servicebus.engine.storage import Storage
-from servicebus.engine.timeouts import LINES, timeout_record
-from servicebus.errors import ConfigurationError, LinkTakenError, TerminalError, UnavailableError
-from servicebus.logs import get_logger
-from servicebus.messages import headers as h
-from servicebus.messages.envelope import Envelope
+from servicebus.errors import (
+    ConfigurationError,
+    LinkTakenError,
+    StoredFormatError,
+    TerminalError,
+    UnavailableError,
+)
+from servicebus.formats.links import link_of
+from servicebus.formats.timers import PREFIXES, read_payload, write_payload
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.poison import Failure, reason_of
+from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
-
-log = get_logger(__name__)
+from servicebus.timers.kinds import row_of
 
 STRANDED_AFTER_MS = 30_000
 """An effect this old has probably lost the message that would have sent it."""
@@ -30,8 +33,8 @@ class Outbox:
     def __init__(self, storage: Storage, runtime: Runtime) -> None:
         self.uncleared: dict[str, tuple[int, set[str]]] = {}
         """By key, oldest first: since when, and the confirmed effects that its record may still hold."""
-        self.on_scheduled: Callable[[int], None] | None = None
-        """Told the earliest due time of each set of timeouts that is in the store."""
+        self.on_scheduled: set[Callable[[int], None]] = set()
+        """Each is told the earliest due time of every set of timers that has reached the store."""
         self.links = Links(storage)
         self._storage = storage
         self._runtime = runtime
@@ -71,9 +74,9 @@ class Outbox:
         if len(messages) < len(effects):
             self._confirm(key, [effect.id for effect in messages])
             if links := [effect for effect in effects if effect.kind in ("link", "unlink")]:
-                await self._runtime.outages.patiently(partial(self._link, key, links))
-            if timeouts := [effect for effect in effects if effect.kind in LINES]:
-                await self._runtime.outages.patiently(partial(self._schedule, timeouts))
+                await self._runtime.outages.retry_during_outage(partial(self._link, key, links))
+            if timeouts := [effect for effect in effects if effect.kind in PREFIXES]:
+                await self._runtime.outages.retry_during_outage(partial(self._schedule, timeouts))
         self._confirm(key, [effect.id for effect in effects])
 
     async def _carry_out_each(self, key: str, effects: Sequence[Outgoing]) -> None:
@@ -98,13 +101,12 @@ class Outbox:
             f"carried out ({reason_of(cause)}). The saga goes on without it."
         )
         if _is_damaged(effect):
-            envelope = Envelope(msgspec.json.encode(effect), {h.MESSAGE_ID: effect.id, h.UNREADABLE: reason})
-            reason += " Send it anew."
+            await self._runtime.sender.park_damaged(
+                effect.id, write_payload(effect), f"{reason} Send it anew."
+            )
         else:
-            envelope = effect.envelope().with_headers({h.UNDELIVERED: "true"})
-            reason += " A retry delivers it at once."
-        await self._runtime.sender.park(envelope, Failure(TerminalError(reason), saga_key=key), attempts=1)
-        log.error("Moved an effect to the poison queue", error=reason)
+            error = TerminalError(f"{reason} A retry delivers it at once.")
+            await self._runtime.sender.park_unsent(effect.envelope(), error, key)
         self._confirm(key, [effect.id])
 
     def cleared(self, key: str, effect_ids: Collection[str]) -> None:
@@ -137,8 +139,7 @@ class Outbox:
             try:
                 await self.links.claim(link_of(effect))
             except LinkTakenError as error:
-                await self._runtime.sender.park(effect.envelope(), Failure(error, saga_key=key), attempts=1)
-                log.error("Moved a link to the poison queue", error=str(error))
+                await self._runtime.sender.park_unsent(effect.envelope(), error, key)
 
     async def _schedule(self, timeouts: Sequence[Outgoing]) -> None:
         if (store := self._storage.timeouts) is None:
@@ -147,16 +148,16 @@ class Outbox:
                 "one. Pass Bus(timeout_store=...)."
             )
         if len(timeouts) == 1:
-            await store.schedule(timeout_record(timeouts[0]))
+            await store.schedule(row_of(timeouts[0]))
         else:
-            await asyncio.gather(*(store.schedule(timeout_record(timeout)) for timeout in timeouts))
-        if self.on_scheduled is not None:
-            self.on_scheduled(min(timeout.due_at or 0 for timeout in timeouts))
+            await asyncio.gather(*(store.schedule(row_of(timeout)) for timeout in timeouts))
+        for tell in self.on_scheduled:
+            tell(min(timeout.due_at or 0 for timeout in timeouts))
 
 
 def _is_damaged(effect: Outgoing) -> bool:
     try:
-        effect.envelope()
-    except DAMAGE:
+        read_payload(write_payload(effect))
+    except StoredFormatError:
         return True
     return False

@@ -7,11 +7,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from servicebus.engine.definition import Fields, SagaState, Stage, Step, Transition
+from servicebus.engine.definition import SagaState, Step, Transition
+from servicebus.engine.draft import drop_dead_timeouts, stages_of
 from servicebus.engine.history import HistoryEntry
-from servicebus.engine.links import link_of
 from servicebus.engine.storage import Storage
 from servicebus.errors import StoredFormatError, TerminalError, UsageError
+from servicebus.formats.history import Effect
+from servicebus.formats.journal import Stage
+from servicebus.formats.links import link_of
+from servicebus.formats.record import Fields
 from servicebus.messages import headers as h
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.envelope import Envelope
@@ -22,7 +26,6 @@ from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.runtime import Runtime
-from servicebus.ports.history import Effect
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +70,8 @@ async def replay(storage: Storage, history: Sequence[HistoryEntry], runtime: Run
             return Difference(entry, "error", entry.error, f"{type(error).__name__}: {reason_of(error)}")
         if transition is None:
             return Difference(entry, "handler", entry.handler, None)
-        transition.drop_dead_timeouts()
-        for old, new in zip_longest(recorded, transition.stages_of(step)):
+        drop_dead_timeouts(transition)
+        for old, new in zip_longest(recorded, stages_of(transition, step)):
             if old is None or new is None:
                 return Difference(old or recorded[-1], "handler", old and old.handler, new and new.handler)
             if (difference := _compare(storage, old, new)) is not None:

@@ -1,6 +1,10 @@
-"""Removing closed sagas at their deadline, with all that belongs to them. Open ones never expire."""
+"""Removing closed sagas at their deadline, with all that belongs to them. Open ones never expire.
 
-import asyncio
+- Expiry is judged on the very version whose token guards the delete, since the key may be reused.
+- A record with side rows is marked as expired before they go, and is never saved after that.
+- All progress is in the store, so any worker can finish what another began.
+"""
+
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -9,23 +13,25 @@ from typing import Any, Final
 
 from servicebus.drivers.urls import redact
 from servicebus.engine.archive import ArchiveUnavailableError, archive
-from servicebus.engine.clocks import clock_is_right
 from servicebus.engine.history import History
-from servicebus.engine.links import Links, links_of
-from servicebus.engine.storage import KEEP_COMPLETED, Loaded, Storage, in_batches
-from servicebus.errors import ConcurrencyError, DuplicateSagaError, UnavailableError
+from servicebus.engine.links import Links
+from servicebus.engine.outbox import Outbox
+from servicebus.engine.paging import PAGE, Pager, each_saga
+from servicebus.engine.storage import KEEP_COMPLETED, Storage, in_batches
+from servicebus.errors import ConcurrencyError, DuplicateSagaError
+from servicebus.formats import record
+from servicebus.formats.links import links_of
+from servicebus.formats.record import KEY, Bookkeeping, Loaded
 from servicebus.logs import get_logger
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.runtime import Runtime
-from servicebus.ports import record
 from servicebus.ports.clock import to_millis
-from servicebus.ports.record import KEY, Bookkeeping
 from servicebus.ports.store import ConcurrencyToken, ISagaListing, SagaKey
 from servicebus.telemetry import metrics
+from servicebus.timers.clock import clock_is_right
 
 log = get_logger(__name__)
 
-PAGE = 250
 _MILLISECOND: Final = timedelta(milliseconds=1)
 
 
@@ -39,7 +45,7 @@ class Retention:
         self._restamped = False
         self._cursor: str | None = None
         self._any_expired = storage.deletes_on_completion
-        self._stuck: set[str] = set()
+        self._pager = Pager(storage.data_type)
 
     async def any_expired(self) -> bool:
         """Whether a key with no record may have had one. Ask after the load that found none."""
@@ -57,76 +63,90 @@ class Retention:
         if not await clock_is_right(self._runtime.clock):
             return False
         now = self._runtime.clock.now()
-        # Records that cannot be removed come back in every page, so the page grows to reach past them.
-        limit = PAGE + len(self._stuck)
-        found = await housekeeping.find_expired(self._storage.data_type, now, limit)
-        keys = [key for key in found if key not in self._stuck][:PAGE]
-        if keys and self._storage.definition.minds_reuse and not await self.any_expired():
-            await self._notes.write(anyExpired=True)
+        find = partial(housekeeping.find_expired, self._storage.data_type, now)
         try:
-            self._stuck.update(await self._each(partial(self._expire, to_millis(now)), keys))
+            return await self._pager.work_on_page(
+                partial(self._find, find), partial(self._expire, to_millis(now))
+            )
         except ArchiveUnavailableError as error:
-            # Not an outage of the worker, whose messages do not need the archive.
+            # This is no outage of the worker, whose messages do not need the archive.
             log.warning("Expired sagas wait for their archive", error=redact(str(error)))
             return False
-        if len(found) < limit:
-            self._stuck.clear()
-        return len(found) >= limit
 
-    async def remove_parts(self, key: str, books: Bookkeeping) -> None:
+    async def _find(self, find: Callable[[int], Awaitable[Sequence[str]]], limit: int) -> Sequence[str]:
+        keys = await find(limit)
+        if keys and self._storage.definition.style.tracks_key_reuse and not await self.any_expired():
+            await self._notes.write(anyExpired=True)
+        return keys
+
+    async def delete_if_closed(self, key: str, outbox: Outbox) -> None:
+        """Delete a saga that is not kept after its end. No token guards this, so call it in its lane."""
+        loaded = await self._storage.load(key)
+        if loaded and loaded.bookkeeping and loaded.bookkeeping.closed_at is not None:
+            await outbox.carry_out(key, outbox.unconfirmed(loaded.bookkeeping.effects))
+            await self._remove_parts(key, loaded.bookkeeping)
+            await self._storage.store.delete(self._storage.data_type, key)
+            self._count_drops(key, loaded.bookkeeping)
+            outbox.uncleared.pop(key, None)
+
+    async def _remove_parts(self, key: str, bookkeeping: Bookkeeping) -> None:
         """Before the record, since only it leads to them."""
         storage = self._storage
-        await Links(storage).release(links_of(storage.data_type, key, books))
-        await self._history.remove(books)
+        await Links(storage).release(links_of(storage.data_type, key, bookkeeping))
+        await self._history.remove(bookkeeping)
         if storage.timeouts is not None:
-            await in_batches(storage.timeouts.delete, _due_too_late(books))
+            await in_batches(storage.timeouts.delete, _due_too_late(bookkeeping))
 
-    async def remove(self, key: str, books: Bookkeeping, token: ConcurrencyToken) -> None:
+    async def remove(self, key: str, bookkeeping: Bookkeeping, token: ConcurrencyToken) -> None:
         """For a record that is marked as expired, or has no parts. Several workers may do it at once."""
         storage = self._storage
         assert storage.housekeeping is not None
-        await self.remove_parts(key, books)
+        await self._remove_parts(key, bookkeeping)
         if await storage.housekeeping.delete_if_unchanged(storage.data_type, key, token):
-            self.count_drops(key, books)
+            self._count_drops(key, bookkeeping)
 
-    def count_drops(self, key: str, books: Bookkeeping) -> None:
+    def _count_drops(self, key: str, bookkeeping: Bookkeeping) -> None:
         """Tell of the delayed messages that went with a record."""
-        if count := len(_due_too_late(books)):
+        if count := len(_due_too_late(bookkeeping)):
             telemetry, data_type = self._runtime.telemetry, self._storage.data_type
             telemetry.count(metrics.RETENTION_DROPS, data_type, amount=count)
             record_drop(telemetry, Drop.PAST_RETENTION, count, saga=data_type, saga_key=key)
 
-    async def remove_orphans(self, key: str, books: Bookkeeping) -> None:
+    async def remove_orphans(self, key: str, bookkeeping: Bookkeeping) -> None:
         """After a lost save. If it lost to expiry, nothing else leads to the page that was written for it."""
         loaded = await self._storage.load(key)
         kept = loaded.bookkeeping if loaded else None
-        if kept is None or kept.id != books.id or kept.expired:
-            await self._history.remove(books)
+        if kept is None or kept.id != bookkeeping.id or kept.expired:
+            await self._history.remove(bookkeeping)
 
     async def _expire(self, now: int, key: str) -> None:
         # Judged again on the very version whose token guards the delete: the key may have been reused.
         loaded = await self._storage.load(key)
-        if loaded is None or (books := loaded.bookkeeping) is None or books.effects:
+        if loaded is None or (bookkeeping := loaded.bookkeeping) is None or bookkeeping.effects:
             return
         token: ConcurrencyToken | None = loaded.token
-        if not books.expired:
-            if (deadline := self._deadline(books)) is None or deadline > now:
+        if not bookkeeping.expired:
+            if (deadline := self._deadline(bookkeeping)) is None or deadline > now:
                 await self._restamp(key)
                 return
             grace = self._storage.grace_for_delayed_ms
-            if any(now - grace < due_at <= deadline for _, due_at in books.delayed):
+            if any(now - grace < due_at <= deadline for _, due_at in bookkeeping.delayed):
                 return
-            await archive(self._storage, key, loaded.fields, books)
-            books.expires_at = deadline
-            if books.links or books.has_pages() or _due_too_late(books):
+            await archive(self._storage, key, loaded.fields, bookkeeping)
+            bookkeeping.expires_at = deadline
+            if bookkeeping.links or bookkeeping.has_pages() or _due_too_late(bookkeeping):
                 # First, or a message could keep the record alive after its parts had gone.
-                books.expired = True
-                token = await self._rewrite(key, loaded, books)
+                bookkeeping.expired = True
+                token = await self._rewrite(key, loaded, bookkeeping)
         if token is not None:
-            await self.remove(key, books, token)
+            await self.remove(key, bookkeeping, token)
 
-    def _deadline(self, books: Bookkeeping) -> int | None:
-        return None if self._keep is None or books.closed_at is None else books.updated_at + self._keep
+    def _deadline(self, bookkeeping: Bookkeeping) -> int | None:
+        return (
+            None
+            if self._keep is None or bookkeeping.closed_at is None
+            else bookkeeping.updated_at + self._keep
+        )
 
     async def _restamp_page(self) -> bool:
         """After `keep_completed` has changed, give the sagas that closed before their new deadline."""
@@ -138,28 +158,25 @@ class Retention:
         after = None if cursor is None else SagaKey(data_type, cursor)
         rows = await store.list_sagas(data_type=data_type, after=after, limit=PAGE)
         closed = [row.key.correlation_id for row in rows if record.bookkeeping_of(row.data).get("closedAt")]
-        await self._each(self._restamp, closed)
+        await each_saga(data_type, self._restamp, closed)
         self._cursor = cursor = rows[-1].key.correlation_id if len(rows) == PAGE else None
         await self._notes.write(keep=self._keep, after=cursor)
         return cursor is not None
 
     async def _restamp(self, key: str) -> None:
         loaded = await self._storage.load(key)
-        if loaded is None or (books := loaded.bookkeeping) is None or books.expired:
+        if loaded is None or (bookkeeping := loaded.bookkeeping) is None or bookkeeping.expired:
             return
-        if books.expires_at != self._deadline(books):
-            books.expires_at = self._deadline(books)
-            await self._rewrite(key, loaded, books)  # A save that beats this one sets it too.
+        if bookkeeping.expires_at != self._deadline(bookkeeping):
+            bookkeeping.expires_at = self._deadline(bookkeeping)
+            await self._rewrite(key, loaded, bookkeeping)  # A save that beats this one sets it too.
 
-    async def _rewrite(self, key: str, loaded: Loaded, books: Bookkeeping) -> ConcurrencyToken | None:
-        document = record.join(key, loaded.fields, books)
+    async def _rewrite(self, key: str, loaded: Loaded, bookkeeping: Bookkeeping) -> ConcurrencyToken | None:
+        document = record.join(key, loaded.fields, bookkeeping)
         try:
             return await self._storage.store.update(self._storage.data_type, document, loaded.token)
         except ConcurrencyError:
             return None
-
-    async def _each(self, work: Callable[[str], Awaitable[None]], keys: Sequence[str]) -> list[str]:
-        return await each_saga(self._storage.data_type, work, keys)
 
 
 class _Notes:
@@ -190,18 +207,10 @@ class _Notes:
                 return
 
 
-async def each_saga(data_type: str, work: Callable[[str], Awaitable[None]], keys: Sequence[str]) -> list[str]:
-    """Work on them all at once, and give the keys that failed. Raises in an outage."""
-    failed = []
-    for key, error in zip(keys, await asyncio.gather(*map(work, keys), return_exceptions=True), strict=True):
-        if isinstance(error, UnavailableError):
-            raise error
-        if error is not None:
-            log.error("Upkeep of a saga failed", saga=data_type, saga_key=key, exc_info=error)
-            failed.append(key)
-    return failed
-
-
-def _due_too_late(books: Bookkeeping) -> list[str]:
+def _due_too_late(bookkeeping: Bookkeeping) -> list[str]:
     """The delayed messages that fall due after the deadline. The others leave, however late a worker is."""
-    return [id for id, due_at in books.delayed if books.expires_at is not None and due_at > books.expires_at]
+    return [
+        id
+        for id, due_at in bookkeeping.delayed
+        if bookkeeping.expires_at is not None and due_at > bookkeeping.expires_at
+    ]

@@ -1,27 +1,32 @@
-"""The engine's one entry: apply a message to a saga, once."""
+"""The engine's one entry. It lines inputs up by saga, and decides again those whose save failed.
+
+- Each key has a lane while it has work. Inputs are in order within a lane, and lanes run concurrently.
+- A batch is taken from its lane before the load, or an input could be judged by a state older than itself.
+- A lost save is decided again here a few times. After that the retry policy gets the error.
+"""
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from servicebus.engine.definition import Step
-from servicebus.engine.lanes import Lanes
+from msgspec.structs import replace
+
+from servicebus.engine.commit import Committer, unused_context
+from servicebus.engine.definition import Transition
+from servicebus.engine.inputs import BatchResult, Input, InputResult
 from servicebus.engine.outbox import Outbox
 from servicebus.engine.retention import Retention
-from servicebus.engine.rounds import Rounds, Turn, Verdict
 from servicebus.engine.storage import Storage
+from servicebus.engine.sweeper import Sweeper
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, UnavailableError
 from servicebus.logs import get_logger
-from servicebus.messages.identity import SagaAddress
-from servicebus.pipeline.drops import record_drop
 from servicebus.pipeline.functions import being_cancelled
-from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.incoming import HandlerResult
 from servicebus.pipeline.retry import conflict_delay, pause_after_lost_save
 from servicebus.pipeline.runtime import Runtime
 from servicebus.telemetry import metrics
-from servicebus.telemetry.probes import watch_effects, watch_open
 
 log = get_logger(__name__)
 
@@ -29,197 +34,218 @@ _CONFLICTS_IN_PROCESS = 8
 
 
 @dataclass(slots=True)
-class _Chore:
-    """Upkeep of one record, which should not race this worker's own saves."""
+class _PendingInput:
+    input: Input
+    conflicts_left: int
+    alone: bool
+    """Whether it must have a batch to itself."""
+    result: asyncio.Future[InputResult] = field(default_factory=asyncio.Future)
+    lost_saves: int = 0
+    in_doubt: Transition | None = None
+    """The transition whose save got no answer."""
+
+
+@dataclass(slots=True)
+class _PendingJob:
+    """Upkeep of one record, which should not race this process's own saves."""
 
     work: Callable[[], Awaitable[None]]
-    verdict: asyncio.Future[Exception | None] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[InputResult] = field(default_factory=asyncio.Future)
+
+
+@dataclass(slots=True)
+class _Lane:
+    waiting: deque[_PendingInput | _PendingJob] = field(default_factory=deque)
+    batch: list[_PendingInput] = field(default_factory=list)
+    task: asyncio.Task[None] = field(init=False)
 
 
 class SagaRunner:
-    """Runs all the sagas of one type in one worker."""
+    """Runs all the sagas of one type on one connection, for messages and direct calls alike."""
 
     def __init__(self, storage: Storage, runtime: Runtime) -> None:
         self.storage = storage
         self.outbox = Outbox(storage, runtime)
-        self.lanes: Lanes[Turn | _Chore] = Lanes(self._serve)
         self.retention = Retention(storage, runtime)
-        self.runtime = runtime
-        self._rounds = Rounds(storage, self.outbox, self.retention, runtime)
-        self.last_to_find_its_key: asyncio.Future[None] | None = None
-        """Set while a message's link is being read. Later messages wait for it, to keep their order."""
-        for counter in (metrics.CONFLICTS, metrics.DUPLICATES):
-            runtime.telemetry.count(counter, storage.data_type, amount=0)
+        self.sweeper = Sweeper(storage, self.outbox, runtime.clock, self._in_lane)
+        self.link_being_read: asyncio.Future[None] | None = None
+        """The latest message that has yet to find its lane. Later ones wait for it, to keep their order."""
+        self._runtime = runtime
+        self._committer = Committer(storage, self.outbox, self.retention, runtime)
+        self._lanes: dict[str, _Lane] = {}
 
-    def watch_gauges(self) -> None:
-        storage, telemetry, clock = self.storage, self.runtime.telemetry, self.runtime.clock
-        watch_effects(telemetry, storage.store, storage.data_type, clock)
-        watch_open(telemetry, storage.store, storage.data_type, storage.definition.open_statuses)
-        if (gauges := storage.definition.gauges) is not None:
-            telemetry.watch(partial(gauges, storage.store, storage.data_type, clock))
+    def submit(self, key: str, input: Input, conflicts_left: int) -> Awaitable[HandlerResult]:
+        """Join the key's lane now. The result comes once the input is saved and its effects are out."""
+        pending = _PendingInput(input, conflicts_left, input.step.transactional)
+        self._join(key, pending, input.runtime)
+        return self._report(key, pending)
 
-    def submit(self, key: str, turn: Turn) -> Callable[[], Awaitable[None]]:
-        """Join the key's lane now. The result finishes once the turn is saved and its effects are out."""
-        turn.span = self.runtime.telemetry.current_span()
-        self.lanes.join(key, turn)
-        return partial(self._finish, key, turn)
-
-    async def call(self, key: str, step: Step, incoming: Incoming, mark: str) -> Verdict:
-        """`submit`, for an input that no queue will bring back. So it settles its own conflicts."""
-        runtime, conflicts, in_doubt = self.runtime, 0, None
-        attempts = (step.retry or runtime.retry).conflict_attempts
+    async def call(self, key: str, input: Input) -> Transition | None:
+        """Apply an input that no queue will bring back, so its conflicts are all retried here."""
+        runtime, conflicts, in_doubt = self._runtime, 0, None
+        attempts = (input.step.retry or runtime.retry).conflict_attempts
         while True:
-            turn = Turn(step, incoming, mark, None, attempts - conflicts, alone=step.transactional)
-            turn.in_doubt = in_doubt
-            try:
-                await self.submit(key, turn)()
-            except (ConcurrencyError, DuplicateSagaError):
-                in_doubt = turn.in_doubt
-                conflicts, incoming.lost_saves = conflicts + incoming.lost_saves + 1, 0
-                if conflicts >= attempts:
-                    raise
-                await runtime.clock.sleep(conflict_delay(conflicts, runtime.random.random()).total_seconds())
-                continue
-            if incoming.after_ack is not None:
-                await incoming.after_ack()
-            verdict = turn.verdict.result()
-            assert isinstance(verdict, Verdict)
-            return verdict
+            pending = _PendingInput(input, attempts - conflicts, input.step.transactional, in_doubt=in_doubt)
+            self._join(key, pending, input.runtime)
+            report = await self._report(key, pending)
+            if report.after_ack is not None:
+                await report.after_ack()
+            if report.error is None:
+                return pending.result.result().transition
+            conflicts, in_doubt = conflicts + report.lost_saves + 1, pending.in_doubt
+            if not isinstance(report.error, ConcurrencyError | DuplicateSagaError) or conflicts >= attempts:
+                raise report.error
+            await runtime.clock.sleep(conflict_delay(conflicts, runtime.random.random()).total_seconds())
 
-    async def in_lane(self, key: str, work: Callable[[], Awaitable[None]]) -> None:
-        chore = _Chore(work)
-        self.lanes.join(key, chore)
-        if (error := await chore.verdict) is not None:
-            raise error
+    def abandon(self, runtime: Runtime | None = None) -> None:
+        """Cancel the inputs of a worker that is stopping, or else all. Other callers' go on in a new lane."""
+        for key, lane in list(self._lanes.items()):
+            work = [*lane.batch, *lane.waiting]
+            others = [it for it in work if runtime is not None and not _is_from(it, runtime)]
+            if len(others) < len(work) or runtime is None:
+                del self._lanes[key]
+                lane.task.cancel()
+                lane.batch, lane.waiting = [], deque()
+                for pending in work:
+                    if any(pending is it for it in others):
+                        self._join(key, pending, self._runtime)
+                    else:
+                        pending.result.cancel()
 
-    async def follow_link(self, name: str, value: str) -> SagaAddress | None:
-        return await self.runtime.outages.patiently(partial(self.outbox.links.find, name, value))
+    async def _report(self, key: str, pending: _PendingInput) -> HandlerResult:
+        result = await pending.result
+        try:
+            if result.error is not None:
+                raise result.error
+            await self._committer.send(key, result)
+        except Exception as error:
+            return HandlerResult(error, key, pending.lost_saves)
+        return HandlerResult(None, key, 0, partial(self._delete, key) if result.deletes else None)
 
-    async def _finish(self, key: str, turn: Turn) -> None:
-        verdict = await turn.verdict
-        if isinstance(verdict, BaseException):
-            raise verdict
-        if verdict.duplicate and turn.in_doubt is not None:
-            verdict.transition = turn.in_doubt  # The mark is this turn's own, and no repeat's.
-        elif verdict.duplicate:
-            self.runtime.telemetry.count(metrics.DUPLICATES, self.storage.data_type)
-        if verdict.dropped is not None:
-            record_drop(self.runtime.telemetry, verdict.dropped, saga=self.storage.data_type, saga_key=key)
-        if verdict.effects:
-            await self.outbox.carry_out(key, verdict.effects)
-        if verdict.dead_timeouts:
-            await self.outbox.forget_timeouts(verdict.dead_timeouts)
-        if verdict.delete:
-            turn.incoming.after_ack = partial(self._delete, key)
-        if verdict.transition is not None and verdict.transition.saved is not None:
-            verdict.transition.saved()
+    def _join(self, key: str, pending: _PendingInput | _PendingJob, runtime: Runtime) -> None:
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = _Lane()
+            work, context = self._serve(key, lane, runtime), runtime.context.copy()
+            lane.task = asyncio.get_running_loop().create_task(work, context=context)
+        lane.waiting.append(pending)
 
-    async def _serve(self, key: str, lane: deque[Turn | _Chore]) -> None:
-        if isinstance(chore := lane[0], _Chore):
-            lane.popleft()
-            error = None
-            try:
-                await chore.work()
-            except Exception as failure:
-                error = failure
-            if not chore.verdict.done():
-                chore.verdict.set_result(error)
-            return
-        # Taken before the load, or a message could be judged by a state older than itself.
-        turns = _take_turns(lane)
-        if not turns:
-            return
-        clock = self.runtime.clock
+    async def _serve(self, key: str, lane: _Lane, runtime: Runtime) -> None:
+        unused_context.set(runtime)
+        try:
+            while lane.waiting:
+                if isinstance(job := lane.waiting[0], _PendingJob):
+                    await _run_job(job)
+                    lane.waiting.popleft()
+                elif batch := _take_batch(lane):
+                    await self._commit(key, lane, batch)
+        finally:
+            if self._lanes.get(key) is lane:
+                del self._lanes[key]
+            # Work is left only after a cancellation. If that was no stop, its deliveries must end the worker.
+            for pending in (*lane.batch, *lane.waiting):
+                pending.result.cancel()
+
+    async def _commit(self, key: str, lane: _Lane, batch: list[_PendingInput]) -> None:
+        clock, outages = self._runtime.clock, self._runtime.outages
         began = clock.now()
         try:
-            verdicts = await self._play(key, turns)
+            try:
+                done = await self._try_commit(key, batch)
+            except UnavailableError:
+                done = await outages.wait_out(partial(self._try_commit, key, batch))
         except BaseException as error:
-            # Even an exit or a failed pytest check must reach the turns, or they would wait for ever.
-            if isinstance(error, GeneratorExit):
+            # Even an exit or a failed pytest check must reach the inputs, or they would wait for ever.
+            if isinstance(error, GeneratorExit) or being_cancelled():
                 raise
-            if being_cancelled():
-                # If this is no stop, their deliveries must end the worker, and not wait for ever.
-                for turn in (*turns, *(it for it in lane if isinstance(it, Turn))):
-                    turn.verdict.cancel()
-                raise
-            again = self._after_failed_round(turns, error)
-            lane.extendleft(reversed(again))
-            if again and isinstance(error, ConcurrencyError):
-                # A long round would keep losing to a busy rival. One message can win, and risks little.
-                again[0].alone = True
-                lost_saves, jitter = again[0].incoming.lost_saves, self.runtime.random.random()
-                pause = pause_after_lost_save(lost_saves, jitter, wasted=clock.now() - began)
-                await clock.sleep(pause.total_seconds())
-            return
-        for turn, verdict in zip(turns, verdicts, strict=False):
-            _settle(turn, verdict)
-        lane.extendleft(reversed(turns[len(verdicts) :]))
+            done = BatchResult((), error)
+        again = self._answer(batch, done) if done.error is None else self._answer_failure(batch, done)
+        lane.batch = []
+        lane.waiting.extendleft(reversed(again))
+        if again and isinstance(done.error, ConcurrencyError):
+            # A long batch would keep losing to a busy rival. One input can win, and risks little.
+            again[0].alone = True
+            pause = pause_after_lost_save(
+                again[0].lost_saves, self._runtime.random.random(), clock.now() - began
+            )
+            await clock.sleep(pause.total_seconds())
 
-    async def _play(self, key: str, turns: Sequence[Turn]) -> list[Verdict | Exception]:
-        try:
-            return await self._play_once(key, turns)
-        except UnavailableError:
-            return await self.runtime.outages.wait_out(partial(self._play_once, key, turns))
-
-    async def _play_once(self, key: str, turns: Sequence[Turn]) -> list[Verdict | Exception]:
-        try:
-            return await self._rounds.play(key, turns)
-        except UnavailableError:
+    async def _try_commit(self, key: str, batch: list[_PendingInput]) -> BatchResult:
+        done = await self._committer.commit_batch(key, [pending.input for pending in batch])
+        if isinstance(done.error, UnavailableError):
             # The save may have happened. The next load shows its marks if so.
-            for turn in turns:
-                turn.in_doubt = turn.transition or turn.in_doubt
-            raise
+            for pending, result in zip(batch, done.results, strict=False):
+                pending.in_doubt = result.transition or pending.in_doubt
+            raise done.error
+        return done
 
-    def _after_failed_round(self, turns: list[Turn], error: BaseException) -> list[Turn]:
-        """Fail the turns that the retry policy must see, and give those to be decided again here."""
-        # A round that ended early lost nothing of the turns that it never reached.
-        conflict = isinstance(error, ConcurrencyError | DuplicateSagaError) and any(it.ran for it in turns)
-        if conflict:
-            self.runtime.telemetry.count(metrics.CONFLICTS, self.storage.data_type)
+    def _answer(self, batch: list[_PendingInput], done: BatchResult) -> list[_PendingInput]:
+        """Give each input its result, and give back those that the batch did not reach."""
+        for pending, result in zip(batch, done.results, strict=False):
+            if result.duplicate and pending.in_doubt is not None:
+                # The mark is this input's own, and no repeat's.
+                result = replace(result, duplicate=False, transition=pending.in_doubt)
+            _finish(pending, result)
+        return batch[len(done.results) :]
+
+    def _answer_failure(self, batch: list[_PendingInput], done: BatchResult) -> list[_PendingInput]:
+        """Fail the inputs that the retry policy must see, and give back those to be decided again here."""
+        error, ran = done.error, {place for place, result in enumerate(done.results) if result.ran}
+        if conflict := isinstance(error, ConcurrencyError | DuplicateSagaError) and bool(ran):
+            self._runtime.telemetry.count(metrics.CONFLICTS, self.storage.data_type)
         again = []
-        for turn in turns:
-            if conflict and not turn.ran:
-                retry = True
+        for place, pending in enumerate(batch):
+            if conflict and place not in ran:
+                retry = True  # An input that was not run has lost nothing.
             elif isinstance(error, ConcurrencyError):
-                retry = turn.incoming.lost_saves < min(_CONFLICTS_IN_PROCESS, turn.conflicts_left - 1)
-                turn.incoming.lost_saves += retry
+                retry = pending.lost_saves < min(_CONFLICTS_IN_PROCESS, pending.conflicts_left - 1)
+                pending.lost_saves += retry
             elif isinstance(error, DuplicateSagaError | UnavailableError) or not isinstance(error, Exception):
                 retry = False
             else:
-                # One message may be what the store cannot take, and the others should not share its fate.
-                retry = turn.alone = len(turns) > 1
-            turn.ran, turn.transition = False, None
+                # One input may be what the store cannot take, and the others should not share its fate.
+                retry = pending.alone = len(batch) > 1
             if retry:
-                again.append(turn)
+                again.append(pending)
             else:
-                _settle(turn, error)
+                _finish(pending, InputResult(error=error))
         return again
 
-    async def _delete(self, key: str) -> None:
-        async def delete_if_closed() -> None:
-            loaded = await self.storage.load(key)
-            if loaded and loaded.bookkeeping and loaded.bookkeeping.closed_at is not None:
-                await self.outbox.carry_out(key, self.outbox.unconfirmed(loaded.bookkeeping.effects))
-                await self.retention.remove_parts(key, loaded.bookkeeping)
-                await self.storage.store.delete(self.storage.data_type, key)
-                self.retention.count_drops(key, loaded.bookkeeping)
-                self.outbox.uncleared.pop(key, None)
+    async def _in_lane(self, key: str, work: Callable[[], Awaitable[None]]) -> None:
+        self._join(key, job := _PendingJob(work), self._runtime)
+        if (error := (await job.result).error) is not None:
+            raise error
 
+    async def _delete(self, key: str) -> None:
         try:
-            await self.in_lane(key, delete_if_closed)
+            await self._in_lane(key, partial(self.retention.delete_if_closed, key, self.outbox))
         except Exception as error:
             log.warning("An ended saga could not be deleted", saga_key=key, exc_info=error)
 
 
-def _take_turns(lane: deque[Turn | _Chore]) -> list[Turn]:
-    turns: list[Turn] = []
-    while lane and isinstance(turn := lane[0], Turn) and not (turns and (turn.alone or turns[0].alone)):
-        lane.popleft()
-        if not turn.verdict.done():
-            turns.append(turn)
-    return turns
+def _take_batch(lane: _Lane) -> list[_PendingInput]:
+    batch = lane.batch = []
+    while lane.waiting and isinstance(pending := lane.waiting[0], _PendingInput):
+        if batch and (pending.alone or batch[0].alone):
+            break
+        lane.waiting.popleft()
+        if not pending.result.done():
+            batch.append(pending)
+    return batch
 
 
-def _settle(turn: Turn, verdict: Verdict | BaseException) -> None:
-    if not turn.verdict.done():
-        turn.verdict.set_result(verdict)
+async def _run_job(job: _PendingJob) -> None:
+    try:
+        await job.work()
+    except Exception as error:
+        _finish(job, InputResult(error=error))
+    else:
+        _finish(job, InputResult())
+
+
+def _finish(pending: _PendingInput | _PendingJob, result: InputResult) -> None:
+    if not pending.result.done():
+        pending.result.set_result(result)
+
+
+def _is_from(pending: _PendingInput | _PendingJob, runtime: Runtime) -> bool:
+    return isinstance(pending, _PendingInput) and pending.input.runtime is runtime

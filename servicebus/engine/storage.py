@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
 
-from servicebus.engine.definition import Default, Fields, SagaDefinition
+from servicebus.engine.definition import Default, SagaDefinition
 from servicebus.errors import ConfigurationError, NewerStateError
-from servicebus.ports import record
-from servicebus.ports.record import Bookkeeping
+from servicebus.formats import record
+from servicebus.formats.record import Fields, Loaded
 from servicebus.ports.store import (
-    ConcurrencyToken,
     IHousekeeping,
     ISagaStore,
-    ITimeoutLeases,
     ITimeoutStore,
     ITransactions,
 )
@@ -23,14 +21,6 @@ from servicebus.ports.store import (
 KEEP_COMPLETED = timedelta(days=7)
 _GRACE = timedelta(minutes=1)
 _BATCH = 250
-
-
-@dataclass(slots=True)
-class Loaded:
-    fields: Fields
-    bookkeeping: Bookkeeping | None
-    """None in a row that another program wrote."""
-    token: ConcurrencyToken
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,15 +50,12 @@ class Storage:
         housekeeping = store if isinstance(store, IHousekeeping) else None
         own = getattr(store, "timeouts", None)
         timeouts = lent if lent is not None else own if isinstance(own, ITimeoutStore) else None
-        if (definition.has_timeouts or definition.delays) and timeouts is None:
+        if timeouts is not None:
+            definition.style.check_timeout_store(timeouts)
+        elif definition.timer_kinds:
             raise ConfigurationError(
                 f"{definition.name} has timeouts, and {store_name} cannot keep them. "
                 "Lend it a shipped store with Bus(timeout_store=...)."
-            )
-        if definition.commands and not isinstance(timeouts, ITimeoutLeases):
-            raise ConfigurationError(
-                f"{definition.name} has durable worker commands, and its timeout store has no settle and "
-                "release. Implement ITimeoutLeases, or lend it a shipped store with Bus(timeout_store=...)."
             )
         keep = definition.keep_completed
         if isinstance(keep, Default):

@@ -12,7 +12,7 @@ async def signal(
     saga: Known, key: str, name: str, payload: bytes | None = None, *, idempotency_key: str | None = None
 ) -> bool:
     """`payload` is a JSON object. False if the saga has had that idempotency key."""
-    signals = saga.definition.signals
+    signals = saga.style.signals
     if name not in signals:
         advice = f"Name one of: {', '.join(signals)}." if signals else "It has none; send it a message."
         raise UsageError(f"The saga {saga.data_type} has no signal {name!r:.200}. {advice}")
@@ -22,16 +22,15 @@ async def signal(
 
 async def cancel(saga: Known, key: str, reason: str) -> bool:
     """False if it had already ended."""
-    if saga.definition.cancel is None:
-        advice = "Use one of its actions." if saga.definition.style == "workflow" else "Send it a message."
+    if saga.style.cancel is None:
+        advice = "Use one of its actions." if saga.style.plans else "Send it a message."
         raise UsageError(f"Only a pure saga can be cancelled, and {saga.data_type} is not one. {advice}")
     if not reason.strip():
         raise UsageError("The reason is blank. Say why the saga is cancelled.")
-    return await _call(saga, key, saga.definition.cancel, Cancel(short_text(reason)), None)
+    return await _call(saga, key, saga.style.cancel, Cancel(short_text(reason)), None)
 
 
 async def _call(saga: Known, key: str, step: Step, message: object, id: str | None) -> bool:
     text = key_text(key, "The saga key")
     async with saga.bus:
-        verdict = await saga.bus._shared.get().sagas.call(saga.definition, text, step, message, id)
-    return verdict.transition is not None
+        return await saga.bus._shared.get().sagas.call(saga.definition, text, step, message, id) is not None

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias, cast
 
 import msgspec
 
 from servicebus.bus import Bus
-from servicebus.engine.definition import SagaDefinition, Style
+from servicebus.engine.definition import SagaDefinition, StyleDescription
 from servicebus.errors import UsageError
 from servicebus.operations.views import NotFoundError
 from servicebus.ports.store import ISagaStore
+
+StyleName: TypeAlias = Literal["process", "pure", "workflow", "workflow_step", "transactional_handler"]
 
 
 class HandledMessage(msgspec.Struct, frozen=True):
@@ -38,7 +41,7 @@ class Description(msgspec.Struct, frozen=True):
     saga: str
     name: str
     endpoint: str
-    style: Style
+    style: StyleName
     keeps_history: bool
     cancellable: bool
     open_statuses: list[str]
@@ -57,33 +60,40 @@ class Known:
     def store(self) -> ISagaStore:
         return self.bus.saga_stores[self.data_type]
 
+    @property
+    def style(self) -> StyleDescription:
+        return self.definition.style.description
+
+    @property
+    def style_name(self) -> StyleName:
+        return cast(StyleName, self.style.name)
+
     def describe(self) -> Description:
         it = self.definition
         return Description(
             saga=self.data_type,
             name=it.name,
             endpoint=self.bus.name,
-            style=it.style,
+            style=self.style_name,
             keeps_history=it.history,
-            cancellable=it.cancel is not None,
-            open_statuses=list(it.open_statuses),
+            cancellable=self.style.cancel is not None,
+            open_statuses=list(it.style.open_statuses),
             messages=[
                 HandledMessage(s.codec.name, s.name, s.when_missing == "start", s.kind == "timeout")
                 for s in it.steps
             ],
-            signals=[SignalDescription(name, list(step.codec.fields)) for name, step in it.signals.items()],
+            signals=[
+                SignalDescription(name, list(step.codec.fields)) for name, step in self.style.signals.items()
+            ],
             steps=self.steps(),
         )
 
     def steps(self, version: int | None = None) -> list[StepDescription]:
         """Of a workflow's version, or of its newest. There are none if the bus lacks that version."""
-        if self.definition.style != "workflow":
-            return []
-        versions = self.bus._registry.workflows.orchestrators[self.definition.name].versions
-        found = versions.get(max(versions) if version is None else version)
+        plans = self.style.plans
         return [
-            StepDescription(it.name, it.owner, it.compensable, it.external, it.timeout.total_seconds())
-            for it in (found.steps if found else ())
+            StepDescription(*it)
+            for it in plans.get(max(plans, default=0) if version is None else version, ())
         ]
 
 

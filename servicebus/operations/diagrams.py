@@ -29,7 +29,7 @@ def state_diagram(transitions: Mapping[Status, Collection[Status]] = TRANSITIONS
 
 def definition_diagram(saga: Known) -> str:
     """What a handler sends, and whether it ends the saga, is in its code and so is not drawn."""
-    if saga.definition.style == "workflow":
+    if saga.style.plans:
         return _diagram("flowchart TD", _workflow(saga.definition.name, saga.steps()))
     return _diagram("flowchart LR", _inputs(saga.definition))
 
@@ -39,19 +39,20 @@ def history_diagram(timeline: Timeline) -> str:
 
 
 def _inputs(saga: SagaDefinition) -> Iterator[str]:
+    style = saga.style.description
     yield f'saga(["{_text(saga.name)}"])'
     for number, step in enumerate(saga.steps):
         # Any message of a pure saga may be a reply, so only one that has no key of its own is called one.
-        reply = step.kind == "reply" and (saga.style != "pure" or step.key_of is None)
+        reply = step.kind == "reply" and not (style.any_message_may_be_a_reply and step.key_of)
         role = "timeout" if step.kind == "timeout" else "reply" if reply else "handles"
         role = "starts" if step.when_missing == "start" else role
         notes = [f"{role}: {_text(step.name)}"]
         notes += [f"found by {_text(step.linked_by)}"] if step.linked_by else []
         notes += ["also after it ends"] if step.when_closed == "apply" else []
-        notes += ["can be undone"] if step.codec.type in saga.undoable else []
+        notes += ["can be undone"] if step.codec.type in style.undoable else []
         arrow = {"starts": "==>", "timeout": "-.->"}.get(role, "-->")
         yield f'in{number}["{_text(step.codec.name)}"] {arrow}|"{", ".join(notes)}"| saga'
-    for number, name in enumerate(saga.signals):
+    for number, name in enumerate(style.signals):
         yield f'signal{number}[/"{_text(name)}"/] -->|"signal"| saga'
 
 

@@ -8,8 +8,8 @@ import msgspec
 from servicebus.bus import Bus
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
-from servicebus.pipeline.crashes import suspects_queue
-from servicebus.ports import record
+from servicebus.formats import record
+from servicebus.pipeline.admission import suspects_queue
 from servicebus.ports.examination import (
     Examination,
     IExaminedStore,
@@ -39,16 +39,16 @@ class Finding(msgspec.Struct, frozen=True):
 async def examine_bus(bus: Bus) -> list[Finding]:
     subject = f"Bus {bus.name!r}"
     try:
-        parts = bus._parts()
+        adapters = bus._adapters()
     except ConfigurationError as error:
         return [Finding("error", "registration", subject, str(error))]
     findings = [Finding("ok", "registration", subject, "Its handlers and sagas fit together.")]
     findings += (
-        Finding(it.level, "settings", subject, *it[1:]) for it in _retention(parts.storages.values())
+        Finding(it.level, "settings", subject, *it[1:]) for it in _retention(adapters.storages.values())
     )
-    findings += await examine_transport(parts.transport, bus.error_queue, bus)
-    versions = {it.data_type: it.definition.version for it in parts.storages.values()}
-    for store in parts.openable:
+    findings += await examine_transport(adapters.transport, bus.error_queue, bus)
+    versions = {it.data_type: it.definition.version for it in adapters.storages.values()}
+    for store in adapters.openable:
         findings += await examine_store(store, versions)
     return findings
 
@@ -160,13 +160,13 @@ def _formats(found: Examination, versions: Mapping[str, int]) -> list[Remark]:
     faults: dict[str, Remark] = {}
     for data_type, key, stored in found.sagas:
         try:
-            _, books = record.split(data_type, {record.KEY: key, record.BOOKKEEPING: stored})
+            _, bookkeeping = record.split(data_type, {record.KEY: key, record.BOOKKEEPING: stored})
         except StoredFormatError as error:
             faults.setdefault(data_type, Remark("error", str(error)))
             continue
-        if books and books.state_version > versions.get(data_type, books.state_version):
+        if bookkeeping and bookkeeping.state_version > versions.get(data_type, bookkeeping.state_version):
             text = (
-                f"Saga {data_type} {key!r} has state of version {books.state_version}, "
+                f"Saga {data_type} {key!r} has state of version {bookkeeping.state_version}, "
                 f"and this code knows version {versions[data_type]}."
             )
             faults.setdefault(data_type, Remark("error", text, "Deploy the newer code."))

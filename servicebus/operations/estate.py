@@ -32,7 +32,7 @@ class Estate:
 
     @property
     def clock(self) -> IClock:
-        return (self.buses[0]._test_parts or self.buses[0]._wiring).clock
+        return (self.buses[0]._test_adapters or self.buses[0]._wiring).clock
 
     def opened(self, store: T) -> AbstractAsyncContextManager[T]:
         if not isinstance(store, AbstractAsyncContextManager):

@@ -16,11 +16,11 @@ import msgspec
 
 from servicebus.engine.history import History
 from servicebus.errors import ServiceBusError, StoredFormatError
+from servicebus.formats import record
 from servicebus.logs import get_logger
 from servicebus.operations.definitions import Known
 from servicebus.operations.estate import Estate
 from servicebus.operations.search import row_of, searching
-from servicebus.ports import record
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import ListedSaga
 
@@ -160,7 +160,7 @@ class _Watch:
             oldest = record.created_at(newest[-1].data) or 0
             if oldest >= self._since and newest[-1].key.correlation_id not in self._seen:
                 yield Event("gap", from_millis(oldest), data_type)
-            statuses = self.saga.definition.open_statuses
+            statuses = self.saga.definition.style.open_statuses
             for row in await store.newest_sagas(data_type, statuses=statuses, limit=WINDOW):
                 rows[row.key.correlation_id] = row
         in_view = named | rows.keys()
@@ -177,30 +177,33 @@ class _Watch:
             with suppress(StoredFormatError):
                 for event in await self._news(row):
                     yield event
-        open_statuses = self.saga.definition.open_statuses
+        open_statuses = self.saga.definition.style.open_statuses
         self._open = {key for key in in_view if key in self._seen and self._seen[key].status in open_statuses}
         while len(self._seen) > _REMEMBERED:
             self._since = max(self._since, self._seen.pop(next(iter(self._seen))).at + 1)
 
     async def _news(self, row: ListedSaga) -> list[Event]:
         data_type, key = row.key
-        fields, books = record.split(data_type, row.data)
-        if books is None:
+        fields, bookkeeping = record.split(data_type, row.data)
+        if bookkeeping is None:
             return []
-        seen, now = self._seen.get(key), _Seen(books.instance, books.revision, books.status, books.updated_at)
+        seen, now = (
+            self._seen.get(key),
+            _Seen(bookkeeping.instance, bookkeeping.revision, bookkeeping.status, bookkeeping.updated_at),
+        )
         if seen is not None and seen.instance != now.instance:
             seen = None
         events: list[Event] = []
         if now.version > seen.version if seen else now.at >= self._since:
             last = min(now.version - (seen.version if seen else 0), _ENTRIES_READ)
-            entries = await History(self.saga.store, data_type).read(key, fields, books, last)
+            entries = await History(self.saga.store, data_type).read(key, fields, bookkeeping, last)
             steps = [
                 _Step(it.version, it.at, it.status, it.message_type, it.changes != [], it.version == 1)
                 for it in entries
                 if it.instance == now.instance
                 and (it.version > seen.version if seen else to_millis(it.at) >= self._since)
             ]
-            starts = seen is None and books.created_at >= self._since
+            starts = seen is None and bookkeeping.created_at >= self._since
             status = seen.status if seen else None
             for step in steps or [_Step(now.version, from_millis(now.at), now.status, None, True, starts)]:
                 events += (
@@ -222,7 +225,7 @@ class _Watch:
             return
         if step.status == "compensating":
             yield "saga:compensating"
-        elif step.status not in self.saga.definition.open_statuses:
+        elif step.status not in self.saga.definition.style.open_statuses:
             yield "saga:completed" if step.status == "completed" else "saga:failed"
 
 

@@ -10,9 +10,9 @@ from msgspec import UNSET
 from servicebus.drivers.urls import redact
 from servicebus.engine.history import History, HistoryEntry
 from servicebus.errors import UsageError
+from servicebus.formats import history as stored
+from servicebus.formats import record
 from servicebus.operations.views import NotFoundError
-from servicebus.ports import history as stored
-from servicebus.ports import record
 from servicebus.ports.clock import from_millis
 from servicebus.ports.store import ISagaStore
 
@@ -67,14 +67,14 @@ async def read_timeline(
     store: ISagaStore, data_type: str, key: str, *, limit: int | None = 50, before: str | None = None
 ) -> Timeline:
     end = None if before is None else _from_marker(before)
-    fields, books = await load(store, data_type, key)
-    if books is None:
+    fields, bookkeeping = await load(store, data_type, key)
+    if bookkeeping is None:
         return Timeline(data_type, key, [], None)
     last = None if limit is None else limit + 1
     if end is not None and last is not None:
         # How many entries an earlier instance under this key had is not known.
-        last = last + max(books.revision - end[1] + 1, 0) if end[0] == books.generation else None
-    read = map(_transition, reversed(await History(store, data_type).read(key, fields, books, last)))
+        last = last + max(bookkeeping.revision - end[1] + 1, 0) if end[0] == bookkeeping.generation else None
+    read = map(_transition, reversed(await History(store, data_type).read(key, fields, bookkeeping, last)))
     entries = [it for it in read if end is None or (it.generation, it.version) < end]
     page = entries[:limit]
     marker = f"{page[-1].generation}.{page[-1].version}" if len(entries) > len(page) else None

@@ -8,17 +8,16 @@ from typing import Any, Final, Literal, TypeAlias
 import msgspec
 
 from servicebus.drivers.urls import redact
-from servicebus.engine.definition import Style
 from servicebus.errors import ConfigurationError, StoredFormatError, UnavailableError
+from servicebus.formats import record
 from servicebus.messages import headers as h
 from servicebus.messages.identity import SagaAddress
-from servicebus.operations.definitions import Known, SignalDescription, StepDescription
+from servicebus.operations.definitions import Known, SignalDescription, StepDescription, StyleName
 from servicebus.operations.estate import Estate
 from servicebus.operations.history import no_saga, read_timeline
 from servicebus.operations.sagas import Delayed, PendingTimeout, UnsentEffect, view_of
 from servicebus.operations.search import Summary, row_of, summary_of, with_prefix
 from servicebus.operations.workflows import InstanceView, Workflow
-from servicebus.ports import record
 from servicebus.workflows.core.instance import ActionName
 
 Relation: TypeAlias = Literal["parent", "child", "same_key", "addressed"]
@@ -50,7 +49,7 @@ class Detail(Summary, frozen=True):
     """A workflow's `state` is empty, as it holds payloads: see `workflow`."""
 
     endpoint: str
-    style: Style
+    style: StyleName
     state: dict[str, Any]
     reason: str | None
     result: Any
@@ -71,10 +70,10 @@ async def detail(estate: Estate, saga: Known, key: str) -> Detail:
         if (row := await row_of(saga, key)) is None:
             raise no_saga(saga.data_type, key)
         summary, view, described = summary_of(row), view_of(row.key, row.data), saga.describe()
-        books = None if summary.problem else record.split(saga.data_type, row.data)[1]
-        workflow = await _workflow(saga, key) if books and described.style == "workflow" else None
+        bookkeeping = None if summary.problem else record.split(saga.data_type, row.data)[1]
+        workflow = await _workflow(saga, key) if bookkeeping and saga.style.plans else None
         related: dict[tuple[str, str], Related] = {}
-        async for it in _related(estate, saga, key, books):
+        async for it in _related(estate, saga, key, bookkeeping):
             if (it.saga, it.key) != row.key and len(related) < _RELATED:
                 related.setdefault((it.saga, it.key), it)
     reason, error = view.reason, view.compensation_error
@@ -109,10 +108,10 @@ async def _workflow(saga: Known, key: str) -> WorkflowDetail:
 
 
 async def _related(
-    estate: Estate, saga: Known, key: str, books: record.Bookkeeping | None
+    estate: Estate, saga: Known, key: str, bookkeeping: record.Bookkeeping | None
 ) -> AsyncIterator[Related]:
     catalog = estate.catalog
-    notes = books.notes if books else {}
+    notes = bookkeeping.notes if bookkeeping else {}
     # A child's key is its parent's id, then the version and the place of the effect that spawned it.
     if parent := notes.get("parent"):
         for other in catalog:
@@ -126,7 +125,7 @@ async def _related(
             async with estate.opened(other.store):
                 if (row := await row_of(other, key)) is not None:
                     yield Related("same_key", *row.key, summary_of(row).status)
-                if saga.definition.style == other.definition.style == "pure":
+                if saga.style.has_children and other.style.has_children:
                     for row in await with_prefix(other, f"{own_id}:", _RELATED):
                         if (
                             record.bookkeeping_of(row.data).get("notes", {}).get("parent", {}).get("id")

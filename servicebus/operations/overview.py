@@ -9,10 +9,9 @@ import msgspec
 
 from servicebus.bus import Bus
 from servicebus.drivers.urls import redact
-from servicebus.engine.definition import Style
-from servicebus.engine.timeouts import LINES
 from servicebus.errors import ServiceBusError
-from servicebus.operations.definitions import Known
+from servicebus.formats.timers import PREFIXES, timer_queue
+from servicebus.operations.definitions import Known, StyleName
 from servicebus.operations.estate import Estate, broker_of
 from servicebus.operations.sagas import listing_of
 from servicebus.operations.search import Search, Summary, search, searching
@@ -38,7 +37,7 @@ class SagaFigures(msgspec.Struct):
 
     saga: str
     endpoint: str
-    style: Style
+    style: StyleName
     by_status: dict[str, int]
     open: int | None = None
     started_last_minute: int | None = None
@@ -82,8 +81,8 @@ async def overview(estate: Estate) -> Overview:
     for bus in estate.buses:
         poison = QueueFigures(bus.error_queue, "poison", None, None)
         queues[broker_of(bus.transport), bus.error_queue] = bus, poison
-    sagas = [(it, SagaFigures(it.data_type, it.bus.name, it.definition.style, {})) for it in estate.catalog]
-    timers = [(bus, TimerFigures(bus.name, kind)) for bus in estate.buses for kind in _lines_of(bus)]
+    sagas = [(it, SagaFigures(it.data_type, it.bus.name, it.style_name, {})) for it in estate.catalog]
+    timers = [(bus, TimerFigures(bus.name, kind)) for bus in estate.buses for kind in _timer_kinds_of(bus)]
     waiting = Waiting(0, [])
     await asyncio.gather(
         *(_noting(it, _read_queue(estate, bus, it)) for bus, it in queues.values()),
@@ -116,7 +115,7 @@ async def _read_queue(estate: Estate, bus: Bus, it: QueueFigures) -> None:
 async def _read_saga(estate: Estate, saga: Known, it: SagaFigures, now: datetime) -> None:
     async with estate.opened(saga.store) as store:
         it.by_status = await listing_of(store).count_by_status(it.saga)
-        it.open = sum(it.by_status.get(status, 0) for status in saga.definition.open_statuses)
+        it.open = sum(it.by_status.get(status, 0) for status in saga.definition.style.open_statuses)
         backlog = await listing_of(store).backlog(it.saga)
         it.unsent_effects, it.oldest_unsent_at = backlog.effects, backlog.oldest
         started = searching(store).count_started
@@ -124,32 +123,26 @@ async def _read_saga(estate: Estate, saga: Known, it: SagaFigures, now: datetime
         it.started_last_hour = await started(it.saga, to_millis(now - timedelta(hours=1)))
 
 
-def _lines_of(bus: Bus) -> list[str]:
-    sagas = bus._registry.sagas
-    used = {
-        "timeout": any(it.has_timeouts for it in sagas),
-        "delayed": any(it.delays for it in sagas),
-        "command": any(it.commands for it in sagas),
-    }
-    return [kind for kind in LINES if used[kind]]
+def _timer_kinds_of(bus: Bus) -> list[str]:
+    return [kind for kind in PREFIXES if any(kind in saga.timer_kinds for saga in bus._registry.sagas)]
 
 
 async def _read_timers(estate: Estate, bus: Bus, it: TimerFigures, now: datetime) -> None:
-    parts = bus._parts()
+    adapters = bus._adapters()
     due: list[datetime | None] = []
-    used = [storage.timeouts for storage in parts.storages.values()]
-    for owner in parts.openable:
+    used = [storage.timeouts for storage in adapters.storages.values()]
+    for owner in adapters.openable:
         timeouts = getattr(owner, "timeouts", owner)
         if timeouts in used and isinstance(timeouts, ITimeoutForecast):
             async with estate.opened(owner):
-                due.append(await timeouts.next_due(LINES[it.kind] + bus.name))
+                due.append(await timeouts.next_due(timer_queue(it.kind, bus.name)))
     if due:
         it.next_due_at = min(filter(None, due), default=None)
         it.overdue_seconds = max((now - (it.next_due_at or now)).total_seconds(), 0.0)
 
 
 async def _read_waiting(estate: Estate, saga: Known, it: Waiting) -> None:
-    if saga.definition.style == "workflow":
+    if saga.style.plans:
         wanted = Search(saga=saga.data_type, status=Status.MANUAL_INTERVENTION.value)
         found = await search(estate, wanted, limit=_WAITING_SHOWN)
         it.items += found.items

@@ -9,9 +9,9 @@ from typing import Any, Self
 import msgspec
 
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
+from servicebus.formats import record
 from servicebus.operations.history import Timeline, read_timeline
 from servicebus.operations.views import NotFoundError
-from servicebus.ports import record
 from servicebus.ports.clock import from_millis
 from servicebus.ports.store import LAST_CHARACTER, ISagaListing, ISagaStore, SagaDocument, SagaKey
 

@@ -9,10 +9,10 @@ from typing import Final
 import msgspec
 
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
+from servicebus.formats import record
 from servicebus.operations.definitions import Known
 from servicebus.operations.estate import Estate
 from servicebus.operations.sagas import listing_of
-from servicebus.ports import record
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import END_OF_TIME, ISagaSearch, ISagaStore, ListedSaga, Place, SagaKey
 
@@ -90,21 +90,21 @@ async def search(
 
 def summary_of(row: ListedSaga) -> Summary:
     try:
-        books, problem = record.split(row.key.data_type, row.data)[1], None
+        bookkeeping, problem = record.split(row.key.data_type, row.data)[1], None
     except StoredFormatError as error:
-        books, problem = None, str(error)
-    if books is None:
+        bookkeeping, problem = None, str(error)
+    if bookkeeping is None:
         return Summary(*row.key, None, None, None, None, None, None, None, 0, problem)
     return Summary(
         *row.key,
-        status=books.status,
-        open=books.closed_at is None,
-        version=books.revision,
-        created_at=from_millis(books.created_at),
-        updated_at=from_millis(books.updated_at),
-        closed_at=None if books.closed_at is None else from_millis(books.closed_at),
-        next_timeout_at=min((from_millis(it.due_at) for it in books.timeouts), default=None),
-        unsent_effect_count=len(books.effects),
+        status=bookkeeping.status,
+        open=bookkeeping.closed_at is None,
+        version=bookkeeping.revision,
+        created_at=from_millis(bookkeeping.created_at),
+        updated_at=from_millis(bookkeeping.updated_at),
+        closed_at=None if bookkeeping.closed_at is None else from_millis(bookkeeping.closed_at),
+        next_timeout_at=min((from_millis(it.due_at) for it in bookkeeping.timeouts), default=None),
+        unsent_effect_count=len(bookkeeping.effects),
         problem=None,
     )
 
@@ -164,7 +164,7 @@ async def _by_key(saga: Known, wanted: Search) -> list[ListedSaga] | None:
 
 
 def _statuses(saga: Known, status: str | None) -> list[str] | None:
-    open_ones = saga.definition.open_statuses
+    open_ones = saga.definition.style.open_statuses
     if status is None:
         return None
     if status == "open":

@@ -11,10 +11,10 @@ from servicebus.bus import Bus
 from servicebus.errors import ConfigurationError, InvalidMessageError, UsageError
 from servicebus.messages import headers as h
 from servicebus.messages import limits
+from servicebus.messages.checks import check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import key_text
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_name
 from servicebus.pipeline.routing import checked_headers as checked_headers
 from servicebus.ports.clock import to_millis
 from servicebus.ports.transport import ITransport

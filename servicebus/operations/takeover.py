@@ -15,10 +15,8 @@ import msgspec
 
 from servicebus import stores
 from servicebus.bus import Bus
-from servicebus.engine.definition import Transition
 from servicebus.engine.draft import Draft
 from servicebus.engine.storage import Storage
-from servicebus.engine.timeouts import timeout_record
 from servicebus.errors import (
     ConcurrencyError,
     ConfigurationError,
@@ -26,12 +24,13 @@ from servicebus.errors import (
     StoredFormatError,
     TerminalError,
 )
+from servicebus.formats.record import LiveTimeout
 from servicebus.messages import headers as h
+from servicebus.messages.checks import check_name
 from servicebus.messages.identity import SagaAddress, effect_id, key_text, mark_of
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_name
 from servicebus.ports.clock import IClock, to_millis
-from servicebus.ports.record import LiveTimeout
+from servicebus.timers.kinds import row_of
 
 if TYPE_CHECKING:
     from servicebus.stores.mongodb.node import NodeTimeout
@@ -66,9 +65,9 @@ async def import_timeouts(bus: Bus, *, collection: str = NODE_TIMEOUTS, dry_run:
 
     if "$" in check_name("The collection's name", collection) or "" in collection.split("."):
         raise ConfigurationError(f"MongoDB has no collection called {collection!r}. Check its spelling.")
-    parts = bus._parts()
+    adapters = bus._adapters()
     sources = [
-        (it, it.store) for it in parts.storages.values() if isinstance(it.store, stores.MongoSagaStore)
+        (it, it.store) for it in adapters.storages.values() if isinstance(it.store, stores.MongoSagaStore)
     ]
     if not sources:
         raise ConfigurationError(
@@ -77,11 +76,11 @@ async def import_timeouts(bus: Bus, *, collection: str = NODE_TIMEOUTS, dry_run:
         )
     result = Imported(dry_run, sorted(storage.data_type for storage, _ in sources))
     async with AsyncExitStack() as stack:
-        for part in parts.openable:
+        for part in adapters.openable:
             if isinstance(part, AbstractAsyncContextManager):
                 await stack.enter_async_context(part)
         for storage, store in sources:
-            importer = _Importer(storage, bus.name, parts.clock, result)
+            importer = _Importer(storage, bus.name, adapters.clock, result)
             async for page in node_timeouts(store, collection, storage.data_type):
                 await importer.take(page)
     return result
@@ -125,21 +124,25 @@ class _Importer:
         key = key_text(timeout.key, "Its sagaCorrelationId")
         if (loaded := await storage.load(key)) is None:
             return "orphaned"
-        draft, mark = Draft(loaded, Random(), now), mark_of(timeout.id, NODE_TIMEOUTS)
-        books = draft.books
+        draft, mark = Draft(storage, key, loaded, Random(), now), mark_of(timeout.id, NODE_TIMEOUTS)
+        bookkeeping = draft.bookkeeping
         assert storage.housekeeping is not None
-        if mark in books.marks or (books.spilled and await storage.housekeeping.find_marks(books.id, [mark])):
+        if mark in bookkeeping.marks or (
+            bookkeeping.spilled and await storage.housekeeping.find_marks(bookkeeping.id, [mark])
+        ):
             await self._schedule(key, draft.effects_of(mark))
             return "already_imported"
         # Node's timeouts belong to the instance that Node began, not to a later one under its key.
-        if draft.closed or books.generation > 1:
+        if draft.closed or bookkeeping.generation > 1:
             return "orphaned"
-        effect = self._effect(timeout, SagaAddress(books.instance, storage.data_type, key), now)
+        effect = self._effect(timeout, SagaAddress(bookkeeping.instance, storage.data_type, key), now)
         if not self.result.dry_run:
-            live = [*books.timeouts, LiveTimeout(effect.id, effect.type, to_millis(timeout.due_at))]
-            transition = Transition(draft.fields, books.status, False, [effect], live)
-            draft.apply(mark, transition, books.state_version, storage.keep_completed, now)
-            await storage.store.update(storage.data_type, draft.document(key), loaded.token)
+            effect.cause, bookkeeping.updated_at = mark, now
+            bookkeeping.revision += 1
+            bookkeeping.marks.append(mark)
+            bookkeeping.effects.append(effect)
+            bookkeeping.timeouts.append(LiveTimeout(effect.id, effect.type, to_millis(timeout.due_at)))
+            await storage.store.update(storage.data_type, draft.document(), loaded.token)
             await self._schedule(key, [effect])
         return "imported"
 
@@ -175,5 +178,5 @@ class _Importer:
             assert storage.timeouts is not None
             assert storage.housekeeping is not None
             for effect in effects:
-                await storage.timeouts.schedule(timeout_record(effect))
+                await storage.timeouts.schedule(row_of(effect))
             await storage.housekeeping.clear_effects(storage.data_type, key, [it.id for it in effects])

@@ -15,9 +15,9 @@ from servicebus.engine.definition import SagaDefinition, SagaState, Transition
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError
 from servicebus.messages import limits, names
+from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.lineage import descendants
-from servicebus.pipeline.checks import check_count, check_duration, check_name
 from servicebus.pipeline.context import ConsumeContext
 from servicebus.pipeline.functions import annotations_of, is_async, name_of
 from servicebus.pipeline.incoming import Incoming

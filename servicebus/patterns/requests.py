@@ -24,7 +24,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.messages.lineage import descendants
 from servicebus.messages.names import type_name
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.dispatch import check_readable, identified
+from servicebus.messages.readable import check_readable, identified
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.poison import Failure, reason_of
 from servicebus.pipeline.sender import Sender

@@ -1,18 +1,52 @@
 """Routing slips: a message that has been handled here goes on to its next stop."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
+from msgspec.structs import replace
+
+from servicebus.errors import TerminalError
 from servicebus.messages import headers as h
-from servicebus.messages.addresses import write_slip
+from servicebus.messages.addresses import read_slip, write_slip
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import effect_id
 from servicebus.messages.outgoing import wire_time
+from servicebus.pipeline.incoming import Handled, Proceed, Received
+from servicebus.pipeline.matching import only_for
+from servicebus.pipeline.runtime import Runtime
+from servicebus.ports.clock import to_millis
 
 _NODES_SPELLINGS = {"messageId", "messageType", "sourceAddress", "destinationAddress", "timeSent"}
 _OF_ONE_STOP = h.COUNTS | h.FAILURE | _NODES_SPELLINGS | {h.HANDLED_BY, h.PUBLISHED_AS, h.TIME_DUE}
 
 
-def forwarded(envelope: Envelope, stops: Sequence[str], endpoint: str, now: int) -> Envelope:
+def follow_slip(runtime: Runtime, proceed: Proceed, message: Received) -> Awaitable[Handled]:
+    """This is a step of the pipeline."""
+    if h.ROUTING_SLIP in message.envelope.headers and (stops := read_slip(message.envelope)):
+        return _handle_and_forward(runtime, proceed, message, stops)
+    return proceed(message)
+
+
+async def _handle_and_forward(
+    runtime: Runtime, proceed: Proceed, message: Received, stops: list[str]
+) -> Handled:
+    handled = await proceed(message)
+    if handled.filtered:
+        # Or the retry of another handler, which knows nothing of the filter, would send the slip on.
+        ended = {h.ROUTING_SLIP: write_slip([])}
+        return replace(
+            handled, failed=[replace(it, envelope=it.envelope.with_headers(ended)) for it in handled.failed]
+        )
+    if handled.failed:
+        # With a copy for each failed handler, the first to succeed would send the slip on without the rest.
+        worst = max(handled.failed, key=lambda it: isinstance(it.failure.error, TerminalError))
+        copy = only_for({it.failure.handler for it in handled.failed}, message.handlers, message.envelope)
+        return replace(handled, failed=[replace(worst, envelope=copy)])
+    now = to_millis(runtime.clock.now())
+    await runtime.sender.deliver_envelopes([_forwarded(message.envelope, stops, runtime.endpoint, now)])
+    return handled
+
+
+def _forwarded(envelope: Envelope, stops: Sequence[str], endpoint: str, now: int) -> Envelope:
     """The same bytes for the next stop. The source stays, so any stop can reply to the originator."""
     type_name = envelope.type_name or ""
     headers = {

@@ -7,22 +7,30 @@ makes the broker hold the rest. One that is early is acknowledged at once, or it
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Collection, Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Self
 
-from servicebus.errors import InvalidMessageError, LimitExceededError, StreamError, TerminalError
+from msgspec.structs import replace
+
+from servicebus.errors import (
+    InvalidMessageError,
+    LimitExceededError,
+    StreamError,
+    TerminalError,
+    UnhandledMessageError,
+)
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.patterns.chunks import Chunk, is_chunk, read_chunk, stream_id
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.drops import Drop, record_drop
-from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.incoming import Handled, Incoming, Proceed, Received
 from servicebus.pipeline.middleware import Filtered
 from servicebus.pipeline.plain import PlainRegistration
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.runtime import Runtime
+from servicebus.pipeline.steps import run_handlers
 
 STALL_SECONDS = 60.0
 EARLY_CHUNKS = 1000
@@ -150,7 +158,37 @@ class Streams:
             self.finished.popitem(last=False)
 
 
-class StreamHandler:
+class StreamReceiver:
+    def __init__(
+        self,
+        registrations: Iterable[PlainRegistration],
+        handled: Collection[str],
+        runtime: Runtime,
+        most: int,
+    ) -> None:
+        """`handled` are the types that have ordinary handlers."""
+        streams = Streams(most)
+        self._handlers = {it.codec.name: _StreamHandler(it, runtime, streams) for it in registrations}
+        self._handled = handled
+        self._runtime = runtime
+
+    def take_chunks(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
+        """This is a step of the pipeline. A chunk goes to its stream, and skips the later steps."""
+        envelope = message.envelope
+        if not self._handlers and h.STREAM_ID not in envelope.headers:
+            return proceed(message)
+        name = envelope.type_name or ""
+        if name in self._handlers and (is_chunk(envelope) or name not in self._handled):
+            return run_handlers(self._runtime, replace(message, handlers=[self._handlers[name]]))
+        if is_chunk(envelope):
+            raise UnhandledMessageError(
+                f"Endpoint {self._runtime.endpoint!r} has no handler for a stream of {name!r}. "
+                "Deploy one that takes an AsyncIterator, or correct the sender's route."
+            )
+        return proceed(message)
+
+
+class _StreamHandler:
     def __init__(self, registration: PlainRegistration, runtime: Runtime, streams: Streams) -> None:
         self.name = registration.function.name
         self.codec = registration.codec
@@ -162,10 +200,7 @@ class StreamHandler:
     def accepts(self, envelope: Envelope) -> bool:
         return is_chunk(envelope)
 
-    def receive(self, incoming: Incoming) -> Callable[[], Awaitable[None]]:
-        return partial(self._take, incoming)
-
-    async def _take(self, incoming: Incoming) -> None:
+    async def handle(self, incoming: Incoming) -> None:
         streams, id = self._streams, stream_id(incoming.envelope)
         known = streams.open.get(id)
         try:

@@ -1,1 +1,1 @@
-"""Receiving and sending: contexts, the retry policy and the poison queue."""
+"""One delivery, from the transport to its acknowledgement. Start with `steps.py`."""

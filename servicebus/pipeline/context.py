@@ -9,9 +9,9 @@ from typing import Any
 from servicebus.errors import InvalidMessageError, UsageError
 from servicebus.messages import headers as h
 from servicebus.messages import limits
+from servicebus.messages.checks import check_sent_name
 from servicebus.messages.identity import effect_id
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_sent_name
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.middleware import Withheld
 from servicebus.pipeline.routing import Router, due_time, with_slip

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from servicebus.errors import ConfigurationError, UsageError
-from servicebus.pipeline.checks import check_duration
+from servicebus.messages.checks import check_duration
 from servicebus.pipeline.context import Effects, running
-from servicebus.pipeline.groups import spokesman
+from servicebus.pipeline.groups import representative_error
 from servicebus.pipeline.middleware import Filtered, IncomingMiddleware, chain
 from servicebus.pipeline.runtime import Runtime
 
@@ -60,7 +60,7 @@ class UserFunction:
                 raise
             raise UsageError(f"{self.name} awaited something that was cancelled.") from error
         except ExceptionGroup as group:
-            failure = spokesman(group)
+            failure = representative_error(group)
         else:
             return
         finally:

@@ -9,7 +9,7 @@ def leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
-def spokesman(group: ExceptionGroup[Exception]) -> BaseException:
+def representative_error(group: ExceptionGroup[Exception]) -> BaseException:
     """The error that the retry policy should judge: one of the group's, if they all ask for the same."""
     errors = leaves(group)
     delays = [error for error in errors if isinstance(error, RetryLater)]

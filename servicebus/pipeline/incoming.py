@@ -1,31 +1,32 @@
-"""A readable message on its way to one handler."""
+"""The values that travel through the pipeline, and what a handler or a step must offer."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
+
+import msgspec
 
 from servicebus.messages.codec import MessageCodec
 from servicebus.messages.envelope import Envelope
+from servicebus.pipeline.poison import Failure
 from servicebus.pipeline.retry import RetryPolicy
+from servicebus.ports.transport import IDelivery
 
 
 @dataclass(slots=True)
 class Incoming:
+    """A readable message on its way to one handler."""
+
     envelope: Envelope
     id: str
     codec: MessageCodec[Any]
-    """Of the type that the handler takes."""
-    untouched: Any
+    """The codec of the type that the handler takes."""
+    untouched: Any = None
     """A decoded copy that no handler has had yet, or None."""
     reader: MessageCodec[Any] | None = None
-    """Of the message's own type, which may derive from the handler's."""
+    """The codec of the message's own type, which may derive from the handler's."""
     transaction: Any = None
     """The store's own session or connection, while a transactional handler runs."""
-
-    # The handler's side reports back through these.
-    saga_key: str | None = None
-    lost_saves: int = 0
-    after_ack: Callable[[], Awaitable[None]] | None = None
 
     def peek(self) -> Any:
         if self.untouched is None:
@@ -33,16 +34,24 @@ class Incoming:
         return self.untouched
 
     def take(self) -> Any:
-        """A copy for one run of a handler, which may change it."""
+        """Give a copy for one run of a handler, which may change it."""
         message = self.peek()
         self.untouched = None
         return message
 
 
+class HandlerResult(msgspec.Struct, frozen=True):
+    error: Exception | None = None
+    saga_key: str | None = None
+    lost_saves: int = 0
+    """How many saves lost to another writer before `error`."""
+    after_ack: Callable[[], Awaitable[None]] | None = None
+
+
 class IHandler(Protocol):
     @property
     def name(self) -> str:
-        """Unique among the handlers of its type. It travels with retries."""
+        """The name is unique among the handlers of its type, and travels with retries."""
 
     @property
     def codec(self) -> MessageCodec[Any]: ...
@@ -51,7 +60,46 @@ class IHandler(Protocol):
     def retry(self) -> RetryPolicy: ...
 
     def accepts(self, envelope: Envelope) -> bool:
-        """Whether this message of its type is meant for it."""
+        """Say whether this message of the handler's type is meant for it."""
 
-    def receive(self, incoming: Incoming) -> Callable[[], Awaitable[None]]:
-        """Take a place in line, at once. The rest of the work happens when the result is called."""
+    def handle(self, incoming: Incoming) -> Awaitable[HandlerResult | None]:
+        """Handle the message. A handler with nothing more to report gives None, or raises its error.
+
+        All of a message's handlers are called before any is awaited, so a saga can take its place in line.
+        """
+
+
+class Received(msgspec.Struct, frozen=True):
+    """A delivery in the pipeline. A step that learns more about it passes on a copy."""
+
+    delivery: IDelivery
+    envelope: Envelope
+    """The delivery's envelope, with an id even if it came without one."""
+    id: str
+    suspect: bool
+    handlers: Sequence[IHandler] = ()
+    reader: MessageCodec[Any] | None = None
+    body: Any = None
+
+
+class Failed(msgspec.Struct, frozen=True):
+    """A failure, and the copy of the message that only the failed handler will be given."""
+
+    failure: Failure
+    envelope: Envelope
+    retry: RetryPolicy
+    lost_saves: int = 0
+
+
+class Handled(msgspec.Struct, frozen=True):
+    """What became of a delivery. It is acknowledged once each failure has its copy in a queue."""
+
+    failed: Sequence[Failed] = ()
+    after_ack: Sequence[Callable[[], Awaitable[None]]] = ()
+    filtered: int = 0
+    """How many handlers middleware kept it from."""
+
+
+Proceed: TypeAlias = Callable[[Received], Awaitable[Handled]]
+PipelineStep: TypeAlias = Callable[[Proceed, Received], Awaitable[Handled]]
+"""A step calls `proceed` to go on, or gives a result of its own. What it raises fails the message."""

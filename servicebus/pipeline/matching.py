@@ -4,19 +4,29 @@ A publish makes one copy for its type and one for each ancestor, in every Servic
 runs only the handlers of the type that it was published as. A send is one message, and runs them all.
 """
 
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import msgspec
+
+from servicebus.errors import InvalidMessageError, UnhandledMessageError
 from servicebus.messages import headers as h
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.envelope import Envelope
+from servicebus.messages.identity import SagaAddress
 from servicebus.messages.lineage import ancestors, descendants
 from servicebus.messages.names import type_name
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.incoming import IHandler
+from servicebus.pipeline.retry import was_published
+from servicebus.telemetry.recorder import Telemetry
 
 
 class Matcher:
-    def __init__(self, handlers: Iterable[IHandler]) -> None:
+    def __init__(self, handlers: Iterable[IHandler], telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        self._endpoint = telemetry.endpoint
         self._exact: dict[str, list[IHandler]] = {}
         for handler in handlers:
             self._exact.setdefault(handler.codec.name, []).append(handler)
@@ -29,11 +39,54 @@ class Matcher:
             if any(kind in self._exact for kind in ancestors(cls))
         }
 
-    def handles(self, name: str) -> bool:
-        return name in self._exact
+    def handlers_for(self, envelope: Envelope, *, published: bool) -> Sequence[IHandler]:
+        """Give the handlers that still have to run. Raises `UnhandledMessageError` if this code has none."""
+        type_name = envelope.type_name or ""
+        if (handlers := self._match(type_name, envelope)) is not None:
+            if not handlers:
+                record_drop(self._telemetry, Drop.OTHER_COPY)
+            elif done := _handled_by(envelope):
+                return self._yet_to_run(type_name, handlers, done)
+            return handlers
+        if published or was_published(envelope):
+            topic = envelope.text(h.PUBLISHED_AS) or type_name
+            raise UnhandledMessageError(
+                f"Endpoint {self._endpoint!r} is subscribed to {topic!r}, and has no handler for it. "
+                "Deploy one, or unsubscribe: `servicebus endpoints unsubscribe "
+                f"{shlex.join([self._endpoint, topic])}`."
+            )
+        answers = envelope.text(h.RESPONSE_ID)
+        if answers is not None and SagaAddress.parse(answers) is None:
+            record_drop(self._telemetry, Drop.REQUEST_OVER)
+            return ()
+        if (saga := envelope.text(h.FOR_SAGA)) is not None:
+            raise UnhandledMessageError(
+                f"This {type_name!r} is for {saga!r:.400}, and endpoint {self._endpoint!r} has no saga or "
+                "workflow step of that name that takes it. Include one, or correct the sender."
+            )
+        if type_name in self._exact:
+            raise UnhandledMessageError(
+                f"Endpoint {self._endpoint!r} takes {type_name} only as a reply to a saga or as its timeout, "
+                "and this one is addressed to none here. Answer with context.reply, or give on_reply a "
+                "correlate_by."
+            )
+        raise UnhandledMessageError(
+            f"Endpoint {self._endpoint!r} has no handler for {type_name!r}. "
+            "Deploy one, or correct the sender's route or type name."
+        )
 
-    def match(self, name: str, envelope: Envelope) -> Sequence[IHandler] | None:
-        """None if nothing here takes it. Empty if another copy of the same publish does the work."""
+    def _yet_to_run(
+        self, type_name: str, handlers: Sequence[IHandler], done: Sequence[str]
+    ) -> list[IHandler]:
+        if waiting := [handler for handler in handlers if handler.name not in done]:
+            return waiting
+        raise UnhandledMessageError(
+            f"This {type_name!r} failed in a handler that endpoint {self._endpoint!r} does not have here. "
+            "Its other handlers have had it. Deploy that handler, or discard the message."
+        )
+
+    def _match(self, name: str, envelope: Envelope) -> Sequence[IHandler] | None:
+        """Gives None if nothing here takes it, and no handlers if another copy does the work."""
         if name not in self._families and h.PUBLISHED_AS not in envelope.headers:
             return [handler for handler in self._exact.get(name, ()) if handler.accepts(envelope)] or None
         label = envelope.text(h.PUBLISHED_AS)
@@ -57,3 +110,24 @@ class Matcher:
             return codec
         cls = self._classes.get(envelope.type_name or "")
         return message_codec(cls) if cls is not None and issubclass(cls, codec.type) else codec
+
+
+def _handled_by(envelope: Envelope) -> Sequence[str]:
+    if h.HANDLED_BY not in envelope.headers:
+        return ()
+    try:
+        return msgspec.json.decode(envelope.text(h.HANDLED_BY) or "[]", type=list[str])
+    except msgspec.DecodeError as error:
+        raise InvalidMessageError(
+            f"The {h.HANDLED_BY} header is not a JSON list of names: {error}. Remove it."
+        ) from None
+
+
+def only_for(failed: Collection[str | None], handlers: Sequence[IHandler], envelope: Envelope) -> Envelope:
+    """Give a copy of the message that the handlers which did not fail will pass over."""
+    others = [handler.name for handler in handlers if handler.name not in failed]
+    if not others:
+        return envelope
+    return envelope.with_headers(
+        {h.HANDLED_BY: msgspec.json.encode([*_handled_by(envelope), *others]).decode()}
+    )

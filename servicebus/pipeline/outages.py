@@ -30,7 +30,7 @@ class Outages:
     def ongoing(self) -> bool:
         return self._waiting > 0
 
-    async def patiently(
+    async def retry_during_outage(
         self, call: Callable[[], Awaitable[T]], *, while_: Callable[[], bool] | None = None
     ) -> T:
         """`wait_out`, after a bare first try: tenacity costs too much for every message."""

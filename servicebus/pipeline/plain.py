@@ -1,8 +1,6 @@
 """Handlers that keep no state."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from servicebus.messages import headers as h
@@ -33,10 +31,7 @@ class PlainHandler:
     def accepts(self, envelope: Envelope) -> bool:
         return h.SAGA_TIMEOUT not in envelope.headers and h.FOR_SAGA not in envelope.headers
 
-    def receive(self, incoming: Incoming) -> Callable[[], Awaitable[None]]:
-        return partial(self._handle, incoming)
-
-    async def _handle(self, incoming: Incoming) -> None:
+    async def handle(self, incoming: Incoming) -> None:
         runtime = self._runtime
         scope = (runtime.endpoint, self.name, incoming.id, self.codec.name)
         effects = Effects(runtime.router, scope, runtime.clock.now())

@@ -18,8 +18,8 @@ from servicebus.errors import (
     UnhandledMessageError,
 )
 from servicebus.messages import headers as h
+from servicebus.messages.checks import check_count, check_duration
 from servicebus.messages.envelope import Envelope
-from servicebus.pipeline.checks import check_count, check_duration
 
 _MILLISECOND = timedelta(milliseconds=1)
 _LONGEST_PAUSE = timedelta(milliseconds=200)

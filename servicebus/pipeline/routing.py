@@ -8,10 +8,10 @@ from servicebus.errors import ConfigurationError, InvalidMessageError, UsageErro
 from servicebus.messages import headers as h
 from servicebus.messages import limits
 from servicebus.messages.addresses import write_slip
+from servicebus.messages.checks import check_sent_name
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.lineage import ancestors, message_bases
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_sent_name
 from servicebus.pipeline.middleware import OutgoingMiddleware, SendContext, Withheld, chain
 from servicebus.ports.clock import due_millis
 from servicebus.telemetry.recorder import with_trace

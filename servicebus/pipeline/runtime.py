@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextvars import Context
 from dataclasses import dataclass
 from random import Random
 
@@ -20,10 +21,12 @@ class Runtime:
     retry: RetryPolicy
     clock: IClock
     random: Random
-    """Our own, since a handler may seed the global one."""
+    """The bus has its own, since a handler may seed the global one."""
     router: Router
     sender: Sender
     outages: Outages
     threads: Executor
     telemetry: Telemetry
+    context: Context
+    """Each handler runs in a copy of this. A worker's resources are open in it."""
     middleware: Sequence[IncomingMiddleware] = ()

@@ -6,7 +6,13 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
-from servicebus.errors import MessageRefusedError, QueueNotFoundError, TerminalError, UnavailableError
+from servicebus.errors import (
+    MessageRefusedError,
+    QueueNotFoundError,
+    StoredFormatError,
+    TerminalError,
+    UnavailableError,
+)
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.addresses import is_reply_queue
@@ -101,6 +107,19 @@ class Sender:
             with suppress(MessageRefusedError, UnavailableError):
                 await self.post(fault)
 
+    async def park_unsent(self, envelope: Envelope, error: Exception, saga_key: str | None = None) -> None:
+        """Park an outgoing message, so that a retry sends it to where it was going."""
+        await self.park(envelope.with_headers({h.UNDELIVERED: "true"}), Failure(error, saga_key=saga_key), 1)
+        log.error(
+            "Moved an unsent message to the poison queue", unsent_id=envelope.message_id, error=str(error)
+        )
+
+    async def park_damaged(self, id: str, stored: str, reason: str) -> None:
+        """Park the stored text of something that cannot be read as a message."""
+        envelope = Envelope(stored.encode(), {h.MESSAGE_ID: id, h.UNREADABLE: reason})
+        await self.park(envelope, Failure(StoredFormatError(reason)), attempts=1)
+        log.error("Moved a damaged message to the poison queue", error=reason)
+
     async def _post_all(self, unsent: list[Envelope]) -> None:
         """Leaves in the list only what did not reach the broker."""
         # All are handed over before anything is awaited, which keeps them in order.
@@ -123,10 +142,8 @@ class Sender:
                 return
             # In our own queue it is retried and parked like any failure, and holds up no saga.
             log.warning("The broker refused a message", refused_id=envelope.message_id, error=str(error))
-            undelivered = envelope.with_headers({h.UNDELIVERED: "true"})
             if not isinstance(error, TerminalError):
                 with suppress(MessageRefusedError):
-                    await self.keep(self._endpoint, undelivered)
+                    await self.keep(self._endpoint, envelope.with_headers({h.UNDELIVERED: "true"}))
                     return
-            await self.park(undelivered, Failure(error), attempts=1)
-            log.error("Moved a refused message to the poison queue", refused_id=envelope.message_id)
+            await self.park_unsent(envelope, error)

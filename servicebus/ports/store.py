@@ -101,7 +101,7 @@ class ITimeoutLeases(Protocol):
 class IHousekeeping(Protocol):
     """What lets the engine keep records small, finish stranded work and expire closed sagas.
 
-    `servicebus.ports.record` has functions that read the times these methods search by.
+    `servicebus.formats.record` has functions that read the times these methods search by.
     """
 
     async def clear_effects(self, data_type: str, correlation_id: str, effect_ids: Collection[str]) -> None:

@@ -7,19 +7,20 @@ from typing import overload
 from uuid import UUID
 
 from servicebus.engine.definition import SagaState
-from servicebus.engine.links import Link, link_effect
 from servicebus.errors import ConfigurationError, UsageError
+from servicebus.formats.links import Link, link_effect
+from servicebus.formats.record import LiveTimeout
+from servicebus.formats.timers import as_timeout
 from servicebus.messages import headers as h
 from servicebus.messages import limits
+from servicebus.messages.checks import check_sent_name
 from servicebus.messages.identity import key_text
 from servicebus.messages.names import type_name
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_sent_name
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.routing import Router
 from servicebus.ports.clock import due_millis, to_millis
-from servicebus.ports.record import LiveTimeout
 
 
 @dataclass(slots=True)
@@ -103,7 +104,7 @@ class ProcessContext(ConsumeContext):
         limits.check(f"This {process}", len(live) + 1, limits.EFFECTS, "Cancel some.", "live timeouts")
         # The instance is in the id, or a key's next saga could take over a row that is being deleted.
         effect = self._effects.add(message, to=self._router.endpoint, headers=None, salt=(address.instance,))
-        live.append(self._state.make_timeout(effect, due_at, name))
+        live.append(as_timeout(effect, address, due_at, name))
 
     def cancel_timeout(self, which: str | type) -> None:
         """Cancel the timeout with this name, or all of this type. Having none is not an error."""

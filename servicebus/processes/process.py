@@ -4,10 +4,18 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any, Generic, Literal, TypeAlias, TypedDict, Unpack, get_args, overload
 
-from servicebus.engine.definition import Default, OnMissing, SagaDefinition, Step, Upgrade
+from servicebus.engine.definition import (
+    Default,
+    OnMissing,
+    SagaDefinition,
+    Step,
+    Style,
+    StyleDescription,
+    Upgrade,
+)
 from servicebus.errors import ConfigurationError
+from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import message_codec, state_codec
-from servicebus.pipeline.checks import check_count, check_duration, check_name
 from servicebus.pipeline.functions import UserFunction
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
@@ -119,6 +127,7 @@ class Process(Generic[Data]):
         self._expected = Expectations(name)
         self._definition = SagaDefinition(
             name=name,
+            style=Style(StyleDescription("process")),
             data_type=None if data_type is None else check_name(f"The data_type of {name}", data_type),
             store=store,
             keep_completed=keep_completed,

@@ -1,6 +1,6 @@
 """A plain handler with `transactional=True`: a saga of one step for each message id."""
 
-from servicebus.engine.definition import Default, SagaDefinition, SagaState, Step, Transition
+from servicebus.engine.definition import SagaDefinition, SagaState, Step, Style, StyleDescription, Transition
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.plain import PlainRegistration
@@ -30,12 +30,7 @@ def as_saga(handler: PlainRegistration) -> SagaDefinition:
     )
     return SagaDefinition(
         name=f"{function.name}.{codec.name}",
-        style="transactional_handler",
-        data_type=None,
-        store=None,
-        keep_completed=Default.BY_STORE,
-        version=1,
-        upgrade=None,
+        style=Style(StyleDescription("transactional_handler", internal=True)),
         read=lambda fields, _: fields,
         steps=[step],
     )

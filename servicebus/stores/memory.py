@@ -18,8 +18,8 @@ from typing import NamedTuple, Self
 import msgspec
 
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, InvalidMessageError
+from servicebus.formats.record import KEY, bookkeeping_of, created_at, oldest_effect_at, without_effects
 from servicebus.ports.clock import from_millis, to_millis
-from servicebus.ports.record import KEY, bookkeeping_of, created_at, oldest_effect_at, without_effects
 from servicebus.ports.store import (
     END_OF_TIME,
     Backlog,

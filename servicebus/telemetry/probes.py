@@ -51,11 +51,11 @@ def watch_timeouts(telemetry: Telemetry, stores: Iterable[object], clock: IClock
         telemetry.watch(probe)
 
 
-def watch_line(
-    telemetry: Telemetry, line: str, waiting_since: Callable[[], Awaitable[datetime | None]], clock: IClock
+def watch_timer_queue(
+    telemetry: Telemetry, queue: str, waiting_since: Callable[[], Awaitable[datetime | None]], clock: IClock
 ) -> None:
     async def probe() -> Sequence[tuple[Metric, Labels, float]]:
-        return [(metrics.UNSENT_AGE, (line,), _seconds_since(await waiting_since(), clock))]
+        return [(metrics.UNSENT_AGE, (queue,), _seconds_since(await waiting_since(), clock))]
 
     telemetry.watch(probe)
 

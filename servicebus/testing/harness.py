@@ -10,8 +10,8 @@ from uuid import UUID, uuid4
 
 from servicebus.bus import Bus
 from servicebus.dsl.definition import Definition
+from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.outbox import IOutbox
-from servicebus.endpoint.parts import Parts
 from servicebus.endpoint.resources import Resource
 from servicebus.endpoint.worker import Worker
 from servicebus.engine.definition import SagaDefinition
@@ -28,6 +28,7 @@ from servicebus.errors import (
 )
 from servicebus.messages import headers as h
 from servicebus.messages.addresses import is_reply_queue
+from servicebus.messages.checks import check_duration
 from servicebus.messages.codec import message_codec
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text
@@ -35,7 +36,6 @@ from servicebus.messages.lineage import ancestors
 from servicebus.outbox import outbox_in
 from servicebus.outbox.memory import CommittedOutbox
 from servicebus.patterns.chunks import is_chunk
-from servicebus.pipeline.checks import check_duration
 from servicebus.pipeline.poison import Failure, PoisonedMessage
 from servicebus.pipeline.routing import Router, with_slip
 from servicebus.ports.clock import to_millis
@@ -114,12 +114,12 @@ class Harness:
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             for bus in self._buses:
-                stack.enter_context(bus._running_on(self._parts_for(bus)))
+                stack.enter_context(bus._running_on(self._adapters_for(bus)))
                 # Every subscription exists before any bus can publish.
                 await stack.enter_async_context(bus)
             for bus in self._buses:
-                worker = await stack.enter_async_context(bus._working(chores=False))
-                worker.receiver.on_failure = self._note
+                worker = await stack.enter_async_context(bus._working(jobs=False))
+                worker.receiver.pipeline.on_failure = self._note
                 self._workers.append(worker)
             self._stack = stack.pop_all()
         return self
@@ -213,9 +213,9 @@ class Harness:
                     await worker.finish()
                     if worker.receiver.broken.done():
                         raise worker.receiver.broken.result()
-            for chore in (chore for worker in workers for chore in worker.chores):
+            for job in (job for worker in workers for job in worker.jobs):
                 with suppress(UnavailableError):
-                    while await chore.work():
+                    while await job.work():
                         pass
             if not self._busy():
                 break
@@ -266,14 +266,14 @@ class Harness:
         owners = (bus for bus in self._buses if any(it is saga._definition for it in bus._registry.sagas))
         return await next(owners, self._buses[0]).find(saga, key, **options)
 
-    def _parts_for(self, bus: Bus) -> Parts:
+    def _adapters_for(self, bus: Bus) -> Adapters:
         storages = {
             saga.name: Storage.of(
                 saga, bus.name, self.store, self._timeouts, self._transactions, _archive_of(saga)
             )
             for saga in bus._registry.sagas
         }
-        return Parts(
+        return Adapters(
             self._transport,
             storages,
             (self.store, *(storage.archive for storage in storages.values())),
@@ -297,7 +297,7 @@ class Harness:
         return self._workers
 
     def _busy(self) -> bool:
-        return self._transport.busy() or any(worker.receiver.busy for worker in self._workers)
+        return self._transport.busy() or any(worker.busy for worker in self._workers)
 
     def _of(self, cls: type) -> list[Envelope]:
         name = message_codec(cls).name

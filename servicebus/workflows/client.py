@@ -8,12 +8,12 @@ from functools import partial
 from typing import Protocol, TypedDict, Unpack
 from uuid import UUID
 
-from servicebus.engine.definition import SagaDefinition, Step
-from servicebus.engine.rounds import Verdict
-from servicebus.engine.storage import Loaded, Storage
+from servicebus.engine.definition import SagaDefinition, Step, Transition
+from servicebus.engine.storage import Storage
 from servicebus.errors import SagaNotFoundError, UsageError
+from servicebus.formats.record import Loaded
+from servicebus.messages.checks import check_duration
 from servicebus.messages.identity import key_text
-from servicebus.pipeline.checks import check_duration
 from servicebus.ports.clock import to_millis
 from servicebus.workflows.core import actions, names
 from servicebus.workflows.core.definition import WorkflowDefinition
@@ -33,7 +33,7 @@ class ISagas(ITime, Protocol):
     async def load(self, saga: SagaDefinition, key: str) -> Loaded | None: ...
     async def call(
         self, saga: SagaDefinition, key: str, step: Step, message: object, id: object
-    ) -> Verdict: ...
+    ) -> Transition | None: ...
 
 
 class Signature(TypedDict):
@@ -76,10 +76,10 @@ class WorkflowClient:
             sealed = Sealed.of(payload, self._workflow.steps[0].payload_contract, "The start's payload")
         check_time("deadline", deadline)
         start = Start(self._workflow.version, sealed, None if deadline is None else to_millis(deadline))
-        verdict = await self._sagas().call(self._saga, key, self._orchestrator.start, start, None)
-        if verdict.transition is None:
+        started = await self._sagas().call(self._saga, key, self._orchestrator.start, start, None)
+        if started is None:
             return AlreadyExists(await self._existing(key))
-        return Started(read(WorkflowInstance, verdict.transition.fields, key))
+        return Started(read(WorkflowInstance, started.fields, key))
 
     async def get(self, key: str | int | UUID) -> WorkflowInstance | None:
         """Its status, journal, plan and audit trail."""

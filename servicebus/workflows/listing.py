@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Final
 
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
+from servicebus.formats import record
 from servicebus.logs import get_logger
-from servicebus.pipeline.checks import check_count
-from servicebus.ports import record
+from servicebus.messages.checks import check_count
 from servicebus.ports.store import ISagaListing, ISagaStore, ListedSaga, SagaDocument, SagaKey
 from servicebus.workflows.core.instance import WorkflowInstance
 from servicebus.workflows.core.states import Status

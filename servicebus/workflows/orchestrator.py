@@ -9,24 +9,34 @@ from typing import Any, Literal
 
 import msgspec
 
-from servicebus.engine.definition import SagaDefinition, SagaState, Step, Transition
-from servicebus.engine.storage import Storage
+from servicebus.engine.definition import (
+    PlannedStep,
+    SagaDefinition,
+    SagaState,
+    Step,
+    Style,
+    StyleDescription,
+    Transition,
+)
 from servicebus.errors import InvalidMessageError, NewerStateError
+from servicebus.formats.record import LiveTimeout
+from servicebus.formats.timers import as_timeout
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
+from servicebus.messages.checks import check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import effect_id, key_text, mark_of
 from servicebus.messages.names import message, type_name
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_name
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.functions import UserFunction
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.middleware import Withheld
 from servicebus.pipeline.retry import check_policy
 from servicebus.pipeline.runtime import Runtime
-from servicebus.ports.clock import from_millis, to_millis
-from servicebus.ports.record import LiveTimeout
+from servicebus.ports.clock import IClock, from_millis, to_millis
+from servicebus.ports.store import ISagaStore
+from servicebus.telemetry.recorder import Readings
 from servicebus.workflows import metrics
 from servicebus.workflows.core import actions, triggers
 from servicebus.workflows.core.definition import WorkflowDefinition
@@ -88,24 +98,23 @@ class Due(msgspec.Struct, frozen=True):
     kind: str
 
 
-class Orchestrator:
+class Orchestrator(Style):
+    open_statuses = OPEN_STATUSES
+    does_io = False
+
     def __init__(self, first: WorkflowDefinition) -> None:
+        self._plans: dict[int, list[PlannedStep]] = {}
+        super().__init__(StyleDescription("workflow", plans=self._plans))
         self.name = first.name
         self.versions: dict[int, WorkflowDefinition] = {}
         self.waiters = Waiters()
+        self._gauges = metrics.Gauges()
         self.saga = SagaDefinition(
             name=first.name,
+            style=self,
             data_type=first.data_type,
             store=first.store,
-            keep_completed=None,
-            version=1,
-            upgrade=None,
             read=partial(read, WorkflowInstance),
-            style="workflow",
-            pure=True,
-            check=self._check_pins,
-            open_statuses=OPEN_STATUSES,
-            gauges=metrics.Gauges().read,
         )
         self.add(first)
 
@@ -130,6 +139,10 @@ class Orchestrator:
                 "definition_digest_conflict",
                 f"{definition!r} is already included with other steps. Give the changed one a new version.",
             )
+        self._plans[definition.version] = [
+            PlannedStep(it.name, it.owner, it.compensable, it.external, it.timeout.total_seconds())
+            for it in definition.steps
+        ]
         saga, newest = self.saga, self.newest
         saga.keep_completed, saga.archive, saga.history = (
             newest.keep_completed,
@@ -250,8 +263,11 @@ class Orchestrator:
         here = "is not included here" if known is None else "has other steps here"
         return f"Workflow {self.name} {key!r} began under version {version}, which {here}."
 
-    async def _check_pins(self, storage: Storage) -> None:
-        async for row in Listing(storage.store, storage.data_type).rows(OPEN_STATUSES):
+    async def read_gauges(self, store: ISagaStore, data_type: str, clock: IClock) -> Readings:
+        return await self._gauges.read(store, data_type, clock)
+
+    async def check_stored_sagas(self, store: ISagaStore, data_type: str) -> None:
+        async for row in Listing(store, data_type).rows(OPEN_STATUSES):
             version, digest = row.data.get("version"), row.data.get("digest")
             # A damaged row stops its own messages, and should not stop the worker.
             if not isinstance(version, int) or not isinstance(digest, str):
@@ -285,7 +301,7 @@ def _transition(moves: Moves, was: WorkflowInstance | None, state: SagaState, ru
             timeouts.append(LiveTimeout(timer.id, type_name(Due), to_millis(timer.due_at), kind))
         if timer.id not in armed:
             effects.append(effect := compose(Due(kind), id=timer.id, to=runtime.endpoint))
-            state.make_timeout(effect, to_millis(timer.due_at))
+            as_timeout(effect, state.address, to_millis(timer.due_at))
     return Transition(
         msgspec.to_builtins(instance),
         stored_status(instance.status, instance.paused),

@@ -8,14 +8,21 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from servicebus.engine.definition import Proceed, SagaDefinition, SagaState, Step, Transition
-from servicebus.engine.runner import SagaRunner
+from servicebus.engine.definition import (
+    SagaDefinition,
+    SagaHandle,
+    SagaState,
+    Step,
+    Style,
+    StyleDescription,
+    Transition,
+)
 from servicebus.errors import InvalidMessageError
 from servicebus.messages import headers as h
+from servicebus.messages.checks import check_sent_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import mark_of
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_sent_name
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.functions import UserFunction, is_async
 from servicebus.pipeline.incoming import Incoming
@@ -151,16 +158,13 @@ class Participant:
             decide=self._admit if found.external else self._decide,
             transactional=transactional,
             mark_of=_mark,
-            drive=self._drive if found.external else None,
+            around=self._call_between_saves if found.external else None,
         )
         self._definition = SagaDefinition(
             name=name,
-            style="workflow_step",
-            data_type=None,
+            style=Style(StyleDescription("workflow_step", internal=True)),
             store=store,
             keep_completed=check_retention(repr(self), keep_completed),
-            version=1,
-            upgrade=None,
             read=partial(read, Gate),
             steps=[self._engine_step],
         )
@@ -190,12 +194,12 @@ class Participant:
         sent = await self._through_middleware(handle, incoming, runtime)
         return self._saved(gate, answers[0], sent, incoming, state, runtime)
 
-    async def _drive(self, incoming: Incoming, key: str, runner: SagaRunner, _: Proceed) -> None:
+    async def _call_between_saves(self, incoming: Incoming, saga: SagaHandle) -> None:
         """An external step's two saves, around a call that holds no lane, so that a cancel can pass it."""
-        mark, outcomes = _mark(incoming, key), []
+        outcomes = []
 
         async def handle(_: Command, context: StepContext) -> None:
-            intent = (await runner.call(key, self._engine_step, incoming, mark)).transition
+            intent = await saga.save(self._admit)
             if intent is not None and not intent.marked:
                 outcomes.append(await self._call(context))
 
@@ -204,11 +208,11 @@ class Participant:
             result = gate.record(self._step, incoming.peek(), outcomes[0])
             return self._saved(gate, result, sent, incoming, state, runtime)
 
-        sent = await self._through_middleware(handle, incoming, runner.runtime)
+        sent = await self._through_middleware(handle, incoming, saga.runtime)
         if outcomes:
-            await runner.call(key, replace(self._engine_step, decide=merge), incoming, mark)
+            await saga.save(merge)
         elif sent:
-            await runner.runtime.sender.deliver(sent)
+            await saga.runtime.sender.deliver(sent)
 
     async def _admit(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
         gate = self._gate(state)

@@ -5,9 +5,9 @@ from typing import Final, TypeVar
 
 import msgspec
 
-from servicebus.engine.definition import Fields
 from servicebus.errors import ConfigurationError, StoredFormatError
-from servicebus.pipeline.checks import check_duration
+from servicebus.formats.record import Fields
+from servicebus.messages.checks import check_duration
 from servicebus.workflows.core.definition import WorkflowDefinition
 from servicebus.workflows.core.states import Status
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from servicebus.ports.record import LiveTimeout
+from servicebus.formats.record import LiveTimeout
 from servicebus.stores import store_from_url
 from tests.hosting.project import assert_one_line
 from tests.operations.records import saga

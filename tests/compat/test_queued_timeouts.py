@@ -37,7 +37,7 @@ async def after_timeout(starts, body=b'{"CorrelationId":"k","Reason":"unpaid"}')
         fired.append((data.correlation_id, message.reason))
 
     bus.include(order)
-    async with Harness(bus, raise_errors=False) as harness, bus._parts().transport.connect() as wire:
+    async with Harness(bus, raise_errors=False) as harness, bus._adapters().transport.connect() as wire:
         for complete in starts:
             await harness.deliver(Start("k", complete))
         await wire.send("orders", Envelope(body, HEADERS))

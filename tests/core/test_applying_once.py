@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from servicebus import ConcurrencyError, RetryPolicy, StoreUnavailableError
-from servicebus.engine.rounds import INLINE_MARKS
+from servicebus.engine.commit import INLINE_MARKS
 from servicebus.testing import Harness
 from tests.core.counting import (
     Add,

@@ -259,7 +259,7 @@ async def test_a_clean_stop_leaves_no_effect_to_be_sent_again():
 
 async def test_run_raises_when_intake_dies(monkeypatch):
     bus = with_handler(lambda *_: 1 / 0, transport="memory://")
-    monkeypatch.setattr("servicebus.pipeline.copies.decide", None)
+    monkeypatch.setattr("servicebus.pipeline.failures.decide", None)
     async with bus:
         await bus.send(Open("a"))
         with pytest.raises(TypeError):

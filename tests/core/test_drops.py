@@ -122,8 +122,8 @@ async def test_what_fell_due_before_the_deadline_leaves_however_late_the_worker_
     async with Harness(bus := bus_with(saga, name="pay")) as harness:
         await harness.deliver(Open("a"))
         harness._clock.time += 20 * SECOND
-        [chore] = [chore for chore in harness._workers[0].chores if chore.name == first]
-        await chore.work()
+        [job] = [job for job in harness._workers[0].jobs if job.name == first]
+        await job.work()
 
         await harness.advance(200 * SECOND)
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from servicebus.messages import headers as h
-from servicebus.pipeline import crashes
+from servicebus.pipeline import admission
 from servicebus.pipeline.sender import Sender
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Open
@@ -57,7 +57,7 @@ async def test_a_copy_that_overtakes_its_confirm_does_not_run_while_the_original
 async def test_a_slow_suspect_has_the_worker_to_itself_once_it_has_been_blamed(
     site, monkeypatch, interruptions, order
 ):
-    monkeypatch.setattr(crashes, "_SHORT_QUIET", 0)
+    monkeypatch.setattr(admission, "_SHORT_ISOLATION", 0)
     bus, finished = site.bus(), []
 
     @bus.handler

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from servicebus import ConcurrencyError
-from servicebus.engine import upkeep
+from servicebus.engine import sweeper
 from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 from tests.core.counting import Add, Close, Counted, Open, books_of, bus_with, counter
@@ -76,7 +76,7 @@ async def test_a_burst_for_an_old_saga_costs_what_it_did_when_the_saga_was_young
 
 
 async def test_under_load_only_the_oldest_effects_are_cleared_early(monkeypatch):
-    monkeypatch.setattr(upkeep, "_MOST_UNCLEARED", 10)
+    monkeypatch.setattr(sweeper, "_MOST_UNCLEARED", 10)
     store = InMemorySagaStore()
     async with Harness(bus_with(counter()), store=store) as harness:
         for key in KEYS:

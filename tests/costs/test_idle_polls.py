@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from servicebus import StoreUnavailableError
-from servicebus.engine.timeouts import TimeoutPoller
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import TimeoutRecord
 from servicebus.stores.memory import InMemoryTimeoutStore
 from servicebus.testing import Harness
 from servicebus.testing.virtual_time import VirtualClock, WatchedTimeouts
+from servicebus.timers.timeouts import Timeouts
 from tests.core.counting import Counted, Open, bus_with, counter
+from tests.timers import PAYLOAD, pump_of, work_off
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 TICK = timedelta(milliseconds=100)
@@ -24,8 +24,10 @@ class Rig(InMemoryTimeoutStore):
     def __init__(self):
         super().__init__()
         self.clock, self.asked, self.fired = VirtualClock(START), 0, []
-        runtime = SimpleNamespace(clock=self.clock, endpoint="orders")
-        self.poller = TimeoutPoller(self, runtime, lambda _: self.fired.append(self.clock.time), limit=10)
+        self.poller = pump_of(self, self.fire, self.clock, unseen_ms=Timeouts.unseen_ms)
+
+    async def fire(self, row):
+        self.fired.append(self.clock.time)
 
     async def next_due(self, endpoint):
         self.asked += 1
@@ -36,11 +38,11 @@ class Rig(InMemoryTimeoutStore):
         return await super().claim_due(*arguments)
 
     async def add(self, ticks):
-        await self.schedule(TimeoutRecord("t", "orders", START + ticks * TICK, ""))
+        await self.schedule(TimeoutRecord("t", "queue", START + ticks * TICK, PAYLOAD))
 
     async def tick(self, times):
         for _ in range(times):
-            await self.poller.poll()
+            await work_off(self.poller)
             self.clock.time += TICK
 
 

@@ -18,13 +18,13 @@ from servicebus import (
     TerminalError,
 )
 from servicebus.dsl import CommandError, complete, define_saga, endpoint_sink, saga_sink
-from servicebus.engine.relay import Again, Relay
 from servicebus.errors import MessageRefusedError, QueueNotFoundError
 from servicebus.operations.poison_queue import PoisonQueue, Selection
 from servicebus.pipeline.sender import Sender
 from servicebus.ports.store import TimeoutRecord
 from servicebus.testing import Harness
 from servicebus.testing.virtual_time import VirtualClock
+from servicebus.timers.kinds import Reschedule
 from tests.dsl.commands import (
     LINE,
     SECOND,
@@ -38,6 +38,7 @@ from tests.dsl.commands import (
     shop,
 )
 from tests.field.conftest import addresses  # noqa: F401
+from tests.timers import MESSAGE, PAYLOAD, pump_of, work_off
 from tests.waiting import eventually
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -83,7 +84,7 @@ async def test_a_relay_that_dies_before_settling_delivers_the_same_id_after_the_
     assert claims[-1] is False
 
 
-@pytest.mark.parametrize("late", [None, Again(START, "late")], ids=["settle", "release"])
+@pytest.mark.parametrize("late", [None, Reschedule(START, MESSAGE)], ids=["settle", "release"])
 async def test_a_claim_is_retaken_after_30_seconds_and_the_late_outcome_is_ignored(store, late):
     clock, claimed, finish = VirtualClock(START), asyncio.Queue(), asyncio.Event()
 
@@ -96,20 +97,20 @@ async def test_a_claim_is_retaken_after_30_seconds_and_the_late_outcome_is_ignor
         claimed.put_nowait(row)
         raise RuntimeError
 
-    await store.timeouts.schedule(row := TimeoutRecord("a", "line", START, "first"))
-    first = asyncio.create_task(Relay(store.timeouts, "line", slowly, clock).poll())
+    await store.timeouts.schedule(row := TimeoutRecord("a", "queue", START, PAYLOAD))
+    first = asyncio.create_task(work_off(pump_of(store.timeouts, slowly, clock)))
     await claimed.get()
-    second = Relay(store.timeouts, "line", crash, clock)
+    second = pump_of(store.timeouts, crash, clock)
     clock.time = START + timedelta(seconds=29.999)
-    await second.poll()
+    await work_off(second)
     assert claimed.empty()
     clock.time = START + 30 * SECOND
-    await second.poll()
+    await work_off(second)
     finish.set()
     await first
 
     assert [claimed.get_nowait(), claimed.empty()] == [replace(row, claims=2), True]
-    assert await store.timeouts.next_due("line") == START + 60 * SECOND
+    assert await store.timeouts.next_due("queue") == START + 60 * SECOND
 
 
 async def test_a_late_failure_under_an_old_claim_parks_nothing():

@@ -9,9 +9,9 @@ from unittest.mock import AsyncMock
 import pytest
 
 from servicebus import StoreUnavailableError
-from servicebus.engine.clocks import CheckedClock, clock_is_right
 from servicebus.ports.clock import from_millis
 from servicebus.stores import InMemorySagaStore, store_from_url
+from servicebus.timers.clock import CheckedClock, clock_is_right
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Add, Close, FailingStore, Open, books_of, bus_with, counter
 from tests.field.site import ClockAhead, consuming, open_site, saga
@@ -125,16 +125,16 @@ async def test_a_worker_that_is_far_off_leaves_what_is_due_to_the_others():
             (timed, "timed", [Open("a")]),
             (ended, "ended", [Open("a"), Close("a")]),
         ):
-            async with (bus := site.bus(process, name=name))._working(chores=False) as worker:
+            async with (bus := site.bus(process, name=name))._working(jobs=False) as worker:
                 for message in messages:
                     await bus.send(message)
                 await saga(
                     bus, process, "a", lambda data, last=messages[-1]: isinstance(last, Open) or data.seen[1:]
                 )
                 await worker.finish()
-                await worker._upkeep[0].clear_confirmed(older_than_ms=0)
-                for chore in worker.chores * 3:
-                    await chore.work()
+                await worker.session.sagas.runners["Tally"].sweeper.clear_confirmed(older_than_ms=0)
+                for job in worker.jobs * 3:
+                    await job.work()
                 await worker.finish()
 
                 assert "Ring" not in (await bus.find(process, "a", include_completed=True)).seen

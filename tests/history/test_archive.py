@@ -6,7 +6,7 @@ from servicebus import ConfigurationError, StoreUnavailableError
 from servicebus.stores import InMemorySagaStore, SqliteSagaStore
 from servicebus.testing import Harness
 from tests.core.counting import Close, FailingStore, Open, bus_with, counter
-from tests.history.trips import DAY, Step, rows_in, trips
+from tests.history.trips import DAY, Step, retention_of, rows_in, trips
 
 
 def archiving(archive):
@@ -68,7 +68,7 @@ async def test_nothing_is_deleted_while_the_archive_fails_and_the_worker_stays_r
         archive.fail(error)
         harness._clock.time += 6 * DAY
 
-        assert await harness._workers[0].runners[0].retention.sweep_page() is False
+        assert await retention_of(harness).sweep_page() is False
         assert await rows_in(harness.store) == {"counting.Trip": 1}
 
         archive.fail(None, 0)

@@ -8,7 +8,7 @@ import pytest
 from servicebus import Process, ProcessData, StoreUnavailableError
 from servicebus.dsl import compensate, define_saga
 from servicebus.errors import StoredFormatError
-from servicebus.ports import history as stored
+from servicebus.formats import history as stored
 from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 from tests.core.counting import Add, Close, FailingStore, FourMethodStore, Open, books_of, bus_with, counter

@@ -5,16 +5,16 @@ from datetime import timedelta
 import pytest
 
 from servicebus import StoreUnavailableError
-from servicebus.endpoint.chores import Chore
-from servicebus.endpoint.worker import RETENTION_SECONDS
-from servicebus.engine import retention
+from servicebus.endpoint.assembly import RETENTION_SECONDS
+from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.engine import paging, retention
 from servicebus.messages.identity import mark_of
 from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Add, Close, Open, books_of, bus_with, counter
 from tests.field.site import saga
-from tests.history.trips import DAY, MOMENT, Ring, Step, bell, drops_of, rows_in, trips
+from tests.history.trips import DAY, MOMENT, Ring, Step, bell, drops_of, retention_of, rows_in, trips
 from tests.waiting import eventually
 
 TRIP, PAGES = "counting.Trip", "servicebus:history:counting.Trip"
@@ -122,7 +122,8 @@ async def test_a_keyed_timer_saved_twice_is_one_record_and_unkeyed_ones_are_two(
 
 
 async def test_a_sweep_works_in_pages_and_another_worker_finishes_it(store, monkeypatch):
-    monkeypatch.setattr(retention, "PAGE", 10)
+    for module in (retention, paging):
+        monkeypatch.setattr(module, "PAGE", 10)
     async with Harness(bus := bus_with(trips().build()), store=store) as first:
         for number in range(275):
             await bus.send(Step(f"{number:03}", ends=None if number < 250 else "completed"))
@@ -131,7 +132,7 @@ async def test_a_sweep_works_in_pages_and_another_worker_finishes_it(store, monk
     left = []
     for _ in range(3):
         async with Harness(bus_with(trips().build()), store=store, start=first.now + 6 * DAY) as restarted:
-            more = await restarted._workers[0].runners[0].retention.sweep_page()
+            more = await retention_of(restarted).sweep_page()
             left.append(((await rows_in(store))[TRIP], more))
 
     assert left == [(265, True), (255, True), (250, False)]
@@ -153,7 +154,7 @@ async def test_idle_and_failing_sweeps_back_off_and_a_backlog_does_not_wait():
             pauses.append(round(seconds * 1000))
 
     with pytest.raises(asyncio.CancelledError):
-        await Chore("retention", sweep, *RETENTION_SECONDS).repeat(Clock(), None)
+        await BackgroundJob("retention", sweep, *RETENTION_SECONDS).repeat(Clock(), None)
 
     assert pauses[:11] == [100, 200, 400, 800, 1600, 3200, 6400, 12_800, 25_600, 30_000, 30_000]
     assert pauses[11:] == [0, 0, 100, 100, 200, 400, 200, 100]
@@ -177,7 +178,8 @@ async def test_a_failing_sweep_stops_neither_the_start_nor_messages():
 
 @pytest.mark.parametrize(("old", "new"), [(7, 2), (7, 30), (None, 2), (2, 7), (2, None)])
 async def test_a_changed_policy_reaches_sagas_that_ended_before(store, old, new, monkeypatch):
-    monkeypatch.setattr(retention, "PAGE", 2)
+    for module in (retention, paging):
+        monkeypatch.setattr(module, "PAGE", 2)
     async with Harness(bus_with(trips().retention(old and old * DAY).build()), store=store) as first:
         for key in "abcde":
             await first.deliver(Step(key, ends=None if key == "c" else "completed"))
@@ -190,13 +192,14 @@ async def test_a_changed_policy_reaches_sagas_that_ended_before(store, old, new,
 
 
 async def test_workers_with_two_policies_both_finish_their_pass(monkeypatch):
-    monkeypatch.setattr(retention, "PAGE", 2)
+    for module in (retention, paging):
+        monkeypatch.setattr(module, "PAGE", 2)
     buses, store = [bus_with(trips().retention(days * DAY).build()) for days in (1, 2)], InMemorySagaStore()
     async with Harness(bus_with(trips().build()), store=store) as first:
         for key in "abcde":
             await first.deliver(Step(key, ends="completed"))
     async with Harness(buses[0], store=store) as a, Harness(buses[1], store=store) as b:
-        sweeps = [harness._workers[0].runners[0].retention.sweep_page for harness in (a, b)]
+        sweeps = [retention_of(harness).sweep_page for harness in (a, b)]
 
         assert [await sweep() for _ in range(3) for sweep in sweeps] == [True] * 4 + [False] * 2
 
@@ -240,7 +243,7 @@ async def test_a_page_that_is_written_just_as_its_saga_expires_is_taken_back(sto
         async def overtaken(*arguments):
             monkeypatch.undo()
             harness._clock.time += 6 * DAY
-            await harness._workers[0].runners[0].retention.sweep_page()
+            await retention_of(harness).sweep_page()
             return await insert(*arguments)
 
         monkeypatch.setattr(store, "insert", overtaken)

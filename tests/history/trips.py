@@ -84,3 +84,7 @@ async def rows_in(store):
 
 def drops_of(bus):
     return sum(it.values[0] for it in bus._registry.tally.counts() if it.metric is RETENTION_DROPS)
+
+
+def retention_of(harness):
+    return next(iter(harness._workers[0].session.sagas.runners.values())).retention

@@ -1,5 +1,5 @@
+from servicebus.formats import record
 from servicebus.messages.outgoing import Outgoing
-from servicebus.ports import record
 
 
 def saga(key, *, status="running", effects_at=(), timeouts=(), **fields):

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from servicebus import Bus
-from servicebus.endpoint.outbox import line_of
+from servicebus.formats.timers import outbox_queue
 from servicebus.ports.clock import SystemClock
 from servicebus.telemetry import metrics
 from tests.outbox.callers import Placed, waiting
@@ -68,15 +68,15 @@ async def test_nothing_is_lost_or_parked_while_the_broker_is_dead(kind, url, bro
 
 @kinds("sqlite3", "psycopg", "pymongo")
 async def test_every_worker_sees_the_size_and_age_of_a_backlog_that_another_has_leased(kind, url):
-    clock, line = Ahead(), line_of("shop")
+    clock, line = Ahead(), outbox_queue("shop")
     bus = Bus("shop", transport="memory://", outbox=url, routes={Placed: "shop"}, clock=clock)
 
     async def backlog():
         gauges = {(gauge, labels): it for gauge, labels, (it,) in await telemetry.read_gauges()}
         return gauges[metrics.UNSENT, (line,)], gauges[metrics.UNSENT_AGE, (line,)] // 3600
 
-    async with bus._working(chores=False) as worker:
-        telemetry, rows = worker.session.telemetry, worker.session.parts.outbox.timeouts
+    async with bus._working(jobs=False) as worker:
+        telemetry, rows = worker.session.telemetry, worker.session.adapters.outbox.timeouts
         assert await backlog() == (0, 0)
         for id in "AB":
             await kind.run(bus, url, placing(id))

@@ -4,7 +4,7 @@ from contextvars import Context
 from itertools import groupby
 
 from servicebus.engine.history import History
-from servicebus.ports import record
+from servicebus.formats import record
 from tests.simulation.ledger import Check
 from tests.simulation.loop import at_once
 

@@ -14,14 +14,15 @@ from pkgutil import resolve_name
 from unittest.mock import patch
 from uuid import uuid4
 
-from servicebus.engine.rounds import Verdict
+from servicebus.engine.inputs import InputResult
 from servicebus.errors import ConcurrencyError, UnhandledMessageError
+from servicebus.pipeline.drops import Drop
 from tests.simulation.ledger import Check
 
 MUTANTS = {}
 
 _DRAFT = "servicebus.engine.draft.Draft"
-_ROUNDS = "servicebus.engine.rounds.Rounds"
+_RUNNER = "servicebus.engine.runner.SagaRunner"
 _EFFECT_ID = "servicebus.pipeline.context.effect_id"
 _STORE = "tests.simulation.stores.FullStore"
 _TIMEOUTS = "tests.simulation.stores.Timeouts"
@@ -62,9 +63,9 @@ def mutant(breaks, settings=_BUSY, workload="process", **more):
     return register
 
 
-def _let_go(turn):
-    if not turn.verdict.done():
-        turn.verdict.set_result(Verdict())
+def _let_go(pending):
+    if not pending.result.done():
+        pending.result.set_result(InputResult())
 
 
 # Rule: marks and unsent effects belong to the key, and survive its reuse.
@@ -72,15 +73,15 @@ def _let_go(turn):
 
 @mutant(Check.ONCE, inline_marks=64)
 def reuse_forgets_marks(around):
-    @around(f"{_DRAFT}.begin_instance")
+    @around(f"{_DRAFT}._begin_instance")
     def _(begin_instance, draft, *rest):
-        draft.books.marks.clear()
+        draft.bookkeeping.marks.clear()
         return begin_instance(draft, *rest)
 
 
 @mutant(Check.NOT_LOST, _DEADLY)
 def reuse_forgets_unsent_effects(around):
-    @around(f"{_DRAFT}.begin_instance")
+    @around(f"{_DRAFT}._begin_instance")
     def _(begin_instance, draft, *rest):
         draft.keep_effects([])
         return begin_instance(draft, *rest)
@@ -115,33 +116,32 @@ def plain_handlers_reply_under_fresh_ids(around):
 
 @mutant(Check.ONLY_SAVED)
 def sends_before_the_save(around):
-    @around(f"{_ROUNDS}._save")
-    async def _(save, rounds, key, draft, *rest):
-        await rounds._outbox.carry_out(key, draft.books.effects)
-        return await save(rounds, key, draft, *rest)
+    @around("servicebus.engine.commit.Committer._save")
+    async def _(save, committer, draft):
+        await committer._outbox.carry_out(draft.key, draft.bookkeeping.effects)
+        return await save(committer, draft)
 
 
 @mutant(Check.ACKNOWLEDGED, _SLOW)
 def skips_a_repeat_before_the_save(around):
-    @around(f"{_ROUNDS}.play")
-    def _(play, rounds, key, turns):
+    @around(f"{_RUNNER}._try_commit")
+    def _(try_commit, runner, key, batch):
         first = {}
-        for turn in turns:
-            if first.setdefault(turn.mark, turn) is not turn:
-                _let_go(turn)
-        return play(rounds, key, turns)
+        for pending in batch:
+            if first.setdefault(pending.input.mark, pending) is not pending:
+                _let_go(pending)
+        return try_commit(runner, key, batch)
 
 
 @mutant(Check.ACKNOWLEDGED, _SLOW)
 def a_conflict_repeats_only_the_first_message(around):
-    @around(f"{_ROUNDS}.play")
-    async def _(play, rounds, key, turns):
-        try:
-            return await play(rounds, key, turns)
-        except ConcurrencyError:
-            for turn in turns[1:]:
-                _let_go(turn)
-            raise
+    @around(f"{_RUNNER}._try_commit")
+    async def _(try_commit, runner, key, batch):
+        done = await try_commit(runner, key, batch)
+        if isinstance(done.error, ConcurrencyError):
+            for pending in batch[1:]:
+                _let_go(pending)
+        return done
 
 
 # Rule: side rows are written before the save that drops their marks, and read after the record.
@@ -195,10 +195,10 @@ def side_rows_go_while_the_record_can_be_saved(around):
 
 @mutant(Check.ACKNOWLEDGED, workload="deploy")
 def old_code_drops_a_new_event(around):
-    @around("servicebus.pipeline.dispatch.Dispatcher.handlers_for")
-    def _(handlers_for, dispatcher, envelope, *, published):
+    @around("servicebus.pipeline.matching.Matcher.handlers_for")
+    def _(handlers_for, matcher, envelope, *, published):
         try:
-            return handlers_for(dispatcher, envelope, published=published)
+            return handlers_for(matcher, envelope, published=published)
         except UnhandledMessageError:
             if not published:
                 raise
@@ -207,16 +207,21 @@ def old_code_drops_a_new_event(around):
 
 @mutant(Check.NOT_DROPPED, workload="deploy", handler_failures=0.2)
 def old_code_drops_the_retry_of_a_new_handler(around):
-    @around("servicebus.pipeline.dispatch.Dispatcher._yet_to_run")
-    def _(yet_to_run, dispatcher, type_name, handlers, done):
+    @around("servicebus.pipeline.matching.Matcher._yet_to_run")
+    def _(yet_to_run, matcher, type_name, handlers, done):
         return [handler for handler in handlers if handler.name not in done]
 
 
 @mutant(Check.NOT_DROPPED, _DEADLY, keys=8, keep_seconds=1, outages=3)
 def a_reply_to_a_missing_saga_is_dropped(around):
-    @around(f"{_ROUNDS}._instance_is_gone")
+    @around(f"{_DRAFT}._instance_is_gone")
     def _(instance_is_gone, *arguments):
-        return Verdict()
+        return Drop.SAGA_ENDED
+
+    @around("servicebus.engine.commit.record_drop")
+    def _(record_drop, telemetry, drop, **about):
+        if drop is not Drop.SAGA_ENDED:
+            record_drop(telemetry, drop, **about)
 
 
 @mutant(Check.NOT_LOST, _DEADLY, workload="define_saga", keys=8, keep_seconds=5, duplicates=0, outages=3)
@@ -250,9 +255,9 @@ def delayed_messages_outlive_their_saga(around):
     def _(due_too_late, *arguments):
         return []
 
-    @around("servicebus.engine.delayed.DelayedMessages._check_origin")
-    async def _(check_origin, *arguments):
-        return
+    @around("servicebus.dsl.delayed.DelayedMessages._standing")
+    async def _(standing, *arguments):
+        return "in time"
 
 
 @mutant(Check.NO_ERRORS)

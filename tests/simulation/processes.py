@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 from random import Random
 
-from servicebus.endpoint.parts import Parts
+from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.session import connect
 from servicebus.endpoint.worker import work
 from servicebus.engine.storage import Storage
@@ -51,9 +51,9 @@ class WorkerProcess:
         store = (FourMethodStore if world.settings.four_methods else FullStore)(world)
         timeouts = Timeouts(world)
         storages = {saga.name: Storage.of(saga, registry.name, store, timeouts) for saga in registry.sagas}
-        parts = Parts(Transport(world), storages, (), world.loop, lambda: Random(world.random.random()))
+        adapters = Adapters(Transport(world), storages, (), world.loop, lambda: Random(world.random.random()))
         try:
-            async with connect(registry, parts) as self.session, work(self.session):
+            async with connect(registry, adapters) as self.session, work(self.session):
                 await self._stop.wait()
             world.ledger.note("clean stop", self.name)
         except UnavailableError:

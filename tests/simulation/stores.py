@@ -4,7 +4,7 @@ from contextvars import ContextVar
 
 import msgspec
 
-from servicebus.ports.record import SIDE_ROWS
+from servicebus.formats.record import SIDE_ROWS
 from tests.simulation.loop import PROCESS, at_once
 
 _first_run = ContextVar("first_run_after_the_load")

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from servicebus.engine.rounds import INLINE_MARKS
+from servicebus.engine.commit import INLINE_MARKS
 from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 from tests.core.counting import Add, Open, bus_with, counter

@@ -8,7 +8,6 @@ from contextvars import Context
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
-from types import SimpleNamespace
 from unittest.mock import patch
 
 from servicebus.errors import BrokerUnavailableError, StoreUnavailableError
@@ -203,13 +202,14 @@ class World:
 @contextmanager
 def _tuned(settings):
     """Side rows come sooner, and sweeps oftener, so they meet more traffic. Idle polls only cost time."""
-    polls = {"POLL_SECONDS": 1.5, "RELAY_SECONDS": 1.5}
     sweeps = {"CLEAR_SECONDS": 3, "SWEEP_SECONDS": 3, "RETENTION_SECONDS": (1.5, 3)}
     with (
-        patch("servicebus.engine.rounds.INLINE_MARKS", settings.inline_marks),
-        patch("servicebus.ports.record._INLINE_ENTRIES", settings.inline_entries),
-        patch.multiple("servicebus.endpoint.worker", **polls, **sweeps),
-        patch("servicebus.endpoint.sagas.contextvars", SimpleNamespace(Context=_empty_context)),
+        patch("servicebus.engine.commit.INLINE_MARKS", settings.inline_marks),
+        patch("servicebus.formats.record._INLINE_ENTRIES", settings.inline_entries),
+        patch.multiple("servicebus.endpoint.assembly", **sweeps),
+        patch("servicebus.timers.kinds.TimerKind.poll_seconds", 1.5),
+        patch("servicebus.timers.timeouts.Timeouts.poll_seconds", 1.5),
+        patch("servicebus.endpoint.session.Context", _empty_context),
     ):
         yield
 

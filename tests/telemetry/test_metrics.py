@@ -89,7 +89,7 @@ async def test_an_overdue_timeout_is_gauged():
     @tally.on_timeout
     async def late(message: Counted, data, context): ...
 
-    async with bus._working(chores=False) as worker:
+    async with bus._working(jobs=False) as worker:
         await store.timeouts.schedule(TimeoutRecord("1", "counting", due_at, "{}"))
         gauges = await worker.session.telemetry.read_gauges()
 
@@ -105,7 +105,7 @@ async def test_a_style_can_add_spans_and_metrics_of_its_own(spans, measured):
         return [(LEVEL, (data_type,), 5)]
 
     tally = counter()
-    tally._definition.gauges = level
+    tally._definition.style.read_gauges = level
     async with Harness(bus_with(tally)) as harness:
         telemetry = harness._workers[0].session.telemetry
         telemetry.watch(broken)

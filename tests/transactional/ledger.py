@@ -95,10 +95,10 @@ def die_once(moment):
 
 def dying_bus():
     """A worker that is killed after the handler's write, after the save, and after the commit."""
+    from servicebus.engine.commit import Committer
     from servicebus.engine.outbox import Outbox
-    from servicebus.engine.rounds import Rounds
 
-    save, carry_out = Rounds._save, Outbox.carry_out
+    save, carry_out = Committer._save, Outbox.carry_out
 
     async def in_handler(message, context):
         die_once("in the handler")
@@ -111,5 +111,5 @@ def dying_bus():
         die_once("after the commit")
         await carry_out(*arguments)
 
-    Rounds._save, Outbox.carry_out = save_and_die, die_and_carry_out
+    Committer._save, Outbox.carry_out = save_and_die, die_and_carry_out
     return ledger(in_handler)[0]

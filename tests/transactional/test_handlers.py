@@ -9,7 +9,7 @@ import pytest
 from motor.motor_asyncio import AsyncIOMotorClient
 
 from servicebus import Bus, ConfigurationError, RetryPolicy, UsageError
-from servicebus.engine.rounds import INLINE_MARKS
+from servicebus.engine.commit import INLINE_MARKS
 from servicebus.pipeline.retry import conflict_delay
 from servicebus.stores import InMemorySagaStore, MongoSagaStore
 from servicebus.testing import Harness

@@ -93,7 +93,8 @@ class Rig:
     async def running(self, **options):
         async with Harness(*self.buses.values(), **options) as self.harness:
             for worker in self.harness._workers:
-                worker.receiver.receive = partial(self._receive, worker.receiver.receive)
+                pipeline = worker.receiver.pipeline
+                pipeline.process = partial(self._process, pipeline.process)
             yield self
 
     # Handlers
@@ -133,12 +134,12 @@ class Rig:
         await self.harness._workers[0].session.sender.post(envelope)
         await self.harness.settle()
 
-    def _receive(self, receive, delivery, **options):
+    async def _process(self, process, delivery, suspect):
         envelope = delivery.envelope
         if self._holding and envelope.type_name in _CODECS and label(decoded(envelope)) in self._holding:
             self.held.append(envelope)
             return delivery.ack()
-        return receive(delivery, **options)
+        return await process(delivery, suspect)
 
     def identity(self, name, attempt=1, *, key=KEY, target=None):
         step, phase = name.split(".")

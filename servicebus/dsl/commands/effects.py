@@ -9,13 +9,13 @@ from uuid import UUID
 from servicebus.dsl.commands.canonical import BYTES, canonical
 from servicebus.dsl.effects import Effect
 from servicebus.dsl.rules import Rules
-from servicebus.engine.definition import Fields
 from servicebus.errors import ConfigurationError, InvalidMessageError, TerminalError
+from servicebus.formats.record import Fields
 from servicebus.messages import limits
+from servicebus.messages.checks import check_name
 from servicebus.messages.codec import document, message_codec
 from servicebus.messages.codec.compiler import is_record
 from servicebus.messages.identity import key_text
-from servicebus.pipeline.checks import check_name
 
 Schema = TypeVar("Schema")
 Kind: TypeAlias = Literal["job", "task"]

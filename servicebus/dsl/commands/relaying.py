@@ -1,24 +1,16 @@
 """Handing a leased command to its sink, and deciding what follows."""
 
 import asyncio
-import contextvars
 import json
-from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Final, cast
-
-import msgspec
 
 from servicebus.dsl.commands.canonical import canonical
 from servicebus.dsl.commands.effects import Kind
 from servicebus.dsl.commands.model import Command, CommandError, FailureClass, Receipt, Sink
 from servicebus.dsl.commands.rows import CODEC, NAME_PREFIX, VERSION, StoredCommand
 from servicebus.dsl.commands.sinks import LEASE, BusSink, Destination, Sinks, is_id
-from servicebus.engine.relay import Again, Relay
-from servicebus.engine.storage import Storage
-from servicebus.engine.timeouts import LINES, timeout_record
 from servicebus.errors import (
     MessageRefusedError,
     NewerStateError,
@@ -28,29 +20,29 @@ from servicebus.errors import (
     TerminalError,
     UnavailableError,
 )
+from servicebus.formats.timers import timer_queue
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline import retry
 from servicebus.pipeline.functions import being_cancelled
-from servicebus.pipeline.groups import spokesman
+from servicebus.pipeline.groups import representative_error
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.poison import Failure
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
-from servicebus.ports.store import ITimeoutStore, TimeoutRecord
+from servicebus.ports.store import ITimeoutStore
+from servicebus.timers.kinds import Claim, Reschedule, TimerKind, row_of
 
 log = get_logger(__name__)
 
-_BATCH: Final = 64
 _MILLISECOND: Final = timedelta(milliseconds=1)
 _LONGEST_WAIT: Final = timedelta(hours=24)
 _FAILURE: Final = "CommandFailure"
 _PROGRESS: Final = frozenset({h.RETRY_COUNT, h.ATTEMPTS, _FAILURE})
 """The headers of a row that the relay writes. `ATTEMPTS` is there once it has given up."""
 _NOT_REVIVED: Final = h.RESERVED | {h.LANGUAGE, h.CONSUMER_TYPE, _FAILURE}
-_ROW: Final = msgspec.json.Decoder(Outgoing)
 _CLASSES: Final[dict[type[Exception], FailureClass]] = {
     RetryLater: "rate_limited",
     TimeoutError: "timeout",
@@ -64,33 +56,21 @@ class CommandFailedError(TerminalError):
     """What the poison queue shows in place of a sink's own error, whose text may hold a secret."""
 
 
-class Commands:
-    """One worker's relays. It is also the handler of a command that is sent back from the poison queue."""
+class CommandInbox:
+    """Takes a command that an operator has sent back from the poison queue."""
 
     name = "command"
     codec = CODEC
 
-    def __init__(self, sinks: Sinks, storages: Iterable[Storage], runtime: Runtime) -> None:
-        stores = {id(it.timeouts): it.timeouts for it in storages if it.definition.commands}
-        self._stores: list[ITimeoutStore] = [store for store in stores.values() if store is not None]
-        self._sinks = sinks.by_name
-        self._runtime = runtime
-        self._context = contextvars.copy_context()
-        """In which the worker's resources are open."""
+    def __init__(self, store: ITimeoutStore, runtime: Runtime) -> None:
         self.retry = runtime.retry
-        line = LINES["command"] + runtime.endpoint
-        self.relays = [
-            Relay(store, line, self._carry_out, runtime.clock, batch=_BATCH, lease=LEASE)
-            for store in self._stores
-        ]
+        self._store = store
+        self._runtime = runtime
 
     def accepts(self, envelope: Envelope) -> bool:
-        return bool(self._stores)
+        return True
 
-    def receive(self, incoming: Incoming) -> Callable[[], Awaitable[None]]:
-        return partial(self._revive, incoming)
-
-    async def _revive(self, incoming: Incoming) -> None:
+    async def handle(self, incoming: Incoming) -> None:
         envelope, runtime = incoming.envelope, self._runtime
         texts = {name: envelope.text(name) for name in envelope.headers if name not in _NOT_REVIVED}
         effect = Outgoing(
@@ -104,20 +84,26 @@ class Commands:
             kind="command",
         )
         # In a row of its own: the one that was parked may not be settled yet, and would take this with it.
-        row = timeout_record(effect)
-        await self._stores[0].schedule(replace(row, id=f"{row.id}:{runtime.random.getrandbits(64):016x}"))
+        row = row_of(effect)
+        await self._store.schedule(replace(row, id=f"{row.id}:{runtime.random.getrandbits(64):016x}"))
 
-    async def _carry_out(self, row: TimeoutRecord) -> Again | None:
+
+class Commands(TimerKind):
+    lease = LEASE
+    most_at_once = 64
+
+    def __init__(self, store: ITimeoutStore, sinks: Sinks, runtime: Runtime) -> None:
+        super().__init__(store, timer_queue("command", runtime.endpoint))
+        self._sinks = sinks.by_name
+        self._runtime = runtime
+
+    async def fire(self, effect: Outgoing, claim: Claim) -> Reschedule | None:
+        envelope = effect.envelope()
         try:
-            effect = _ROW.decode(row.payload)
-            envelope = effect.envelope()
             stored = CODEC.decode(envelope.body)
             command = _command(effect, stored, envelope.count(h.RETRY_COUNT) + 1)
-        except (msgspec.DecodeError, TerminalError, ValueError, OverflowError, OSError, RecursionError):
-            reason = f"Row {row.id!r} of {row.endpoint!r} is damaged. Start its work by hand."
-            envelope = Envelope(row.payload.encode(), {h.MESSAGE_ID: row.id, h.UNREADABLE: reason})
-            await self._runtime.sender.park(envelope, Failure(StoredFormatError(reason)), attempts=1)
-            return None
+        except (TerminalError, ValueError, OverflowError, RecursionError):
+            raise StoredFormatError("it holds no command") from None
         if h.ATTEMPTS in effect.headers:
             await self._park(envelope, command, stored.destination)
             return None
@@ -125,7 +111,7 @@ class Commands:
         try:
             await self._deliver(destination, command)
         except ExceptionGroup as group:
-            return self._after(cast(Exception, spokesman(group)), effect, stored)
+            return self._after(cast(Exception, representative_error(group)), effect, stored)
         except Exception as error:
             return self._after(error, effect, stored)
         return None
@@ -135,7 +121,9 @@ class Commands:
             raise CommandError("misconfigured")
         try:
             # In a task of its own, so that nothing it sets or cancels reaches the relay or another command.
-            call = asyncio.create_task(self._call(destination.sink, command), context=self._context.copy())
+            call = asyncio.create_task(
+                self._call(destination.sink, command), context=self._runtime.context.copy()
+            )
             receipt = await asyncio.wait_for(call, destination.timeout.total_seconds())
         except asyncio.CancelledError:
             if being_cancelled():
@@ -147,7 +135,7 @@ class Commands:
     async def _call(self, sink: Sink | BusSink, command: Command) -> object:
         return await (sink.send(command, self._runtime) if isinstance(sink, BusSink) else sink(command))
 
-    def _after(self, error: Exception, effect: Outgoing, stored: StoredCommand) -> Again:
+    def _after(self, error: Exception, effect: Outgoing, stored: StoredCommand) -> Reschedule:
         """Giving up is an outcome too, saved under the claim. The next claim then parks the row."""
         destination, envelope = self._sinks.get(stored.destination), effect.envelope()
         policy = (destination and destination.retry) or self._runtime.retry
@@ -170,7 +158,7 @@ class Commands:
             failure=failure,
             exc_info=error,
         )
-        return Again(due_at, msgspec.json.encode(effect).decode())
+        return Reschedule(due_at, effect)
 
     async def _park(self, envelope: Envelope, command: Command, destination: str) -> None:
         reason = (

@@ -11,11 +11,11 @@ from servicebus.dsl.definition import Definition
 from servicebus.engine.definition import SagaDefinition
 from servicebus.errors import ConfigurationError, InvalidMessageError
 from servicebus.messages import headers as h
+from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.lineage import descendants
 from servicebus.messages.names import type_name
 from servicebus.messages.outgoing import Outgoing
-from servicebus.pipeline.checks import check_count, check_duration, check_name
 from servicebus.pipeline.functions import annotations_of, is_async
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.pipeline.runtime import Runtime
@@ -134,7 +134,7 @@ class Sinks:
         self.by_name[name] = destination
 
     def check(self, endpoint: str, sagas: list[SagaDefinition]) -> None:
-        if not self.by_name and (needy := [saga.name for saga in sagas if saga.commands]):
+        if not self.by_name and (needy := [saga.name for saga in sagas if "command" in saga.timer_kinds]):
             raise ConfigurationError(
                 f"The saga {needy[0]} has durable worker commands, and endpoint {endpoint!r} has no sink to "
                 "hand them to. Add one with bus.command_sink."

@@ -20,8 +20,8 @@ from bson.raw_bson import RawBSONDocument
 
 from servicebus.drivers.tokens import new_token
 from servicebus.errors import InvalidMessageError, LimitExceededError
+from servicebus.formats.record import KEY
 from servicebus.messages import limits
-from servicebus.ports.record import KEY
 from servicebus.ports.store import ConcurrencyToken, SagaDocument
 
 Row = dict[str, Any]

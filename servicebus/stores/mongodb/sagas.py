@@ -9,9 +9,9 @@ from typing import Any, Final, Self
 from pymongo import WriteConcern
 
 from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
+from servicebus.formats.record import KEY, bookkeeping_of
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.examination import Examination
-from servicebus.ports.record import KEY, bookkeeping_of
 from servicebus.ports.store import (
     END_OF_TIME,
     LAST_CHARACTER,

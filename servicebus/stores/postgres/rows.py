@@ -12,7 +12,7 @@ import msgspec
 
 from servicebus.drivers.tokens import new_token
 from servicebus.errors import StoredFormatError
-from servicebus.ports import record
+from servicebus.formats import record
 from servicebus.ports.store import ConcurrencyToken, SagaDocument
 from servicebus.stores.postgres.statements import from_json, to_json
 

@@ -12,10 +12,10 @@ from psycopg_pool import AsyncConnectionPool
 from servicebus.drivers.shares import Shares
 from servicebus.drivers.urls import redact
 from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError, StoredFormatError
+from servicebus.formats.record import KEY
 from servicebus.logs import get_logger
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.examination import Examination
-from servicebus.ports.record import KEY
 from servicebus.ports.store import (
     END_OF_TIME,
     Backlog,

@@ -10,7 +10,7 @@ import msgspec
 
 from servicebus.drivers.sqlite import execute_rows, json_text, select_rows
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoredFormatError
-from servicebus.ports import record
+from servicebus.formats import record
 from servicebus.ports.store import ConcurrencyToken, FoundSaga, SagaDocument
 
 Key: TypeAlias = tuple[str, str]

@@ -20,8 +20,8 @@ from servicebus.drivers.sqlite import (
     transaction,
 )
 from servicebus.errors import StoredFormatError, StoreUnavailableError
+from servicebus.formats import record
 from servicebus.logs import get_logger
-from servicebus.ports import record
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.examination import Examination
 from servicebus.ports.store import (

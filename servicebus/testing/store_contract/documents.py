@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from servicebus.formats.record import FORMAT, Bookkeeping, join
 from servicebus.messages.limits import NESTING
 from servicebus.messages.outgoing import Outgoing
 from servicebus.ports.clock import to_millis
-from servicebus.ports.record import FORMAT, Bookkeeping, join
 from servicebus.ports.store import FoundSaga, ISagaStore, SagaDocument
 
 ORDER = "shop.Order"

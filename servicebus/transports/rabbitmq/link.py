@@ -85,13 +85,13 @@ class Link:
         self.submit(call)
         return call.future
 
-    def add_chore(self, chore: Callable[[], None]) -> None:
+    def add_chore(self, job: Callable[[], None]) -> None:
         """Run this on the thread, ahead of any job. No connection is opened for it."""
         if not (self.inherited or self.loop.is_closed()):
-            self._chores.append(chore)
+            self._chores.append(job)
             self._wake_soon()
 
-    async def finish_chore(self, chore: Callable[[], None]) -> None:
+    async def finish_chore(self, job: Callable[[], None]) -> None:
         """As `add_chore`, and wait for it. Without a connection there is nothing to wait for."""
         if self.inherited or self._closing.is_set():
             return
@@ -100,7 +100,7 @@ class Link:
         def run() -> None:
             try:
                 with contextlib.suppress(ChannelError):
-                    chore()
+                    job()
             finally:
                 self.report(settle, done, None)
 

@@ -139,7 +139,7 @@ class Trip(Workload):
 
     async def replay(self, data_type, history):
         process = next(it for it in self.world.processes if it.session and it.name.startswith("travel"))
-        storage = process.session.parts.storages[data_type]
+        storage = process.session.adapters.storages[data_type]
         self._recorded = iter(self.history_of(history[-1].after))
         try:
             return await replay(storage, history, process.session.sagas._runtime)

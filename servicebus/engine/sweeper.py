@@ -4,56 +4,44 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from typing import TypeAlias
 
-from servicebus.engine.outbox import STRANDED_AFTER_MS
-from servicebus.engine.retention import each_saga
-from servicebus.engine.runner import SagaRunner
+from servicebus.engine.outbox import STRANDED_AFTER_MS, Outbox
+from servicebus.engine.paging import PAGE, Pager, each_saga
+from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, UnavailableError
-from servicebus.ports import record
+from servicebus.formats import record
 from servicebus.ports.clock import IClock, from_millis, to_millis
+
+InLane: TypeAlias = Callable[[str, Callable[[], Awaitable[None]]], Awaitable[None]]
+"""Runs some work in the lane of a key."""
 
 # The saga's next save often comes sooner, and then clears them at no cost.
 CLEAR_AFTER_MS = 5000
-_PAGE = 250
 _MOST_UNCLEARED = 8000
 
 
-class Upkeep:
-    def __init__(self, runner: SagaRunner, clock: IClock) -> None:
-        self._runner = runner
-        self._storage = runner.storage
-        self._outbox = runner.outbox
+class Sweeper:
+    def __init__(self, storage: Storage, outbox: Outbox, clock: IClock, in_lane: InLane) -> None:
+        self._storage = storage
+        self._outbox = outbox
         self._clock = clock
+        self._in_lane = in_lane
 
     async def clear_confirmed(self, *, older_than_ms: int = CLEAR_AFTER_MS) -> None:
         uncleared, before = self._outbox.uncleared, to_millis(self._clock.now()) - older_than_ms
         # Under load the oldest go early and all at once, or memory would grow with the backlog.
         await self._each(self.clear_confirmed_of, list(uncleared)[:-_MOST_UNCLEARED])
-        while keys := [key for key, (since, _) in islice(uncleared.items(), _PAGE) if since <= before]:
+        while keys := [key for key, (since, _) in islice(uncleared.items(), PAGE) if since <= before]:
             await self._each(self.clear_confirmed_of, keys)
 
-    async def sweep(self) -> None:
+    async def send_stranded(self) -> None:
         if (housekeeping := self._storage.housekeeping) is None:
             return
-        data_type, now = self._storage.data_type, self._clock.now()
-        before = to_millis(now) - STRANDED_AFTER_MS
-        await self._pages(
-            partial(housekeeping.find_stranded, data_type, from_millis(before)), partial(self._rescue, before)
-        )
-
-    async def _pages(
-        self, find: Callable[[int], Awaitable[Sequence[str]]], work: Callable[[str], Awaitable[None]]
-    ) -> None:
-        # Records that cannot be mended come back in every page, so the page grows to reach past them.
-        tried: set[str] = set()
-        stuck = 0
-        while True:
-            found = await find(_PAGE + stuck)
-            keys = [key for key in found if key not in tried]
-            await self._each(work, keys)
-            if len(found) < _PAGE + stuck:
-                return
-            tried, stuck = set(found), len(found) - len(keys)
+        data_type, before = self._storage.data_type, to_millis(self._clock.now()) - STRANDED_AFTER_MS
+        pager, find = Pager(data_type), partial(housekeeping.find_stranded, data_type, from_millis(before))
+        while await pager.work_on_page(find, partial(self._rescue, before)):
+            pass
 
     async def _each(self, work: Callable[[str], Awaitable[None]], keys: Sequence[str]) -> None:
         await each_saga(self._storage.data_type, work, keys)
@@ -71,14 +59,14 @@ class Upkeep:
         if (housekeeping := self._storage.housekeeping) is not None:
             await housekeeping.clear_effects(self._storage.data_type, key, effect_ids)
         else:
-            await self._runner.in_lane(key, partial(self._clear_by_update, key, effect_ids))
+            await self._in_lane(key, partial(self._clear_by_update, key, effect_ids))
 
     async def _clear_by_update(self, key: str, effect_ids: Collection[str]) -> None:
         store, data_type = self._storage.store, self._storage.data_type
         if (found := await store.find_by_correlation_id(data_type, key)) is None:
             return
-        _, books = record.split(data_type, found.data)
-        if books is not None and any(effect.id in effect_ids for effect in books.effects):
+        _, bookkeeping = record.split(data_type, found.data)
+        if bookkeeping is not None and any(effect.id in effect_ids for effect in bookkeeping.effects):
             # Whoever won carries the effects along, and at worst sends them again.
             with suppress(ConcurrencyError):
                 await store.update(

@@ -1,17 +1,18 @@
 """Writing transitions down for the history. Nothing here does I/O."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import filterfalse
 from typing import Any, Final
 
 import msgspec
 
-from servicebus.engine.definition import Fields, Stage
+from servicebus.formats.history import Effect, Entry, changes_between
+from servicebus.formats.record import Bookkeeping, Fields
 from servicebus.messages import headers as h
-from servicebus.pipeline.incoming import Incoming
-from servicebus.ports.history import Effect, Entry, changes_between
-from servicebus.ports.record import Bookkeeping
+from servicebus.messages.envelope import Envelope
+from servicebus.messages.outgoing import Outgoing
 
 _ENTRY_BYTES: Final = 64 * 1024
 _INPUT_BYTES: Final = 1024 * 1024
@@ -22,34 +23,46 @@ _CREDENTIALS: Final = frozenset({"authorization", "proxy-authorization", "cookie
 _encode = msgspec.json.Encoder().encode
 
 
+@dataclass(slots=True)
+class Stage:
+    """One transition, as the history tells it."""
+
+    handler: str
+    fields: Fields
+    status: str
+    effects: list[Outgoing]
+    error: str | None = None
+
+
 def entries_of(
     stages: Sequence[Stage],
     before: Fields,
-    incoming: Incoming,
-    books: Bookkeeping,
+    envelope: Envelope,
+    message_id: str,
+    message_type: str,
+    bookkeeping: Bookkeeping,
     now: datetime,
     key_reused: bool | None,
 ) -> list[bytes]:
-    """For an input that `books` has just had applied. `key_reused` is None unless it started the saga."""
-    envelope = incoming.envelope
+    """Write the entries of the input that was just applied. `key_reused` is None unless it was a start."""
     texts: list[bytes] = []
     limit = min(_ENTRY_BYTES, _INPUT_BYTES // len(stages))
-    for revision, stage in enumerate(stages, books.revision - len(stages) + 1):
+    for revision, stage in enumerate(stages, bookkeeping.revision - len(stages) + 1):
         follows = bool(texts)
         entry = Entry(
             revision=revision,
-            at=books.updated_at,
+            at=bookkeeping.updated_at,
             micros=now.microsecond % 1000,
             handler=stage.handler,
-            type=(incoming.reader or incoming.codec).name,
-            id=incoming.id,
+            type=message_type,
+            id=message_id,
             body="" if follows else envelope.body.decode(errors="replace"),
             status=stage.status,
             changes=changes_between(before, stage.fields),
             effects=[Effect(it.id, it.type, it.body, it.to, it.kind, it.due_at) for it in stage.effects],
             headers={} if follows else _recorded(envelope.headers),
-            generation=books.generation,
-            state_version=books.state_version,
+            generation=bookkeeping.generation,
+            state_version=bookkeeping.state_version,
             attempt=envelope.count(h.RETRY_COUNT) + 1 if h.RETRY_COUNT in envelope.headers else 1,
             starts=key_reused is not None and not follows,
             key_reused=bool(key_reused) and not follows,

@@ -1,8 +1,7 @@
-"""The retry and poison copies that take a delivery's place."""
+"""What follows a failure: a copy of the message goes back to its queue, or to the poison queue."""
 
 import sys
 import traceback
-from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 
@@ -16,10 +15,11 @@ from servicebus.errors import (
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
-from servicebus.pipeline.dispatch import Failed
+from servicebus.pipeline.incoming import Failed
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import Retry, decide
 from servicebus.pipeline.runtime import Runtime
+from servicebus.ports.transport import IDelivery
 from servicebus.telemetry import metrics
 
 log = get_logger(__name__)
@@ -27,42 +27,42 @@ log = get_logger(__name__)
 _NOT_THE_USERS = sys.stdlib_module_names | {"servicebus", "msgspec", "pydantic", "tenacity"}
 
 
-class Copies:
-    """Each method returns once the broker has the copy, and gives up only when `held` turns false."""
+class FailureRouter:
+    """Each method returns once the broker has the copy. It gives up only if the original is lost."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    async def retry_or_park(self, failed: Failed, held: Callable[[], bool]) -> None:
+    async def retry_or_park(self, failed: Failed, original: IDelivery) -> None:
         error, jitter = failed.failure.error, self._runtime.random.random()
-        verdict = decide(failed.retry, error, failed.envelope, lost_saves=failed.lost_saves, jitter=jitter)
-        copy = failed.envelope.with_headers(verdict.counts)
-        if not isinstance(verdict, Retry):
-            await self._park(failed, copy, verdict.attempts, held)
+        decision = decide(failed.retry, error, failed.envelope, lost_saves=failed.lost_saves, jitter=jitter)
+        copy = failed.envelope.with_headers(decision.counts)
+        if not isinstance(decision, Retry):
+            await self._park(failed, copy, decision.attempts, original)
             return
-        _log_retry(failed, verdict)
+        _log_retry(failed, decision)
         try:
-            await self.requeue(self._runtime.endpoint, copy, verdict.delay, held)
+            await self.requeue(self._runtime.endpoint, copy, decision.delay, original)
         except MessageRefusedError:
-            await self._park(failed, copy, max(copy.count(h.RETRY_COUNT), 1), held)
+            await self._park(failed, copy, max(copy.count(h.RETRY_COUNT), 1), original)
         else:
             self._runtime.telemetry.count(metrics.RETRIES, self._runtime.endpoint, type(error).__name__)
 
     async def requeue(
-        self, queue: str, envelope: Envelope, delay: timedelta | None, held: Callable[[], bool]
+        self, queue: str, envelope: Envelope, delay: timedelta | None, original: IDelivery
     ) -> None:
         if (tracer := self._runtime.telemetry.tracer) is not None:
             envelope = tracer.keep_in_trace(envelope)
         send = partial(self._runtime.sender.keep, queue, envelope, delay or None)
-        await self._runtime.outages.patiently(send, while_=held)
+        await self._runtime.outages.retry_during_outage(send, while_=lambda: original.held)
 
-    async def _park(self, failed: Failed, copy: Envelope, attempts: int, held: Callable[[], bool]) -> None:
+    async def _park(self, failed: Failed, copy: Envelope, attempts: int, original: IDelivery) -> None:
         send = partial(self._runtime.sender.park, copy, failed.failure, attempts)
         try:
             await send()
         except (UnavailableError, MessageRefusedError):
             errors = (UnavailableError, MessageRefusedError)
-            await self._runtime.outages.wait_out(send, while_=held, errors=errors)
+            await self._runtime.outages.wait_out(send, while_=lambda: original.held, errors=errors)
         log.error(
             "Moved a message to the poison queue",
             attempts=attempts,

@@ -15,7 +15,7 @@ _PAUSE_AFTER_ERROR = 5.0
 
 
 @dataclass(frozen=True, slots=True)
-class Chore:
+class BackgroundJob:
     name: str
     work: Callable[[], Awaitable[object]]
     """Gives True if it left work, and is then called again at once."""

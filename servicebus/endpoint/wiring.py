@@ -3,10 +3,9 @@
 import os
 from collections.abc import Mapping
 
+from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.outbox import IOutbox
-from servicebus.endpoint.parts import Parts
 from servicebus.endpoint.registry import Registry
-from servicebus.engine.clocks import CheckedClock
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError
 from servicebus.outbox import outbox_in
@@ -15,6 +14,7 @@ from servicebus.ports.examination import IServerClock
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
 from servicebus.stores import store_from_url
+from servicebus.timers.clock import CheckedClock
 from servicebus.transports import transport_from_url
 
 DEFAULT_URL = "sqlite:///servicebus.db"
@@ -85,7 +85,7 @@ class Wiring:
             for saga in registry.sagas
         }
 
-    def parts(self, registry: Registry) -> Parts:
+    def adapters(self, registry: Registry) -> Adapters:
         stores = self.stores(registry)
         defaulted = self._store_is_default and any(saga.store is None for saga in registry.sagas)
         if defaulted and self.transport.networked:
@@ -105,7 +105,7 @@ class Wiring:
         holders: list[object] = [*stores.values(), self._lender]
         server = next((store for store in holders if isinstance(store, IServerClock)), None)
         clock = CheckedClock(server) if self._checks_clock and server is not None else self.clock
-        return Parts(self.transport, storages, tuple(openable.values()), clock, outbox=self.outbox)
+        return Adapters(self.transport, storages, tuple(openable.values()), clock, outbox=self.outbox)
 
     def _archive(self, archive: ISagaStore | str | None) -> ISagaStore | None:
         return None if archive is None else self._as_store(archive)

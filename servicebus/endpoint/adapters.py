@@ -14,7 +14,7 @@ from servicebus.ports.transport import ITransport
 
 
 @dataclass(frozen=True, slots=True)
-class Parts:
+class Adapters:
     transport: ITransport
     storages: Mapping[str, Storage]
     """By the saga's name."""

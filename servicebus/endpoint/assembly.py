@@ -1,0 +1,109 @@
+"""Putting a worker's machinery together from what is registered: its pipeline, its pumps and its jobs."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from servicebus.dsl.commands.relaying import CommandInbox, Commands
+from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.session import Session
+from servicebus.engine.inbox import SagaInbox
+from servicebus.engine.links import LinkInbox
+from servicebus.formats.timers import outbox_queue
+from servicebus.patterns.audit import audit
+from servicebus.patterns.node_timeouts import NodeTimeoutInbox
+from servicebus.patterns.slips import follow_slip
+from servicebus.patterns.streams import StreamReceiver
+from servicebus.pipeline.incoming import IHandler, PipelineStep
+from servicebus.pipeline.plain import PlainHandler
+from servicebus.pipeline.receiver import Receiver
+from servicebus.pipeline.runtime import Runtime
+from servicebus.pipeline.steps import Pipeline
+from servicebus.ports.store import ITimeoutStore
+from servicebus.telemetry import metrics, probes
+from servicebus.telemetry.recorder import GAUGE_SECONDS
+from servicebus.timers.clock import COMPARE_SECONDS, CheckedClock
+from servicebus.timers.kinds import TimerKind
+from servicebus.timers.outbox import OutboxRows
+from servicebus.timers.pump import Pump
+from servicebus.timers.timeouts import Timeouts
+
+CLEAR_SECONDS = 1.0
+SWEEP_SECONDS = 10.0
+RETENTION_SECONDS = (0.1, 30.0)
+
+
+def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
+    registry, runners = session.registry, session.sagas.runners.values()
+    steps = [(step, runner) for runner in runners for step in runner.storage.definition.steps]
+    handlers: list[IHandler] = [
+        *(SagaInbox(step, runner, runtime) for step, runner in steps),
+        *(LinkInbox(runner.storage, runtime.retry) for runner in runners),
+        *(CommandInbox(store, runtime) for store in _stores_with("command", session)[:1]),
+        *(PlainHandler(registration, runtime) for registration in registry.handlers),
+        *(NodeTimeoutInbox(step, runner, runtime) for step, runner in steps if step.kind == "timeout"),
+    ]
+    handled = {handler.codec.name for handler in handlers}
+    streams = StreamReceiver(registry.streams, handled, runtime, most=registry.concurrency // 2)
+    around_run: list[PipelineStep] = [partial(follow_slip, runtime)]
+    if registry.audit_queue is not None:
+        around_run.insert(0, partial(audit, runtime, registry.audit_queue))
+    return Pipeline(runtime, handlers, registry.message_types(), [streams.take_chunks], around_run)
+
+
+def build_pumps(session: Session, runtime: Runtime, receiver: Receiver) -> list[Pump]:
+    kinds = {(id(kind.store), kind.queue): kind for kind in _timer_kinds(session, runtime, receiver)}
+    return [Pump(kind, runtime.sender, runtime.clock) for kind in kinds.values()]
+
+
+def _timer_kinds(session: Session, runtime: Runtime, receiver: Receiver) -> Iterator[TimerKind]:
+    registry, adapters = session.registry, session.adapters
+    sagas = {storage.data_type: storage for storage in adapters.storages.values()}
+    for storage in sagas.values():
+        if storage.timeouts is not None:
+            yield from storage.definition.style.timers(storage.timeouts, sagas, runtime)
+    for store in _stores_with("command", session):
+        yield Commands(store, registry.sinks, runtime)
+    if adapters.outbox is not None:
+        yield OutboxRows(adapters.outbox.timeouts, runtime)
+    for store in _stores_with("timeout", session):
+        yield Timeouts(store, runtime, receiver, registry.concurrency)
+
+
+def _stores_with(kind: str, session: Session) -> list[ITimeoutStore]:
+    storages = session.adapters.storages.values()
+    stores = {id(it.timeouts): it.timeouts for it in storages if kind in it.definition.timer_kinds}
+    return [store for store in stores.values() if store is not None]
+
+
+def build_jobs(session: Session, pumps: Sequence[Pump]) -> Iterator[BackgroundJob]:
+    for pump in pumps:
+        yield BackgroundJob(pump.kind.queue, pump.poll, pump.kind.poll_seconds)
+    for runner in session.sagas.runners.values():
+        yield BackgroundJob("clearing", runner.sweeper.clear_confirmed, CLEAR_SECONDS)
+        yield BackgroundJob("sweeper", runner.sweeper.send_stranded, SWEEP_SECONDS)
+        yield BackgroundJob("retention", runner.retention.sweep_page, *RETENTION_SECONDS)
+    if isinstance(clock := session.adapters.clock, CheckedClock):
+        yield BackgroundJob("clock", clock.compare, COMPARE_SECONDS)
+    if session.telemetry.exports_metrics:
+        yield BackgroundJob("gauges", session.telemetry.export_gauges, GAUGE_SECONDS)
+
+
+def start_metrics(session: Session, pumps: Sequence[Pump]) -> None:
+    """Start the counters at zero, so that an alert sees the first event, and say how to read the gauges."""
+    telemetry, adapters, clock = session.telemetry, session.adapters, session.adapters.clock
+    telemetry.reset()
+    telemetry.count(metrics.POISONED, telemetry.endpoint, amount=0)
+    for storage in adapters.storages.values():
+        store, data_type, style = storage.store, storage.data_type, storage.definition.style
+        for counter in (metrics.CONFLICTS, metrics.DUPLICATES):
+            telemetry.count(counter, data_type, amount=0)
+        probes.watch_effects(telemetry, store, data_type, clock)
+        probes.watch_open(telemetry, store, data_type, style.open_statuses)
+        telemetry.watch(partial(style.read_gauges, store, data_type, clock))
+    for pump in pumps:
+        if pump.kind.age_is_a_gauge:
+            probes.watch_timer_queue(telemetry, pump.kind.queue, pump.waiting_since, clock)
+    if adapters.outbox is not None:
+        queue = outbox_queue(telemetry.endpoint)
+        probes.watch_backlog(telemetry, queue, partial(adapters.outbox.backlog, queue), clock)
+    probes.watch_timeouts(telemetry, _stores_with("timeout", session), clock)

@@ -1,0 +1,237 @@
+"""How inputs change one saga: load, decide, save, send.
+
+- The new state, the marks of the inputs and their effects are saved in one write, under the load's token.
+- An input whose mark is already saved is a duplicate. It runs no handler, but its unsent effects are sent.
+- Inputs may share a save. No result leaves before that is confirmed, since each rests on those before it.
+- Only saved effects are sent.
+- Old marks go to side rows before the save that drops them, and are read after the record.
+"""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from contextvars import ContextVar
+from datetime import datetime
+
+from msgspec.structs import replace
+from structlog.contextvars import bind_contextvars
+
+from servicebus.engine.definition import SagaState, Transition
+from servicebus.engine.draft import Draft
+from servicebus.engine.history import History
+from servicebus.engine.inputs import BatchResult, Input, InputResult
+from servicebus.engine.outbox import STRANDED_AFTER_MS, Outbox
+from servicebus.engine.retention import Retention
+from servicebus.engine.storage import Storage
+from servicebus.errors import ConcurrencyError, UnavailableError
+from servicebus.pipeline.drops import Drop, record_drop
+from servicebus.pipeline.runtime import Runtime
+from servicebus.ports.clock import to_millis
+from servicebus.telemetry import metrics
+from servicebus.timers.clock import clock_is_right
+
+INLINE_MARKS = 64
+# With one more handler's output and the state, this still fits MongoDB's 16 MB document.
+_HEAVY_BYTES = 2 * 1024 * 1024
+# Earlier inputs wait for the shared save, so slow handlers end a batch early.
+_LONGEST_BATCH_MS = 50
+_STATUS = "servicebus.saga.status"
+
+unused_context: ContextVar[Runtime | None] = ContextVar("servicebus_unused_context", default=None)
+"""The runtime whose context this task began with, until a handler has run in it."""
+
+
+class Committer:
+    """Commits the inputs of one type of saga."""
+
+    def __init__(self, storage: Storage, outbox: Outbox, retention: Retention, runtime: Runtime) -> None:
+        self._history = History(storage.store, storage.data_type)
+        self._retention = retention
+        self._storage = storage
+        self._outbox = outbox
+        self._runtime = runtime
+
+    async def commit_batch(self, key: str, inputs: Sequence[Input]) -> BatchResult:
+        """Load, decide and save the first few inputs, at least one. The caller then calls `send` for each."""
+        results: list[InputResult] = []
+        try:
+            draft = await self._load(key, inputs)
+            if inputs[0].step.transactional and inputs[0].mark not in draft.applied:
+                await self._decide_and_save_in_transaction(draft, inputs[0], results)
+            else:
+                results = await self._decide_each(draft, inputs)
+                if draft.changed:
+                    await self._spill(draft)
+                    await self._save(draft)
+        except Exception as error:
+            return BatchResult(results, error)
+        if draft.changed:
+            self._outbox.cleared(key, draft.shed_effects)
+        if draft.closed and self._storage.deletes_on_completion:
+            results = _send_all_and_delete(draft, results)
+        return BatchResult(results)
+
+    # Load
+
+    async def _load(self, key: str, inputs: Sequence[Input]) -> Draft:
+        storage, clock = self._storage, self._runtime.clock
+        loaded = await storage.load(key)
+        if loaded and loaded.bookkeeping and loaded.bookkeeping.expired:
+            await self._retention.remove(key, loaded.bookkeeping, loaded.token)
+            loaded = None
+        await clock_is_right(clock)  # If it is not, it gives the server's time from here on.
+        now = to_millis(clock.now())
+        draft = Draft(storage, key, loaded, self._runtime.random, now)
+        if loaded is None and storage.definition.style.tracks_key_reuse:
+            draft.key_reused = await self._retention.any_expired()
+        if draft.bookkeeping.effects:
+            await self._shed_effects(draft, now)
+        # This is read after the record, never beside it: a mark on the move would be missed in both.
+        if draft.bookkeeping.spilled and storage.housekeeping is not None:
+            unknown = [it.mark for it in inputs if it.mark not in draft.applied]
+            if unknown:
+                draft.applied.update(await storage.housekeeping.find_marks(draft.bookkeeping.id, unknown))
+        return draft
+
+    async def _shed_effects(self, draft: Draft, now: int) -> None:
+        """Leave out of the next save the effects that have been carried out."""
+        unsent = self._outbox.unconfirmed(draft.bookkeeping.effects)
+        draft.keep_effects(unsent)
+        if unsent and (draft.weight > _HEAVY_BYTES or now - unsent[0].created_at > STRANDED_AFTER_MS):
+            try:
+                await self._outbox.carry_out(draft.key, unsent)
+            except UnavailableError:
+                raise
+            except Exception:
+                # It holds up no message. It stays in the record for the sweeper, which logs its failure.
+                draft.keep_effects(self._outbox.unconfirmed(unsent))
+            else:
+                draft.keep_effects([])
+
+    # Decide
+
+    async def _decide_each(self, draft: Draft, inputs: Sequence[Input]) -> list[InputResult]:
+        # The load may have waited out an outage, and timeouts and retention count from here.
+        now = self._runtime.clock.now()
+        began = to_millis(now)
+        results: list[InputResult] = []
+        for input in inputs:
+            if results:
+                now = self._runtime.clock.now()
+                if draft.weight > _HEAVY_BYTES or to_millis(now) - began > _LONGEST_BATCH_MS:
+                    break
+            if input.mark in draft.applied:
+                unsent = self._outbox.unconfirmed(draft.effects_of(input.mark))
+                results.append(InputResult(duplicate=True, effects=unsent))
+            else:
+                results.append(await self._decide(draft, input, now))
+        return results
+
+    async def _decide(self, draft: Draft, input: Input, now: datetime) -> InputResult:
+        ran = False
+        try:
+            state = draft.state_for(input, now)
+            if isinstance(state, Drop):
+                return InputResult(dropped=state)
+            ran = True
+            if unused_context.get() is input.runtime:
+                unused_context.set(None)
+                transition = await self._run_handler(input, state)
+            else:
+                # A context variable that one handler set, such as its tenant, must not reach the next.
+                context = input.runtime.context.copy()
+                transition = await asyncio.create_task(self._run_handler(input, state), context=context)
+            return draft.apply(input, state, transition)
+        except Exception as error:
+            return InputResult(ran=ran, error=error)
+
+    async def _run_handler(self, input: Input, state: SagaState) -> Transition | None:
+        incoming, (instance, data_type, key) = input.incoming, state.address
+        bind_contextvars(
+            message_id=incoming.id, message_type=incoming.codec.name, saga=data_type, saga_key=key
+        )
+        telemetry = self._runtime.telemetry
+        if (tracer := telemetry.tracer) is None:
+            return await input.step.decide(incoming, state, input.runtime)
+        about = {
+            metrics.SAGA: data_type,
+            "servicebus.saga.key": key,
+            "servicebus.saga.instance": instance,
+            "servicebus.handler": input.step.name,
+        }
+        with telemetry.span("saga.handle", about, parent=input.span):
+            tracer.note("state.before", {_STATUS: state.status or "pending"})
+            transition = await input.step.decide(incoming, state, input.runtime)
+            tracer.note("state.after", {_STATUS: transition.status if transition else state.status})
+            return transition
+
+    async def _decide_and_save_in_transaction(
+        self, draft: Draft, input: Input, results: list[InputResult]
+    ) -> None:
+        """Such an input has its batch to itself, so that its failure rolls back nobody else's work."""
+        assert self._storage.transactions is not None
+        await self._spill(draft)
+        try:
+            async with self._storage.transactions.transaction() as input.incoming.transaction:
+                results.append(result := await self._decide(draft, input, self._runtime.clock.now()))
+                if result.error is not None:
+                    raise result.error
+                if draft.changed:
+                    await self._save(draft)
+        finally:
+            input.incoming.transaction = None
+
+    # Save
+
+    async def _spill(self, draft: Draft) -> None:
+        """Move old marks and history to side rows. Only those that an earlier save made true may go."""
+        if draft.saved_history:
+            # They go together, so that they share a round trip.
+            await asyncio.gather(self._spill_marks(draft), self._spill_history(draft))
+        elif draft.saved_marks >= INLINE_MARKS:
+            await self._spill_marks(draft)
+
+    async def _spill_marks(self, draft: Draft) -> None:
+        if draft.saved_marks >= INLINE_MARKS and (housekeeping := self._storage.housekeeping) is not None:
+            await housekeeping.add_marks(draft.bookkeeping.id, draft.bookkeeping.marks[: draft.saved_marks])
+            draft.drop_saved_marks()
+
+    async def _spill_history(self, draft: Draft) -> None:
+        entries = draft.bookkeeping.history[: draft.saved_history]
+        draft.drop_paged_history(await self._history.write_page(draft.bookkeeping, entries))
+
+    async def _save(self, draft: Draft) -> None:
+        storage = self._storage
+        if draft.token is None:
+            await storage.store.insert(storage.data_type, draft.document())
+            return
+        try:
+            await storage.store.update(storage.data_type, draft.document(), draft.token)
+        except ConcurrencyError:
+            if draft.saved_history and draft.may_expire:
+                await self._retention.remove_orphans(draft.key, draft.bookkeeping)
+            raise
+
+    # Send
+
+    async def send(self, key: str, result: InputResult) -> None:
+        """Carry out what a saved input asked for. This runs outside the lane, so the saga can go on."""
+        telemetry, data_type = self._runtime.telemetry, self._storage.data_type
+        if result.duplicate:
+            telemetry.count(metrics.DUPLICATES, data_type)
+        if result.dropped is not None:
+            record_drop(telemetry, result.dropped, saga=data_type, saga_key=key)
+        if result.effects:
+            await self._outbox.carry_out(key, result.effects)
+        if result.dead_timeouts:
+            await self._outbox.forget_timeouts(result.dead_timeouts)
+        if result.transition is not None and result.transition.saved is not None:
+            result.transition.saved()
+
+
+def _send_all_and_delete(draft: Draft, results: list[InputResult]) -> list[InputResult]:
+    """The last sound input answers for all that the record still holds, since the record goes with it."""
+    if sound := [place for place, result in enumerate(results) if result.error is None]:
+        others: Collection[str] = {effect.id for place in sound[:-1] for effect in results[place].effects}
+        rest = [effect for effect in draft.bookkeeping.effects if effect.id not in others]
+        results[sound[-1]] = replace(results[sound[-1]], effects=rest, deletes=True)
+    return results

@@ -1,0 +1,48 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+
+from servicebus.engine.definition import Step, Transition
+from servicebus.messages.outgoing import Outgoing
+from servicebus.pipeline.drops import Drop
+from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.runtime import Runtime
+
+
+class Input(msgspec.Struct, frozen=True):
+    """A message, a timeout or a direct call, for one saga."""
+
+    step: Step
+    incoming: Incoming
+    mark: str
+    """What the saga keeps of the input, in order to know a repeat."""
+    runtime: Runtime
+    """The worker that took the message, or the connection that made the call."""
+    instance: str | None = None
+    """The only instance that the input is meant for."""
+    span: Any = None
+    """The span of its delivery. A lane's task serves many traces."""
+
+
+class InputResult(msgspec.Struct, frozen=True):
+    ran: bool = False
+    """Whether its handler was run."""
+    error: BaseException | None = None
+    duplicate: bool = False
+    dropped: Drop | None = None
+    transition: Transition | None = None
+    """This is set if the input was applied."""
+    effects: Sequence[Outgoing] = ()
+    dead_timeouts: Collection[str] = ()
+    deletes: bool = False
+    """Whether the record is to be deleted once the input is acknowledged."""
+
+
+class BatchResult(msgspec.Struct, frozen=True):
+    results: Sequence[InputResult]
+    """There is one for each input that was reached. They hold only if there is no `error`."""
+    error: BaseException | None = None
+    """Why the batch could not be loaded or saved. After an outage it may have been saved all the same."""

@@ -1,0 +1,1 @@
+"""What servicebus stores. Users keep this data across upgrades, so a change here needs a migration."""

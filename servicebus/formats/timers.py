@@ -1,0 +1,50 @@
+"""The stored form of a timer: an `Outgoing` as JSON, in a row that is filed under a timer queue."""
+
+from typing import Final
+
+import msgspec
+
+from servicebus.errors import StoredFormatError
+from servicebus.formats.record import LiveTimeout
+from servicebus.messages import headers as h
+from servicebus.messages.identity import SagaAddress
+from servicebus.messages.outgoing import Outgoing
+
+PREFIXES: Final = {"timeout": "", "delayed": "servicebus.delayed:", "command": "servicebus.commands:"}
+"""The kinds of effect that wait in the timeout store. A timer queue is a prefix and an endpoint's name."""
+
+_decode: Final = msgspec.json.Decoder(Outgoing).decode
+
+
+def timer_queue(kind: str, endpoint: str) -> str:
+    return PREFIXES[kind] + endpoint
+
+
+def outbox_queue(endpoint: str) -> str:
+    return f"servicebus.outbox:{endpoint}"
+
+
+def row_id(effect: Outgoing) -> str:
+    # A command's id does not name its endpoint, and endpoints with sagas of one name may share a store.
+    return f"{effect.id}:{effect.source}" if effect.kind == "command" else effect.id
+
+
+def as_timeout(effect: Outgoing, saga: SagaAddress, due_at: int, name: str | None = None) -> LiveTimeout:
+    """Make the message come back to this instance, which takes it for as long as the result is live."""
+    effect.kind, effect.due_at = "timeout", due_at
+    effect.headers[h.SAGA_TIMEOUT] = str(saga)
+    return LiveTimeout(effect.id, effect.type, due_at, name)
+
+
+def write_payload(message: Outgoing) -> str:
+    return msgspec.json.encode(message).decode()
+
+
+def read_payload(payload: str) -> Outgoing:
+    """Raises `StoredFormatError` if the payload is malformed, or has a time that no header can hold."""
+    try:
+        message = _decode(payload)
+        message.envelope()
+    except (msgspec.DecodeError, ValueError, OverflowError, OSError, RecursionError) as error:
+        raise StoredFormatError(str(error)) from None
+    return message

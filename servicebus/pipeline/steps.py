@@ -1,0 +1,159 @@
+"""The steps that every delivery goes through, in order. `Pipeline.__init__` has the list.
+
+A delivery is acknowledged in one place, `_settle`, and only after it was applied, was dropped for a listed
+reason, or has a confirmed copy in a queue. A crash before that costs a duplicate, and never the message.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from functools import partial, reduce
+
+from msgspec.structs import replace
+from structlog.contextvars import bind_contextvars
+
+from servicebus.logs import get_logger
+from servicebus.messages import headers as h
+from servicebus.messages.readable import check_readable, identified
+from servicebus.pipeline.admission import Admission
+from servicebus.pipeline.drops import record_drop
+from servicebus.pipeline.failures import FailureRouter
+from servicebus.pipeline.incoming import (
+    Failed,
+    Handled,
+    HandlerResult,
+    IHandler,
+    Incoming,
+    PipelineStep,
+    Proceed,
+    Received,
+)
+from servicebus.pipeline.matching import Matcher, only_for
+from servicebus.pipeline.middleware import Filtered
+from servicebus.pipeline.poison import Failure
+from servicebus.pipeline.runtime import Runtime
+from servicebus.ports.transport import IDelivery
+from servicebus.telemetry.messaging import Processing
+from servicebus.telemetry.tally import OTHER
+
+log = get_logger(__name__)
+
+_LOGGED_CHARACTERS = 200
+_DONE = Handled()
+
+
+class Pipeline:
+    def __init__(
+        self,
+        runtime: Runtime,
+        handlers: Iterable[IHandler],
+        known_types: Collection[str],
+        before_match: Sequence[PipelineStep] = (),
+        around_run: Sequence[PipelineStep] = (),
+    ) -> None:
+        """Metrics name only the `known_types`, since a stranger's could be anything."""
+        self.on_failure: Callable[[Failure], None] | None = None
+        self._runtime = runtime
+        self._known_types = known_types
+        self._matcher = Matcher(handlers, runtime.telemetry)
+        self._failures = FailureRouter(runtime)
+        steps: list[PipelineStep] = [
+            Admission(runtime.endpoint, self._failures).admit,
+            self._resend_refused,
+            self._check_headers,
+            *before_match,
+            self._match,
+            self._decode,
+            *around_run,
+        ]
+        run: Proceed = partial(run_handlers, runtime)
+        self._first_step = reduce(lambda proceed, step: partial(step, proceed), reversed(steps), run)
+
+    async def process(self, delivery: IDelivery, suspect: bool) -> None:
+        """Take a delivery through the steps, and settle it."""
+        envelope, id = identified(delivery.envelope)
+        type_name = (envelope.type_name or "")[:_LOGGED_CHARACTERS]
+        bind_contextvars(message_id=id[:_LOGGED_CHARACTERS], message_type=type_name)
+        label = type_name if type_name in self._known_types else OTHER
+        with Processing(self._runtime.telemetry, envelope, label) as processing:
+            try:
+                handled = await self._first_step(Received(delivery, envelope, id, suspect))
+            except Exception as error:
+                handled = Handled([Failed(Failure(error), envelope, self._runtime.retry)])
+            await self._settle(delivery, handled, processing)
+
+    def _resend_refused(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
+        """A message that the broker refused waits in its sender's queue, to be retried like any failure."""
+        return self._resend(message) if h.UNDELIVERED in message.envelope.headers else proceed(message)
+
+    async def _resend(self, message: Received) -> Handled:
+        await self._runtime.sender.post(message.envelope.with_headers({}, without=h.COUNTS | {h.UNDELIVERED}))
+        return _DONE
+
+    def _check_headers(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
+        check_readable(message.envelope)
+        return proceed(message)
+
+    async def _match(self, proceed: Proceed, message: Received) -> Handled:
+        handlers = self._matcher.handlers_for(message.envelope, published=message.delivery.published)
+        return await proceed(replace(message, handlers=handlers)) if handlers else _DONE
+
+    def _decode(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
+        """The handlers say which class to read. A body that does not fit is no single handler's failure."""
+        reader = self._matcher.reader(message.envelope, message.handlers)
+        return proceed(replace(message, reader=reader, body=reader.decode(message.envelope.body)))
+
+    async def _settle(self, delivery: IDelivery, handled: Handled, processing: Processing) -> None:
+        for failed in handled.failed:
+            processing.failed(failed.failure.error)
+            if self.on_failure is not None:
+                self.on_failure(failed.failure)
+            if not delivery.held:
+                # The broker has the original back, and a copy would make two of it.
+                log.warning(
+                    "A message failed after it had returned to its queue", exc_info=failed.failure.error
+                )
+                return
+            await self._failures.retry_or_park(failed, delivery)
+        delivery.ack()
+        for follow_up in handled.after_ack:
+            await follow_up()
+
+
+async def run_handlers(runtime: Runtime, message: Received) -> Handled:
+    """Run the message's handlers one after another. One that fails does not stop the others."""
+    envelope, body, started = message.envelope, message.body, []
+    for handler in message.handlers:
+        started.append(handler.handle(Incoming(envelope, message.id, handler.codec, body, message.reader)))
+        body = None
+    failed, after_ack, filtered = [], [], 0
+    try:
+        for handler in message.handlers:
+            try:
+                result = await started.pop(0)
+            except Exception as error:
+                result = HandlerResult(error)
+            if result is not None and isinstance(result.error, Filtered):
+                filtered += 1
+                result = await _finish_filtered(runtime, handler, result.error, result.saga_key)
+            if result is not None and result.error is not None:
+                failure = Failure(result.error, handler.name, result.saga_key)
+                copy = only_for({handler.name}, message.handlers, envelope)
+                failed.append(Failed(failure, copy, handler.retry, result.lost_saves))
+            elif result is not None and result.after_ack is not None:
+                after_ack.append(result.after_ack)
+    finally:
+        # Some are left only if this delivery was cancelled.
+        for unfinished in started:
+            asyncio.ensure_future(unfinished).cancel()
+    return Handled(failed, after_ack, filtered)
+
+
+async def _finish_filtered(
+    runtime: Runtime, handler: IHandler, filtered: Filtered, saga_key: str | None
+) -> HandlerResult | None:
+    try:
+        await runtime.sender.deliver(filtered.messages)
+    except Exception as error:
+        return HandlerResult(error, saga_key)
+    record_drop(runtime.telemetry, filtered.drop, handler=handler.name)
+    return None

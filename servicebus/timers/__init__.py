@@ -1,0 +1,1 @@
+"""All that is due later: one pump, which works off any kind of timer."""

@@ -1,0 +1,154 @@
+"""The one pump for due rows: timeouts, delayed messages, outbox rows and worker commands.
+
+- A row is claimed under a lease, fired, and only then deleted. A crash brings it back when the lease ends.
+- An outcome counts only under the row's latest claim, so a slow worker cannot undo a faster one's.
+- A damaged row is parked whole, and no row holds up another.
+- Nothing is claimed while the store's forecast says that nothing is due.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from datetime import datetime
+from typing import Any, TypeVar
+
+from servicebus.errors import NewerStateError, StoredFormatError, UnavailableError
+from servicebus.formats.timers import read_payload, write_payload
+from servicebus.logs import get_logger
+from servicebus.pipeline.sender import Sender
+from servicebus.ports.clock import IClock, to_millis
+from servicebus.ports.store import ITimeoutForecast, ITimeoutLeases, TimeoutRecord
+from servicebus.timers.clock import clock_is_right
+from servicebus.timers.kinds import Claim, Reschedule, TimerKind
+
+T = TypeVar("T")
+log = get_logger(__name__)
+
+
+class Pump:
+    """Works off the rows of one kind in one store."""
+
+    def __init__(self, kind: TimerKind, sender: Sender, clock: IClock) -> None:
+        self.kind = kind
+        self.tasks: set[asyncio.Task[Any]] = set()
+        """The claims and rows in hand. They outlive a cancelled `poll`, so that a stop can finish them."""
+        self._sender = sender
+        self._clock = clock
+        self._forecast = kind.store if isinstance(kind.store, ITimeoutForecast) else None
+        self._leases = kind.store if isinstance(kind.store, ITimeoutLeases) else None
+        self._at_once = kind.most_at_once
+        self._firing: dict[str, Claim] = {}
+        self._failed: dict[str, Claim] = {}
+        self._unsaved: dict[TimeoutRecord, Reschedule | None] = {}
+        """Outcomes that met an outage. Saving them later spares doing their work again."""
+        self._nothing_due = range(0)
+        """The milliseconds in which nothing is known to fall due."""
+
+    def expect(self, due_at: int) -> None:
+        """Hear of a row that this process has scheduled."""
+        self._nothing_due = range(self._nothing_due.start, min(self._nothing_due.stop, due_at))
+
+    async def waiting_since(self) -> datetime | None:
+        """About when the oldest unfinished row fell due. The store's forecast does not see leased rows."""
+        times = [claim.row.due_at for claim in (*self._firing.values(), *self._failed.values())]
+        if self._forecast is not None and (next_due := await self._forecast.next_due(self.kind.queue)):
+            times.append(next_due)
+        return min(times, default=None)
+
+    async def poll(self) -> None:
+        """Start all that is due. Raises `UnavailableError` in an outage, so that the caller waits."""
+        for row, outcome in list(self._unsaved.items()):
+            await self._save(row, outcome)
+        now = self._clock.now()
+        self._failed = {id: claim for id, claim in self._failed.items() if claim.until > now}
+        more = await self._something_may_be_due()
+        while more:
+            while len(self._firing) > self._at_once // 2:
+                await asyncio.wait(self.tasks, return_when=asyncio.FIRST_COMPLETED)
+            more = await asyncio.shield(self._start(self._claim()))
+
+    async def _something_may_be_due(self) -> bool:
+        if self._forecast is None:
+            return True
+        await clock_is_right(self._clock)
+        now = to_millis(self._clock.now())
+        if now not in self._nothing_due:
+            # This is set before asking, so that a row which is scheduled meanwhile still shortens it.
+            self._nothing_due = range(now, now + max(self.kind.unseen_ms, 1))
+            try:
+                due_at = await self._forecast.next_due(self.kind.queue)
+            except BaseException:
+                self._nothing_due = range(0)
+                raise
+            if due_at is not None:
+                self.expect(to_millis(due_at))
+        return now not in self._nothing_due
+
+    async def _claim(self) -> bool:
+        """Claim as many rows as there is room for, and say whether there may be more."""
+        kind = self.kind
+        if not await clock_is_right(self._clock) and kind.never_early:
+            return False
+        room, now = max(self._at_once - len(self._firing), 1), self._clock.now()
+        rows = await kind.store.claim_due(kind.queue, now, room, kind.lease)
+        for row in rows:
+            if (claim := self._firing.get(row.id)) is not None:
+                claim.row, claim.until = row, now + kind.lease
+            else:
+                claim = self._firing[row.id] = Claim(row, now + kind.lease)
+                self._start(self._finish(claim, now, len(rows)))
+        return len(rows) == room
+
+    async def _finish(self, claim: Claim, claimed_at: datetime, claimed_with: int) -> None:
+        kind = self.kind
+        try:
+            outcome = await self._fire(claim)
+            await self._save(claim.row, outcome)
+        except Exception as error:
+            self._failed[claim.row.id] = claim
+            tell = log.warning if isinstance(error, UnavailableError) else log.error
+            tell("A due row failed and will come again", queue=kind.queue, row=claim.row.id, exc_info=error)
+        finally:
+            del self._firing[claim.row.id]
+        # Rows that outlast their lease would be retaken by the next worker, and never settled.
+        if self._clock.now() - claimed_at > kind.lease / 2:
+            self._at_once = max(min(self._at_once, claimed_with // 4), kind.fewest_at_once)
+        else:
+            self._at_once = min(self._at_once + 1, kind.most_at_once)
+
+    async def _fire(self, claim: Claim) -> Reschedule | None:
+        row = claim.row
+        try:
+            return await self.kind.fire(read_payload(row.payload), claim)
+        except NewerStateError:
+            raise  # It waits for a newer worker.
+        except StoredFormatError as error:
+            reason = f"Row {row.id!r} of {row.endpoint!r} is damaged ({error}). Do its work by hand."
+        await self._sender.park_damaged(row.id, row.payload, reason)
+        return None
+
+    async def _save(self, row: TimeoutRecord, outcome: Reschedule | None) -> None:
+        self._unsaved.pop(row, None)
+        counted = True
+        try:
+            if self._leases is not None and outcome is not None:
+                counted = await self._leases.release(row, outcome.due_at, write_payload(outcome.message))
+            elif self._leases is not None:
+                counted = await self._leases.settle(row)
+            elif outcome is None:
+                await self.kind.store.delete(row.id)
+        except UnavailableError:
+            self._unsaved[row] = outcome
+            raise
+        if not counted:
+            log.info("Ignored an outcome whose row was retaken or is gone", queue=row.endpoint, row=row.id)
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self.tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # After a cancelled `poll`, nobody else asks for a claim's error.
