@@ -9,15 +9,16 @@ from servicebus.endpoint.session import Session
 from servicebus.engine.inbox import SagaInbox
 from servicebus.engine.links import LinkInbox
 from servicebus.formats.timers import outbox_queue
+from servicebus.messages import headers as h
 from servicebus.patterns.audit import audit
 from servicebus.patterns.node_timeouts import NodeTimeoutInbox
 from servicebus.patterns.slips import follow_slip
 from servicebus.patterns.streams import StreamReceiver
-from servicebus.pipeline.incoming import IHandler, PipelineStep
+from servicebus.pipeline.incoming import IHandler
 from servicebus.pipeline.plain import PlainHandler
 from servicebus.pipeline.receiver import Receiver
 from servicebus.pipeline.runtime import Runtime
-from servicebus.pipeline.steps import Pipeline
+from servicebus.pipeline.steps import Pipeline, only_with
 from servicebus.ports.store import ITimeoutStore
 from servicebus.telemetry import metrics, probes
 from servicebus.telemetry.recorder import GAUGE_SECONDS
@@ -44,10 +45,11 @@ def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
     ]
     handled = {handler.codec.name for handler in handlers}
     streams = StreamReceiver(registry.streams, handled, runtime, most=registry.concurrency // 2)
-    around_run: list[PipelineStep] = [partial(follow_slip, runtime)]
+    chunks = streams.take_chunks if registry.streams else only_with(h.STREAM_ID, streams.take_chunks)
+    around_run = [only_with(h.ROUTING_SLIP, partial(follow_slip, runtime))]
     if registry.audit_queue is not None:
         around_run.insert(0, partial(audit, runtime, registry.audit_queue))
-    return Pipeline(runtime, handlers, registry.message_types(), [streams.take_chunks], around_run)
+    return Pipeline(runtime, handlers, registry.message_types(), [chunks], around_run)
 
 
 def build_pumps(session: Session, runtime: Runtime, receiver: Receiver) -> list[Pump]:

@@ -99,7 +99,7 @@ class BlockingSender:
         transaction: object = AT_ONCE,
         immediate: bool = False,
     ) -> None:
-        """As `Bus.send`."""
+        """Send as `Bus.send` does, and block until the broker has the message."""
         if not immediate:
             refuse_inside_handler("send")
         if transaction is not AT_ONCE:
@@ -118,7 +118,7 @@ class BlockingSender:
         transaction: object = AT_ONCE,
         immediate: bool = False,
     ) -> None:
-        """As `Bus.publish`."""
+        """Publish as `Bus.publish` does, and block until the broker has the message."""
         if not immediate:
             refuse_inside_handler("publish")
         if transaction is not AT_ONCE:

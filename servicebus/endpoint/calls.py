@@ -71,7 +71,7 @@ class Calls:
     # For sagas that `define_saga` made.
 
     async def instance(self, saga: Definition[State], key: Key) -> Instance[State] | None:
-        """Its state, status and outcome, whether it is open or has ended."""
+        """Give the saga's state, status and outcome, whether it is open or has ended."""
         text = key_text(key, "The saga key")
         loaded = await self._shared.get().sagas.load(_built(saga)._definition, text)
         return None if loaded is None else saga._instance(text, loaded)
@@ -105,7 +105,7 @@ class Calls:
         return await sagas.call(saga._definition, text, step, message, idempotency_key) is not None
 
     async def query(self, saga: Definition[Any], key: Key, query: Query[Answer]) -> Answer:
-        """Its handler's answer, from a copy of the saved state. Nothing is written."""
+        """Give the query's answer, from a copy of the saved state. Nothing is written."""
         if (instance := await self.instance(saga, key)) is None:
             raise SagaNotFoundError.of(saga.name, str(key))
         answer: Answer = saga._answer(query, instance)

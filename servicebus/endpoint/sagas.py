@@ -56,7 +56,7 @@ class SagaAccess:
         return self._adapters.storages[saga.name]
 
     async def load(self, saga: SagaDefinition, key: str) -> Loaded | None:
-        """With its fields in the shape that this code expects."""
+        """Load the saga, with its fields in the shape that this code expects."""
         storage = await self.storage(saga)
         if (loaded := await storage.load(key)) is not None:
             version = loaded.bookkeeping.state_version if loaded.bookkeeping else 1

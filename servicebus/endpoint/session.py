@@ -85,7 +85,7 @@ class Session:
             await self.connection.declare(audit, error_queue=audit)
 
     async def open_stores(self) -> None:
-        """Not on connecting: a web process that only sends should not depend on them."""
+        """Open the stores. Connecting does not, since a web process that only sends should not need them."""
         async with self._opening:
             if not self._stores_open:
                 for store in self.adapters.openable:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any, cast
 
 from servicebus.endpoint import assembly, resources
@@ -54,10 +55,10 @@ class Worker:
 
     async def start(self, stack: AsyncExitStack, *, jobs: bool) -> None:
         session, registry = self.session, self.session.registry
-        for runner in self._runners:
-            runner.outbox.on_scheduled.add(self._expect_timer)
-            stack.callback(runner.outbox.on_scheduled.discard, self._expect_timer)
-        # Suspects first, so that after a crash they get to run before anything else can cause another.
+        for runner, pump in product(self._runners, self._pumps):
+            runner.outbox.on_scheduled.add(pump.expect)
+            stack.callback(runner.outbox.on_scheduled.discard, pump.expect)
+        # Suspects come first, so that after a crash they get to run before anything else can cause another.
         try:
             for queue, suspect in ((suspects_queue(registry.name), True), (registry.name, False)):
                 prefetch = 1 if suspect else registry.concurrency
@@ -93,10 +94,6 @@ class Worker:
 
     def _timers_in_hand(self) -> list[asyncio.Task[Any]]:
         return [task for pump in self._pumps for task in pump.tasks]
-
-    def _expect_timer(self, due_at: int) -> None:
-        for pump in self._pumps:
-            pump.expect(due_at)
 
     async def _stop(self) -> None:
         self._stopping = True

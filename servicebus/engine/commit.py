@@ -52,23 +52,20 @@ class Committer:
 
     async def commit_batch(self, key: str, inputs: Sequence[Input]) -> BatchResult:
         """Load, decide and save the first few inputs, at least one. The caller then calls `send` for each."""
-        results: list[InputResult] = []
         try:
             draft = await self._load(key, inputs)
-            if inputs[0].step.transactional and inputs[0].mark not in draft.applied:
-                await self._decide_and_save_in_transaction(draft, inputs[0], results)
-            else:
-                results = await self._decide_each(draft, inputs)
-                if draft.changed:
-                    await self._spill(draft)
-                    await self._save(draft)
         except Exception as error:
-            return BatchResult(results, error)
-        if draft.changed:
+            return BatchResult((), error)
+        if inputs[0].step.transactional and inputs[0].mark not in draft.applied:
+            results, failure = await self._decide_and_save_in_transaction(draft, inputs[0])
+        else:
+            results = await self._decide_each(draft, inputs)
+            failure = await self._try_to_save(draft)
+        if failure is None and draft.changed:
             self._outbox.cleared(key, draft.shed_effects)
-        if draft.closed and self._storage.deletes_on_completion:
+        if failure is None and draft.closed and self._storage.deletes_on_completion:
             results = _send_all_and_delete(draft, results)
-        return BatchResult(results)
+        return BatchResult(results, failure)
 
     # Load
 
@@ -165,22 +162,35 @@ class Committer:
             return transition
 
     async def _decide_and_save_in_transaction(
-        self, draft: Draft, input: Input, results: list[InputResult]
-    ) -> None:
+        self, draft: Draft, input: Input
+    ) -> tuple[list[InputResult], Exception | None]:
         """Such an input has its batch to itself, so that its failure rolls back nobody else's work."""
         assert self._storage.transactions is not None
-        await self._spill(draft)
+        results = []
         try:
+            await self._spill(draft)
             async with self._storage.transactions.transaction() as input.incoming.transaction:
                 results.append(result := await self._decide(draft, input, self._runtime.clock.now()))
                 if result.error is not None:
                     raise result.error
                 if draft.changed:
                     await self._save(draft)
+        except Exception as error:
+            return results, error
         finally:
             input.incoming.transaction = None
+        return results, None
 
     # Save
+
+    async def _try_to_save(self, draft: Draft) -> Exception | None:
+        try:
+            if draft.changed:
+                await self._spill(draft)
+                await self._save(draft)
+        except Exception as error:
+            return error
+        return None
 
     async def _spill(self, draft: Draft) -> None:
         """Move old marks and history to side rows. Only those that an earlier save made true may go."""

@@ -19,7 +19,7 @@ from servicebus.ports.store import ISagaStore
 
 _decode: Final = msgspec.json.Decoder(Entry).decode
 _States: TypeAlias = dict[tuple[int, int], dict[str, Any]]
-"""By generation and revision."""
+"""A saga's states, by generation and revision."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +57,7 @@ class History:
         return [_key(bookkeeping, page) for page in range(bookkeeping.history_pages)]
 
     async def remove(self, bookkeeping: Bookkeeping) -> None:
-        """With the next page, which a save that then failed may have left."""
+        """Delete the pages, and the one after them, which a failed save may have left."""
         if bookkeeping.has_pages():
             keys = [*self.page_keys(bookkeeping), _key(bookkeeping, bookkeeping.history_pages)]
             await in_batches(partial(self._store.delete, self.data_type), keys)
@@ -76,7 +76,7 @@ class History:
     async def read(
         self, key: str, fields: dict[str, Any], bookkeeping: Bookkeeping, last: int | None
     ) -> list[HistoryEntry]:
-        """Oldest first."""
+        """Give the entries, oldest first."""
         try:
             entries = [_decode(text) for text in await self._texts(bookkeeping, last)]
         except msgspec.DecodeError as error:

@@ -32,7 +32,7 @@ _REMEMBERED = 16_384
 class Outbox:
     def __init__(self, storage: Storage, runtime: Runtime) -> None:
         self.uncleared: dict[str, tuple[int, set[str]]] = {}
-        """By key, oldest first: since when, and the confirmed effects that its record may still hold."""
+        """For each key, oldest first: a time, and the confirmed effects that its record may still hold."""
         self.on_scheduled: set[Callable[[int], None]] = set()
         """Each is told the earliest due time of every set of timers that has reached the store."""
         self.links = Links(storage)
@@ -49,7 +49,7 @@ class Outbox:
         ]
 
     async def carry_out(self, key: str, effects: Sequence[Outgoing]) -> None:
-        """Only for effects that are saved. Raises after a long outage; the record then still has them."""
+        """Carry out effects that are saved. After a long outage this raises, and the record keeps them."""
         # Two copies of one message would otherwise both send its effects.
         while effects and (other := self._under_way.get(effects[0].id)) is not None:
             await other.wait()
@@ -116,7 +116,7 @@ class Outbox:
                 del self.uncleared[key]
 
     async def forget_timeouts(self, timeout_ids: Collection[str]) -> None:
-        """Only saves work: a dead timeout that fires anyway changes nothing."""
+        """Delete the rows of dead timeouts. This only saves work, since one that fires changes nothing."""
         if (timeouts := self._storage.timeouts) is not None:
             await asyncio.gather(*map(timeouts.delete, timeout_ids), return_exceptions=True)
 

@@ -45,7 +45,7 @@ class Difference:
 
 
 async def replay(storage: Storage, history: Sequence[HistoryEntry], runtime: Runtime) -> Difference | None:
-    """Of the history's last instance."""
+    """Replay the history's last instance, and give the first difference."""
     entries = _whole_instance(history)
     first = entries[0]
     address = SagaAddress(first.instance, storage.data_type, first.key)

@@ -54,7 +54,7 @@ class Retention:
         return self._any_expired
 
     async def sweep_page(self) -> bool:
-        """Whether there may be more. All progress is in the store, so any worker can go on from here."""
+        """Expire one page of sagas, and say whether there may be more."""
         if (housekeeping := self._storage.housekeeping) is None:
             return False
         if not self._restamped and await self._restamp_page():
@@ -90,7 +90,7 @@ class Retention:
             outbox.uncleared.pop(key, None)
 
     async def _remove_parts(self, key: str, bookkeeping: Bookkeeping) -> None:
-        """Before the record, since only it leads to them."""
+        """Remove the links, history and timers. They go before the record, since only it leads to them."""
         storage = self._storage
         await Links(storage).release(links_of(storage.data_type, key, bookkeeping))
         await self._history.remove(bookkeeping)
@@ -98,7 +98,7 @@ class Retention:
             await in_batches(storage.timeouts.delete, _due_too_late(bookkeeping))
 
     async def remove(self, key: str, bookkeeping: Bookkeeping, token: ConcurrencyToken) -> None:
-        """For a record that is marked as expired, or has no parts. Several workers may do it at once."""
+        """Remove a record that is marked as expired, or has no parts. Several workers may do so at once."""
         storage = self._storage
         assert storage.housekeeping is not None
         await self._remove_parts(key, bookkeeping)
@@ -113,7 +113,7 @@ class Retention:
             record_drop(telemetry, Drop.PAST_RETENTION, count, saga=data_type, saga_key=key)
 
     async def remove_orphans(self, key: str, bookkeeping: Bookkeeping) -> None:
-        """After a lost save. If it lost to expiry, nothing else leads to the page that was written for it."""
+        """Remove the history page of a save that lost to expiry. Nothing else leads to that page."""
         loaded = await self._storage.load(key)
         kept = loaded.bookkeeping if loaded else None
         if kept is None or kept.id != bookkeeping.id or kept.expired:
@@ -180,7 +180,7 @@ class Retention:
 
 
 class _Notes:
-    """One row for each type of saga, written only once it has something to say."""
+    """Retention's own row for each type of saga. It is written only once it has something to say."""
 
     def __init__(self, storage: Storage) -> None:
         self._store = storage.store

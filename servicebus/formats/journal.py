@@ -16,7 +16,7 @@ from servicebus.messages.outgoing import Outgoing
 
 _ENTRY_BYTES: Final = 64 * 1024
 _INPUT_BYTES: Final = 1024 * 1024
-"""For all the transitions of one input. With its state and effects, they must fit one MongoDB document."""
+"""This bounds all the entries of one input. With its state and effects they must fit a MongoDB document."""
 _LISTED_EFFECTS: Final = 100
 _UNRECORDED: Final = (h.RESERVED - {h.SOURCE, h.SAGA_PARENT}) | {h.LANGUAGE, h.CONSUMER_TYPE, "tracestate"}
 _CREDENTIALS: Final = frozenset({"authorization", "proxy-authorization", "cookie", "x-api-key"})

@@ -21,7 +21,7 @@ _OF_ONE_STOP = h.COUNTS | h.FAILURE | _NODES_SPELLINGS | {h.HANDLED_BY, h.PUBLIS
 
 def follow_slip(runtime: Runtime, proceed: Proceed, message: Received) -> Awaitable[Handled]:
     """This is a step of the pipeline."""
-    if h.ROUTING_SLIP in message.envelope.headers and (stops := read_slip(message.envelope)):
+    if stops := read_slip(message.envelope):
         return _handle_and_forward(runtime, proceed, message, stops)
     return proceed(message)
 

@@ -175,8 +175,6 @@ class StreamReceiver:
     def take_chunks(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
         """This is a step of the pipeline. A chunk goes to its stream, and skips the later steps."""
         envelope = message.envelope
-        if not self._handlers and h.STREAM_ID not in envelope.headers:
-            return proceed(message)
         name = envelope.type_name or ""
         if name in self._handlers and (is_chunk(envelope) or name not in self._handled):
             return run_handlers(self._runtime, replace(message, handlers=[self._handlers[name]]))

@@ -72,7 +72,7 @@ def refuse_inside_handler(verb: str, instead: str | None = None) -> None:
 
 
 class ConsumeContext:
-    """Its sends are not awaited: they check and queue, and leave only once the handler has succeeded."""
+    """A handler's context. Its sends are not awaited: they leave only once the handler has succeeded."""
 
     __slots__ = ("_effects", "_incoming", "_router")
 

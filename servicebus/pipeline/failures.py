@@ -72,7 +72,7 @@ class FailureRouter:
 
 
 def worth_tracing(error: Exception) -> Exception | None:
-    """None for a refusal by the bus that passed through no code of the user's: its reason says it all."""
+    """Give the error if its traceback helps. For a refusal by the bus alone, the reason says it all."""
     if not isinstance(error, ServiceBusError):
         return error
     for link in (error, error.__cause__):

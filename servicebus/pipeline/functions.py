@@ -38,7 +38,7 @@ class UserFunction:
         return bool(wanted)
 
     async def run(self, runtime: Runtime, effects: Effects, *arguments: object, bare: bool = False) -> None:
-        """Unless `bare`, it runs inside the middleware, and may raise `Filtered`.
+        """Run the function inside the middleware, which may raise `Filtered`. `bare` leaves that out.
 
         The message is the first argument, and the context the last.
         """

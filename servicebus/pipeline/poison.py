@@ -105,7 +105,7 @@ def poison_copy(
 
 
 def fault_reply(request: Envelope, failure: Failure, endpoint: str, now: datetime) -> Envelope | None:
-    """For a caller that waits in `bus.request`. Any other would take it for an answer."""
+    """Make the reply that tells a `bus.request` of the failure. Other callers would take it for an answer."""
     caller, id = request.text(h.SOURCE), request.text(h.REQUEST_ID)
     if not (id and is_reply_queue(caller)) or request.text(h.RESPONSE_ID) is not None:
         return None

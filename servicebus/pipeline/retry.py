@@ -150,7 +150,7 @@ def conflict_delay(conflicts: int, jitter: float) -> timedelta:
 
 
 def pause_after_lost_save(conflicts: int, jitter: float, wasted: timedelta) -> timedelta:
-    """Before deciding again in the worker. Short, since the saga's other messages wait too.
+    """Give the pause before a worker decides again. It is short, since the saga's other messages wait too.
 
     It grows with the `wasted` time, or workers on one busy saga would spend half of theirs losing.
     """

@@ -50,7 +50,7 @@ class Sender:
         self.telemetry = telemetry
 
     def post(self, envelope: Envelope) -> Awaitable[None]:
-        """One try: to the queue that the message names, or else to its type's subscribers."""
+        """Try once to send the message to the queue that it names, or else to its type's subscribers."""
         headers = envelope.headers
         if (queue := headers.get(h.DESTINATION)) is None:
             topic = str(headers.get(h.PUBLISHED_AS) or envelope.type_name or "")
@@ -63,7 +63,7 @@ class Sender:
         return Sending(self.telemetry, "send", str(queue), envelope, send)
 
     async def post_each(self, envelopes: Sequence[Envelope]) -> None:
-        """One try for each, whatever becomes of the others. Raises the first failure."""
+        """Try each message once, whatever becomes of the others, and raise the first failure."""
         if len(envelopes) == 1:
             await self.post(envelopes[0])
             return
@@ -76,7 +76,7 @@ class Sender:
         return self._deliver([envelope for message in messages for envelope in message.envelopes()])
 
     def deliver_envelopes(self, envelopes: list[Envelope]) -> Awaitable[None]:
-        """As `deliver`, for messages that the delivery in hand passes on."""
+        """Send messages that the delivery in hand passes on, as `deliver` does."""
         tracer = self.telemetry.tracer
         return self._deliver(envelopes if tracer is None else list(map(tracer.pass_on, envelopes)))
 
@@ -121,7 +121,7 @@ class Sender:
         log.error("Moved a damaged message to the poison queue", error=reason)
 
     async def _post_all(self, unsent: list[Envelope]) -> None:
-        """Leaves in the list only what did not reach the broker."""
+        """Post the messages, and leave in the list only those that did not reach the broker."""
         # All are handed over before anything is awaited, which keeps them in order.
         posts = [(envelope, self.post(envelope)) for envelope in unsent]
         if len(posts) == 1:

@@ -39,6 +39,7 @@ log = get_logger(__name__)
 
 _LOGGED_CHARACTERS = 200
 _DONE = Handled()
+_SUCCEEDED = HandlerResult()
 
 
 class Pipeline:
@@ -58,13 +59,14 @@ class Pipeline:
         self._failures = FailureRouter(runtime)
         steps: list[PipelineStep] = [
             Admission(runtime.endpoint, self._failures).admit,
-            self._resend_refused,
+            only_with(h.UNDELIVERED, self._resend_refused),
             self._check_headers,
             *before_match,
             self._match,
             self._decode,
             *around_run,
         ]
+        # The last step runs the handlers, and `process` then settles the delivery.
         run: Proceed = partial(run_handlers, runtime)
         self._first_step = reduce(lambda proceed, step: partial(step, proceed), reversed(steps), run)
 
@@ -81,11 +83,8 @@ class Pipeline:
                 handled = Handled([Failed(Failure(error), envelope, self._runtime.retry)])
             await self._settle(delivery, handled, processing)
 
-    def _resend_refused(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
+    async def _resend_refused(self, _: Proceed, message: Received) -> Handled:
         """A message that the broker refused waits in its sender's queue, to be retried like any failure."""
-        return self._resend(message) if h.UNDELIVERED in message.envelope.headers else proceed(message)
-
-    async def _resend(self, message: Received) -> Handled:
         await self._runtime.sender.post(message.envelope.with_headers({}, without=h.COUNTS | {h.UNDELIVERED}))
         return _DONE
 
@@ -119,6 +118,11 @@ class Pipeline:
             await follow_up()
 
 
+def only_with(header: str, step: PipelineStep) -> PipelineStep:
+    """Make a step that is skipped by the messages which lack this header."""
+    return lambda proceed, it: step(proceed, it) if header in it.envelope.headers else proceed(it)
+
+
 async def run_handlers(runtime: Runtime, message: Received) -> Handled:
     """Run the message's handlers one after another. One that fails does not stop the others."""
     envelope, body, started = message.envelope, message.body, []
@@ -129,17 +133,17 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
     try:
         for handler in message.handlers:
             try:
-                result = await started.pop(0)
+                result = await started.pop(0) or _SUCCEEDED
             except Exception as error:
                 result = HandlerResult(error)
-            if result is not None and isinstance(result.error, Filtered):
+            if isinstance(result.error, Filtered):
                 filtered += 1
                 result = await _finish_filtered(runtime, handler, result.error, result.saga_key)
-            if result is not None and result.error is not None:
+            if result.error is not None:
                 failure = Failure(result.error, handler.name, result.saga_key)
                 copy = only_for({handler.name}, message.handlers, envelope)
                 failed.append(Failed(failure, copy, handler.retry, result.lost_saves))
-            elif result is not None and result.after_ack is not None:
+            elif result.after_ack is not None:
                 after_ack.append(result.after_ack)
     finally:
         # Some are left only if this delivery was cancelled.
@@ -150,10 +154,10 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
 
 async def _finish_filtered(
     runtime: Runtime, handler: IHandler, filtered: Filtered, saga_key: str | None
-) -> HandlerResult | None:
+) -> HandlerResult:
     try:
         await runtime.sender.deliver(filtered.messages)
     except Exception as error:
         return HandlerResult(error, saga_key)
     record_drop(runtime.telemetry, filtered.drop, handler=handler.name)
-    return None
+    return _SUCCEEDED

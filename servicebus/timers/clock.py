@@ -37,7 +37,7 @@ class CheckedClock(SystemClock):
 
     @property
     def stale(self) -> bool:
-        """By the clock under suspicion, so that a far jump in either direction ends the trust at once."""
+        """Whether to compare again. A far jump of this clock, in either direction, makes it so at once."""
         return abs(datetime.now(UTC) - self._compared_at) > _FAR
 
     async def compare(self) -> None:
