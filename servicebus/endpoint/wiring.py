@@ -10,7 +10,7 @@ from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError
 from servicebus.outbox import outbox_in
 from servicebus.ports.clock import IClock, SystemClock
-from servicebus.ports.examination import IServerClock
+from servicebus.ports.diagnostics import IServerClock
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
 from servicebus.stores import store_from_url

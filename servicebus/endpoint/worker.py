@@ -16,7 +16,7 @@ from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
 from servicebus.pipeline.admission import suspects_queue
 from servicebus.pipeline.receiver import Receiver
-from servicebus.ports.examination import IWorkerCheck
+from servicebus.ports.diagnostics import IWorkerCheck
 from servicebus.ports.transport import IConsumer, IDelivery
 from servicebus.timers.clock import clock_is_right
 

@@ -10,7 +10,7 @@ from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
 from servicebus.formats import record
 from servicebus.pipeline.admission import suspects_queue
-from servicebus.ports.examination import (
+from servicebus.ports.diagnostics import (
     Examination,
     IExaminedStore,
     IExaminedTransport,

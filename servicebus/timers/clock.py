@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
 from servicebus.ports.clock import IClock, SystemClock
-from servicebus.ports.examination import IServerClock
+from servicebus.ports.diagnostics import IServerClock
 
 log = get_logger(__name__)
 

@@ -11,7 +11,7 @@ from pymongo import WriteConcern
 from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
 from servicebus.formats.record import KEY, bookkeeping_of
 from servicebus.ports.clock import from_millis, to_millis
-from servicebus.ports.examination import Examination
+from servicebus.ports.diagnostics import Examination
 from servicebus.ports.store import (
     END_OF_TIME,
     LAST_CHARACTER,
@@ -38,7 +38,7 @@ from servicebus.stores.mongodb.connection import (
     Settings,
 )
 from servicebus.stores.mongodb.connector import Connector, server_name
-from servicebus.stores.mongodb.examining import examine
+from servicebus.stores.mongodb.diagnostics import examine
 from servicebus.stores.mongodb.failures import Server
 from servicebus.stores.mongodb.marks import entries, rows_of
 from servicebus.stores.mongodb.rows import Row, document_of, encode_saga, holding, saga_id, text, token_of

@@ -15,7 +15,7 @@ from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSag
 from servicebus.formats.record import KEY
 from servicebus.logs import get_logger
 from servicebus.ports.clock import from_millis, to_millis
-from servicebus.ports.examination import Examination
+from servicebus.ports.diagnostics import Examination
 from servicebus.ports.store import (
     END_OF_TIME,
     Backlog,
@@ -29,7 +29,7 @@ from servicebus.ports.store import (
 )
 from servicebus.stores.postgres import rows
 from servicebus.stores.postgres.database import Database
-from servicebus.stores.postgres.examining import examine
+from servicebus.stores.postgres.diagnostics import examine
 from servicebus.stores.postgres.pools import Lender, OwnPool, read_url
 from servicebus.stores.postgres.statements import from_json, to_json, unescape
 from servicebus.stores.postgres.timeouts import PostgresTimeoutStore

@@ -23,7 +23,7 @@ from servicebus.errors import StoredFormatError, StoreUnavailableError
 from servicebus.formats import record
 from servicebus.logs import get_logger
 from servicebus.ports.clock import from_millis, to_millis
-from servicebus.ports.examination import Examination
+from servicebus.ports.diagnostics import Examination
 from servicebus.ports.store import (
     END_OF_TIME,
     LAST_CHARACTER,
@@ -37,7 +37,7 @@ from servicebus.ports.store import (
     SagaKey,
 )
 from servicebus.stores.sqlite import rows
-from servicebus.stores.sqlite.examining import examine
+from servicebus.stores.sqlite.diagnostics import examine
 from servicebus.stores.sqlite.schema import SCHEMA
 from servicebus.stores.sqlite.timeouts import SqliteTimeoutStore
 

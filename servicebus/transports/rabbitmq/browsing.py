@@ -8,7 +8,7 @@ from time import monotonic
 from amqp.exceptions import AccessRefused, NotFound, ResourceLocked
 
 from servicebus.errors import BrokerUnavailableError, ConfigurationError, ServiceBusError
-from servicebus.transports.rabbitmq import examining, topology
+from servicebus.transports.rabbitmq import diagnostics, topology
 from servicebus.transports.rabbitmq.deliveries import Delivery, Inbox
 from servicebus.transports.rabbitmq.link import Link
 from servicebus.transports.rabbitmq.session import Session
@@ -66,9 +66,9 @@ class Browser:
     def _check(self, session: Session) -> None:
         topology.depth(session, self._queue)
         settings = self._link.settings
-        declared = examining.declaration(session, self._queue, settings.queue_type)
+        declared = diagnostics.declaration(session, self._queue, settings.queue_type)
         self._is_quorum = (declared or {}).get("x-queue-type", "quorum") == "quorum"
-        if limit := examining.delivery_limit(session, settings, self._queue, declared):
+        if limit := diagnostics.delivery_limit(session, settings, self._queue, declared):
             raise ConfigurationError(
                 f"{limit.text} Each reading counts as a redelivery and could lose messages, "
                 f"so it has not been read. {limit.advice}"

@@ -7,7 +7,7 @@ from typing import Final, Literal, TypeAlias
 
 from servicebus.errors import QueueNotFoundError
 from servicebus.messages.envelope import Envelope
-from servicebus.ports.examination import Remark
+from servicebus.ports.diagnostics import Remark
 from servicebus.transports.rabbitmq import delays, topology
 from servicebus.transports.rabbitmq.publishing import Publisher
 from servicebus.transports.rabbitmq.session import Session

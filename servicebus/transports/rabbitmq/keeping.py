@@ -14,7 +14,7 @@ from amqp.exceptions import AccessRefused, ChannelError, NotFound, PreconditionF
 
 from servicebus.errors import BrokerUnavailableError, ConfigurationError, QueueNotFoundError, ServiceBusError
 from servicebus.messages.envelope import Envelope
-from servicebus.transports.rabbitmq import canary, delays, examining, topology
+from servicebus.transports.rabbitmq import canary, delays, diagnostics, topology
 from servicebus.transports.rabbitmq.dialing import reason_of
 from servicebus.transports.rabbitmq.link import Link, log
 from servicebus.transports.rabbitmq.publishing import ForbiddenError, Publisher
@@ -162,13 +162,13 @@ class Keeper:
         settings = self._link.settings
         expected = "quorum" if queue == delays.UNDELIVERABLE else settings.queue_type
         if queue not in self._declared:
-            self._declared[queue] = examining.declaration(session, queue, expected)
+            self._declared[queue] = diagnostics.declaration(session, queue, expected)
         declared = self._declared[queue]
         is_quorum = (declared.get("x-queue-type") if declared else expected) == "quorum"
         # Reading sends the oldest message to the back, so it waits until the whole queue is at stake.
         if not is_quorum or consumers or (waiting and not self._queues_expire):
             return
-        if waiting and (limit := examining.delivery_limit(session, settings, queue, declared)):
+        if waiting and (limit := diagnostics.delivery_limit(session, settings, queue, declared)):
             text = f"Queue {queue!r} cannot be kept from expiring, since reading it could drop messages"
             self._say("error", text, reason=limit.text, advice=limit.advice)
             return

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from servicebus.errors import BrokerUnavailableError, ConfigurationError
 from servicebus.messages.envelope import Envelope
-from servicebus.ports.examination import Remark
+from servicebus.ports.diagnostics import Remark
 from servicebus.ports.transport import IConnection, IDelivery
 from servicebus.transports.rabbitmq import delays, topology
 

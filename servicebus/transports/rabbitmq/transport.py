@@ -9,12 +9,12 @@ from typing import Literal
 
 from servicebus.errors import BrokerUnavailableError, ConfigurationError
 from servicebus.messages.envelope import Envelope
-from servicebus.ports.examination import Examination
+from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
 from servicebus.transports.rabbitmq import topology
 from servicebus.transports.rabbitmq.browsing import Browser
 from servicebus.transports.rabbitmq.consuming import Consumer
-from servicebus.transports.rabbitmq.examining import examine
+from servicebus.transports.rabbitmq.diagnostics import examine
 from servicebus.transports.rabbitmq.keeping import Keeper
 from servicebus.transports.rabbitmq.link import Link
 from servicebus.transports.rabbitmq.probing import probe_delays

@@ -12,10 +12,10 @@ from servicebus.drivers.batching import Batcher
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError, UsageError
 from servicebus.logs import get_logger
 from servicebus.messages.envelope import Envelope
-from servicebus.ports.examination import Examination
+from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
 from servicebus.transports.redis.consumer import Browser, Consumer
-from servicebus.transports.redis.examining import examine
+from servicebus.transports.redis.diagnostics import examine
 from servicebus.transports.redis.link import Link
 from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
 from servicebus.transports.redis.rights import check_rights

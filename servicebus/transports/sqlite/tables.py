@@ -12,7 +12,7 @@ from servicebus.drivers.sqlite import Schema, execute_rows, json_text, select_js
 from servicebus.errors import MessageRefusedError, QueueNotFoundError
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
-from servicebus.ports.examination import Examination, QueueFacts
+from servicebus.ports.diagnostics import Examination, QueueFacts
 
 Route: TypeAlias = tuple[Literal["queue", "type"], str]
 

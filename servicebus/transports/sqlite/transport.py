@@ -9,10 +9,10 @@ from datetime import timedelta
 from functools import partial
 
 from servicebus.drivers.sqlite import Database, absolute_path
-from servicebus.drivers.sqlite.examining import examine
+from servicebus.drivers.sqlite.diagnostics import examine
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError
 from servicebus.messages.envelope import Envelope
-from servicebus.ports.examination import Examination
+from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
 from servicebus.transports.sqlite import tables, temporary
 from servicebus.transports.sqlite.consumer import Browser, Consumer

@@ -4,8 +4,8 @@ import json
 import sqlite3
 from pathlib import Path
 
-from servicebus.drivers.sqlite import examining
-from servicebus.ports.examination import SAMPLE, Examination
+from servicebus.drivers.sqlite import diagnostics
+from servicebus.ports.diagnostics import SAMPLE, Examination
 from servicebus.stores.sqlite.schema import SCHEMA
 
 _SAMPLE = f"""
@@ -14,7 +14,7 @@ _SAMPLE = f"""
 
 
 def examine(path: Path) -> Examination:
-    return examining.examine(path, SCHEMA, _sample)
+    return diagnostics.examine(path, SCHEMA, _sample)
 
 
 def _sample(db: sqlite3.Connection, found: Examination) -> None:

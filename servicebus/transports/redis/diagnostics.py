@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from servicebus.ports.examination import Examination, QueueFacts, Remark
+from servicebus.ports.diagnostics import Examination, QueueFacts, Remark
 from servicebus.transports.redis.bell import count_consumers
 from servicebus.transports.redis.queues import Queues
 from servicebus.transports.redis.safety import unsafe_settings

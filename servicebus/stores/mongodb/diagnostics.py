@@ -5,7 +5,7 @@ from typing import Any
 
 from pymongo.errors import OperationFailure
 
-from servicebus.ports.examination import SAMPLE, Examination, Remark
+from servicebus.ports.diagnostics import SAMPLE, Examination, Remark
 from servicebus.ports.store import SagaKey
 from servicebus.stores.mongodb.connector import Connector
 from servicebus.stores.mongodb.rows import Row, document_of

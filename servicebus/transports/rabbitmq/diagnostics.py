@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from amqp.exceptions import AccessRefused, PreconditionFailed
 
 from servicebus.errors import QueueNotFoundError
-from servicebus.ports.examination import Examination, QueueFacts, Remark
+from servicebus.ports.diagnostics import Examination, QueueFacts, Remark
 from servicebus.transports.rabbitmq import canary, delays, topology
 from servicebus.transports.rabbitmq.dialing import reason_of
 from servicebus.transports.rabbitmq.session import Session

@@ -2,7 +2,7 @@
 
 import psycopg
 
-from servicebus.ports.examination import SAMPLE, Examination, Remark
+from servicebus.ports.diagnostics import SAMPLE, Examination, Remark
 from servicebus.stores.postgres import schema
 from servicebus.stores.postgres.location import search_path_of
 from servicebus.stores.postgres.permissions import open_to_the_web

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from servicebus.drivers.sqlite.schema import Schema
 from servicebus.errors import ConfigurationError
-from servicebus.ports.examination import Examination, Remark
+from servicebus.ports.diagnostics import Examination, Remark
 
 _IN_MEMORY = ("tmpfs", "ramfs")
 _NETWORKED = ("nfs", "cifs", "smb", "fuse.sshfs", "ceph", "fuse.glusterfs")
