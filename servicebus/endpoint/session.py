@@ -23,8 +23,8 @@ from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.sender import Sender
 from servicebus.ports.clock import to_millis
-from servicebus.ports.transport import IConnection
-from servicebus.telemetry.recorder import Telemetry, server_of, system_of
+from servicebus.ports.transport import IConnection, broker_of
+from servicebus.telemetry.recorder import Telemetry
 
 
 class Session:
@@ -36,9 +36,7 @@ class Session:
         self.connection = connection
         self.router = registry.router()
         self.outages = Outages(adapters.clock)
-        self.telemetry = Telemetry(
-            registry.name, system_of(adapters.transport), registry.tally, server_of(adapters.transport)
-        )
+        self.telemetry = Telemetry(registry.name, broker_of(adapters.transport), registry.tally)
         self.sender = Sender(
             connection,
             registry.name,

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from servicebus.messages.envelope import Envelope
 
@@ -121,3 +121,23 @@ class IUnsubscribingTransport(Protocol):
 
     async def _unsubscribe(self, queue: str, type_name: str) -> bool | None:
         """Whether it was subscribed, or None if the broker cannot tell. Raises `QueueNotFoundError`."""
+
+
+class Broker(NamedTuple):
+    """A transport states which broker it leads to. Two with equal values lead to the same queues."""
+
+    system: str
+    """Telemetry shows this name, such as `rabbitmq`. It is `_messaging_system`, or the class's name."""
+    address: object
+    """This is the transport's `_broker_address`. One that states none shares its queues with no other."""
+    server: tuple[str, int] | tuple[()]
+    """A broker on the network has a host and a port, which are the transport's `_server`."""
+
+
+def broker_of(transport: ITransport) -> Broker:
+    system = getattr(type(transport), "_messaging_system", type(transport).__name__)
+    address = getattr(transport, "_broker_address", id(transport))
+    match getattr(transport, "_server", None):
+        case (str(host), int(port)):
+            return Broker(system, address, (host, port))
+    return Broker(system, address, ())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from servicebus.drivers.urls import redact
 from servicebus.logs import get_logger
+from servicebus.ports.transport import Broker
 from servicebus.telemetry.metrics import Metric
 from servicebus.telemetry.tally import Labels, Series, Tally
 
@@ -51,12 +52,10 @@ def with_trace(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:
 
 
 class Telemetry:
-    def __init__(
-        self, endpoint: str, system: str, tally: Tally, server: Mapping[str, str | int] | None = None
-    ) -> None:
+    def __init__(self, endpoint: str, broker: Broker, tally: Tally) -> None:
         self.endpoint = endpoint
-        self.system = system
-        self.server = server or {}
+        self.system = broker.system
+        self.server = dict(zip(("server.address", "server.port"), broker.server, strict=False))
         self.tracer: Tracer | None = None
         self._meter: Meter | None = None
         self._tally = tally
@@ -121,19 +120,3 @@ class Telemetry:
                 continue
             gauges |= {(gauge, self._tally.bounded(gauge, labels)): it for gauge, labels, it in readings}
         return [Series(*key, [value]) for key, value in gauges.items()]
-
-
-def system_of(transport: object) -> str:
-    """The broker's name in the conventions, such as `rabbitmq`. A user's transport goes by its class."""
-    for cls in type(transport).__mro__:
-        if cls.__module__.startswith("servicebus.transports."):
-            return cls.__module__.split(".")[2]
-    return type(transport).__name__
-
-
-def server_of(transport: object) -> dict[str, str | int]:
-    """The conventions' attributes for a broker on the network, which has its host and port as `_server`."""
-    match getattr(transport, "_server", None):
-        case (str(host), int(port)):
-            return {"server.address": host, "server.port": port}
-    return {}

@@ -66,6 +66,7 @@ class InMemoryTransport:
     """
 
     networked = False
+    _messaging_system = "memory"
 
     def __init__(self, *, clock: IClock | None = None, create_queues: bool = False) -> None:
         self.observer: Callable[[str | None, Envelope, timedelta | None], None] | None = None

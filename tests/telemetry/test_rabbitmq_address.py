@@ -1,6 +1,6 @@
 from urllib.parse import urlsplit
 
-from servicebus.telemetry.recorder import server_of
+from servicebus.ports.transport import broker_of
 from servicebus.transports import RabbitMqTransport
 from tests.core.counting import Open, bus_with, counter
 from tests.waiting import eventually
@@ -20,4 +20,4 @@ async def test_messaging_metrics_name_the_broker(amqp_url, measured, spans):
 def test_of_several_addresses_the_first_is_named():
     transport = RabbitMqTransport("amqps://one.invalid;amqps://two.invalid:1")
 
-    assert server_of(transport) == {"server.address": "one.invalid", "server.port": 5671}
+    assert broker_of(transport).server == ("one.invalid", 5671)

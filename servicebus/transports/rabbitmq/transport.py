@@ -38,6 +38,8 @@ class RabbitMqTransport:
     - `server_name`: the name that the broker's certificate must have, in place of the URL's host.
     """
 
+    _messaging_system = "rabbitmq"
+
     def __init__(
         self,
         url: str,
@@ -66,7 +68,11 @@ class RabbitMqTransport:
         self._settings = read_settings(url, arguments)
 
     def __repr__(self) -> str:
-        return f"<RabbitMqTransport {self._settings.where} vhost {self._settings.addresses[0].vhost!r}>"
+        return f"<RabbitMqTransport {self._broker_address}>"
+
+    @property
+    def _broker_address(self) -> str:
+        return f"{self._settings.where} vhost {self._settings.addresses[0].vhost!r}"
 
     @property
     def networked(self) -> bool:

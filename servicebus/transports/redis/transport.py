@@ -41,6 +41,7 @@ class RedisTransport:
     """
 
     networked = True
+    _messaging_system = "redis"
 
     def __init__(
         self,
@@ -64,7 +65,11 @@ class RedisTransport:
         self._settings = read_settings(url, arguments)
 
     def __repr__(self) -> str:
-        return f"<RedisTransport {self._settings.where}/{self._settings.database}>"
+        return f"<RedisTransport {self._broker_address}>"
+
+    @property
+    def _broker_address(self) -> str:
+        return f"{self._settings.where}/{self._settings.database}"
 
     @property
     def _server(self) -> tuple[str, int]:

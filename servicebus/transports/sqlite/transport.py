@@ -22,12 +22,17 @@ class SqliteTransport:
     """Every send is synced to disk. A dead or frozen worker's messages return within about five seconds."""
 
     networked = False
+    _messaging_system = "sqlite"
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = absolute_path(path)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.path)!r})"
+
+    @property
+    def _broker_address(self) -> str:
+        return str(self.path)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[IConnection]:
