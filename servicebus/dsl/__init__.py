@@ -3,9 +3,9 @@
 from servicebus.dsl.builder import SagaBuilder, define_saga
 from servicebus.dsl.commands.effects import Worker, define_worker, worker_job, worker_task
 from servicebus.dsl.commands.model import Command, CommandError, Receipt
-from servicebus.dsl.commands.sinks import endpoint_sink, saga_sink
-from servicebus.dsl.definition import Definition, Outcome
-from servicebus.dsl.effects import Effect, compensate, complete, fail, publish, schedule, send, spawn
+from servicebus.dsl.commands.sinks import endpoint_sink
+from servicebus.dsl.definition import Definition, Outcome, saga_sink, spawn
+from servicebus.dsl.effects import Effect, compensate, complete, fail, publish, schedule, send
 from servicebus.dsl.model import (
     ChildEnded,
     Context,

@@ -1,12 +1,13 @@
-"""A built saga."""
+"""A built saga, and the two functions that name one: `spawn` and `saga_sink`."""
 
 import json
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Final, Generic, cast
 
+from servicebus.dsl.commands.sinks import BusSink
 from servicebus.dsl.deciding import instance_id
-from servicebus.dsl.effects import Effect
+from servicebus.dsl.effects import Effect, Spawn, check_message
 from servicebus.dsl.machine import Run
 from servicebus.dsl.model import (
     TERMINAL,
@@ -24,8 +25,9 @@ from servicebus.dsl.model import (
 from servicebus.dsl.rules import Handler, Rules
 from servicebus.dsl.steps import engine_definition, handlers_of, key_by_rule
 from servicebus.engine.definition import SagaDefinition, Step
-from servicebus.errors import UsageError
+from servicebus.errors import ConfigurationError, TerminalError, UsageError
 from servicebus.formats.record import Loaded
+from servicebus.messages.checks import check_name
 from servicebus.messages.identity import key_text
 from servicebus.ports.clock import from_millis
 
@@ -138,3 +140,21 @@ class Definition(Generic[State]):
             f"The saga {self.name} has no {kind} {getattr(given, 'name', given)!r}. Pass what define_{kind} "
             f"gave for one of these: {', '.join(names) or '(it has none)'}."
         )
+
+
+def spawn(child: Definition[Any], input: object, *, to: str | None = None) -> Effect:
+    """Start an instance of `child` with this message, on this endpoint or on `to`."""
+    rule = child._rules.forward_for(check_message("spawn", input)) if hasattr(child, "_definition") else None
+    if rule is None or not rule.can_start:
+        raise TerminalError(
+            f"{type(input).__name__} cannot start {child!r}. Give spawn a built saga, and a message that one "
+            "of its `on` handlers starts it with."
+        )
+    return Spawn(child.name, input, to)
+
+
+def saga_sink(saga: Definition[Any], *, to: str | None = None) -> BusSink:
+    """Make a sink that feeds each command to this saga alone, here or on `to`, if the saga can read it."""
+    if not isinstance(saga, Definition):
+        raise ConfigurationError(f"saga_sink was given {saga!r}. Pass what define_saga's .build() gave.")
+    return BusSink(None if to is None else check_name("The queue of a saga_sink", to), saga._definition)

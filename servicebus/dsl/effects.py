@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
 import msgspec
@@ -14,9 +14,6 @@ from servicebus.messages import headers as h
 from servicebus.messages.identity import key_text
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import RetryPolicy, check_policy
-
-if TYPE_CHECKING:
-    from servicebus.dsl.definition import Definition
 
 _LONGEST_TEXT = 1024
 _RESULT_BYTES = 64 * 1024
@@ -90,12 +87,14 @@ def send(
         h.CONCURRENCY_KEY: concurrency_key,
     }
     given = {name: key_text(key, f"The {name} of a send") for name, key in keys.items() if key is not None}
-    return Send(_message("send", message), to, {**(headers or {}), **given}, check_policy("a send", retry))
+    return Send(
+        check_message("send", message), to, {**(headers or {}), **given}, check_policy("a send", retry)
+    )
 
 
 def publish(message: object, *, headers: Mapping[str, str] | None = None) -> Effect:
     """To every endpoint that handles the type."""
-    return Publish(_message("publish", message), dict(headers or {}))
+    return Publish(check_message("publish", message), dict(headers or {}))
 
 
 def schedule(message: object, when: timedelta | datetime) -> Effect:
@@ -105,7 +104,7 @@ def schedule(message: object, when: timedelta | datetime) -> Effect:
         raise TerminalError(
             f"schedule was given {when!r}. Pass a timedelta from zero to 100 years, or an aware datetime."
         )
-    return Schedule(message if isinstance(message, Send) else Send(_message("schedule", message)), when)
+    return Schedule(message if isinstance(message, Send) else Send(check_message("schedule", message)), when)
 
 
 def complete(result: object = None) -> Effect:
@@ -124,18 +123,7 @@ def fail(reason: str | BaseException) -> Effect:
 
 def compensate(message: object, reason: str | BaseException | None = None) -> Effect:
     """Run the undo handler for this message's type, in the same commit."""
-    return Compensate(_message("compensate", message), None if reason is None else short_text(reason))
-
-
-def spawn(child: "Definition[Any]", input: object, *, to: str | None = None) -> Effect:
-    """Start an instance of `child` with this message, on this endpoint or on `to`."""
-    rules = child._rules if hasattr(child, "_definition") else None
-    if rules is None or (rule := rules.forward_for(_message("spawn", input))) is None or not rule.can_start:
-        raise TerminalError(
-            f"{type(input).__name__} cannot start {child!r}. Give spawn a built saga, and a message that one "
-            "of its `on` handlers starts it with."
-        )
-    return Spawn(rules.name, input, to)
+    return Compensate(check_message("compensate", message), None if reason is None else short_text(reason))
 
 
 def short_text(reason: object) -> str:
@@ -143,7 +131,7 @@ def short_text(reason: object) -> str:
     return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
 
 
-def _message(verb: str, message: object) -> object:
+def check_message(verb: str, message: object) -> object:
     if isinstance(message, Effect | type):
         what = "an effect" if isinstance(message, Effect) else f"the class {message.__name__}"
         raise TerminalError(f"{verb} was given {what}. Pass a message.")

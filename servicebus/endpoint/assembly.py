@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from servicebus.dsl.commands.relaying import CommandInbox, Commands
+from servicebus.dsl.commands.timer import CommandInbox, WorkerCommands
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.session import Session
+from servicebus.endpoint.takeover.queued import NodeTimeoutInbox
 from servicebus.engine.inbox import SagaInbox
 from servicebus.engine.links import LinkInbox
 from servicebus.formats.timers import outbox_queue
 from servicebus.messages import headers as h
 from servicebus.patterns.audit import audit
-from servicebus.patterns.node_timeouts import NodeTimeoutInbox
 from servicebus.patterns.slips import follow_slip
 from servicebus.patterns.streams import StreamReceiver
 from servicebus.pipeline.incoming import IHandler
@@ -64,7 +64,7 @@ def _timer_kinds(session: Session, runtime: Runtime, receiver: Receiver) -> Iter
         if storage.timeouts is not None:
             yield from storage.definition.style.timers(storage.timeouts, sagas, runtime)
     for store in _stores_with("command", session):
-        yield Commands(store, registry.sinks, runtime)
+        yield WorkerCommands(store, registry.sinks, runtime)
     if adapters.outbox is not None:
         yield OutboxRows(adapters.outbox.timeouts, runtime)
     for store in _stores_with("timeout", session):

@@ -7,7 +7,6 @@ from typing import Any, Final
 
 from servicebus.dsl.commands.effects import Worker
 from servicebus.dsl.commands.model import Command, CommandError, Receipt, Sink
-from servicebus.dsl.definition import Definition
 from servicebus.engine.definition import SagaDefinition
 from servicebus.errors import ConfigurationError, InvalidMessageError
 from servicebus.messages import headers as h
@@ -61,13 +60,6 @@ class BusSink:
 def endpoint_sink(queue: str) -> BusSink:
     """Sends each command to this queue, as a message whose type is its topic."""
     return BusSink(check_name("The queue of an endpoint_sink", queue))
-
-
-def saga_sink(saga: Definition[Any], *, to: str | None = None) -> BusSink:
-    """Feeds each command to this saga alone, on this endpoint or on `to`, if the saga can read it."""
-    if not isinstance(saga, Definition):
-        raise ConfigurationError(f"saga_sink was given {saga!r}. Pass what define_saga's .build() gave.")
-    return BusSink(None if to is None else check_name("The queue of a saga_sink", to), saga._definition)
 
 
 def is_id(value: object) -> bool:

@@ -88,7 +88,7 @@ class CommandInbox:
         await self._store.schedule(replace(row, id=f"{row.id}:{runtime.random.getrandbits(64):016x}"))
 
 
-class Commands(TimerKind):
+class WorkerCommands(TimerKind):
     lease = LEASE
     most_at_once = 64
 
