@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from servicebus.drivers.sqlite import link, path_from_url
+from servicebus.drivers.sqlite import connection as file_connection
+from servicebus.drivers.sqlite import path_from_url
 from servicebus.errors import (
     BrokerUnavailableError,
     ConfigurationError,
@@ -130,7 +131,7 @@ async def test_store_and_transport_share_one_fully_synced_commit_off_the_loop(pa
 
 
 async def test_a_locked_file_is_an_outage_that_ends(path, monkeypatch):
-    monkeypatch.setattr(link, "PATIENCE", 0.1)
+    monkeypatch.setattr(file_connection, "LOCK_WAIT_SECONDS", 0.1)
     async with SqliteSagaStore(path) as store, SqliteTransport(path).connect() as connection:
         await connection.declare("q")
         with closing(sqlite3.connect(path)) as other:

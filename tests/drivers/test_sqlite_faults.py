@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from servicebus import Bus, ConsumeContext, RetryPolicy
-from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite import connection as file_connection
 from servicebus.errors import (
     BrokerUnavailableError,
     ConfigurationError,
@@ -177,7 +177,7 @@ async def test_a_missing_table_is_no_fault_of_a_message(path):
 
 @pytest.mark.parametrize("replaced", [False, True])
 async def test_nothing_is_confirmed_into_a_deleted_file(path, monkeypatch, replaced):
-    monkeypatch.setattr(link, "_PLACE_CHECK_SECONDS", 0)
+    monkeypatch.setattr(file_connection, "_PLACE_CHECK_SECONDS", 0)
     async with (bus := payments(path, [])).consuming():
         await bus.send(Charge(1))
         path.unlink()

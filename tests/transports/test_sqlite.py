@@ -6,12 +6,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite import connection as file_connection
 from servicebus.errors import MessageRefusedError, QueueNotFoundError
 from servicebus.messages.envelope import Envelope
 from servicebus.testing.transport_contract import TransportContract
 from servicebus.transports import SqliteTransport, transport_from_url
-from servicebus.transports.sqlite import leases, pump, tables
+from servicebus.transports.sqlite import consumer as polling
+from servicebus.transports.sqlite import leases, tables
 from tests.drivers.sqlite_probes import one_commit, sql, traced
 from tests.waiting import eventually, wait_until
 
@@ -88,7 +89,7 @@ async def test_an_unknown_queue_cannot_be_consumed(connection):
 
 
 async def test_a_burst_is_spread_over_the_consumers(connection, path, monkeypatch):
-    monkeypatch.setattr(pump, "_COURTESY", 60)
+    monkeypatch.setattr(polling, "_COURTESY", 60)
     first, second = [], []
     async with (
         connection.consume("q", first.append, prefetch=100),
@@ -114,7 +115,7 @@ async def test_a_consumer_that_died_idle_loses_its_share(connection, path):
 
 async def test_an_idle_consumer_writes_nothing(path, monkeypatch):
     statements = traced(monkeypatch)
-    monkeypatch.setattr(pump, "_RENEW_EVERY", 0)
+    monkeypatch.setattr(polling, "_RENEW_EVERY", 0)
     async with SqliteTransport(path).connect() as connection:
         await connection.declare("q")
         await connection.send("q", EMPTY, delay=timedelta(hours=1))
@@ -136,7 +137,7 @@ async def test_a_lease_is_renewed_while_a_handler_blocks_the_loop(connection, pa
 
 
 async def test_a_locked_file_costs_no_consumer_its_messages_or_its_acks(connection, path, monkeypatch):
-    monkeypatch.setattr(link, "PATIENCE", 0.1)
+    monkeypatch.setattr(file_connection, "LOCK_WAIT_SECONDS", 0.1)
     received = []
     for _ in range(2):
         await connection.send("q", EMPTY)
@@ -180,9 +181,11 @@ async def test_the_work_of_a_claim_does_not_grow_with_the_backlog(connection, pa
                 tables.enqueue(db, [post] * (backlog if moment == due_at else 100))
             db.set_progress_handler(lambda: steps.append(1), 1)
             leases.look(db, "q", 10)
-            holder, claimed = leases.Turn(queue="q", holder=None, prefetch=10, acks=[], claim=10)(db)
+            holder, claimed = leases.LeaseCommit(queue="q", holder=None, prefetch=10, acks=[], claim=10)(db)
             acks = [message.id for message in leases.fetch(db, "q", holder, [])]
-            leases.Turn(queue="q", holder=holder, prefetch=0, acks=acks[1:], keep_only=acks, leave=True)(db)
+            leases.LeaseCommit(
+                queue="q", holder=holder, prefetch=0, acks=acks[1:], keep_only=acks, leave=True
+            )(db)
             assert tables.read_waiting(db, "q", acks)[0].redelivered
         assert claimed == 10
         return len(steps)
@@ -193,8 +196,8 @@ async def test_the_work_of_a_claim_does_not_grow_with_the_backlog(connection, pa
 @pytest.fixture
 async def quiet(connection, path, monkeypatch):
     """What a consumer receives that would not look again by itself for an hour."""
-    monkeypatch.setattr(pump, "_QUIET_POLL", 3600)
-    monkeypatch.setattr(pump, "_IDLE_POLL", pump._BUSY_POLL)
+    monkeypatch.setattr(polling, "_QUIET_POLL", 3600)
+    monkeypatch.setattr(polling, "_IDLE_POLL", polling._BUSY_POLL)
     received = []
     async with connection.consume("q", received.append, prefetch=1):
         await eventually(lambda: registered(path))

@@ -1,7 +1,7 @@
 """What the SQLite store and the SQLite transport share: one file, one writer, one sync for many calls."""
 
+from servicebus.drivers.sqlite.connection import FileConnection
 from servicebus.drivers.sqlite.database import Database
-from servicebus.drivers.sqlite.link import Link
 from servicebus.drivers.sqlite.paths import absolute_path, path_from_url
 from servicebus.drivers.sqlite.schema import Schema
 from servicebus.drivers.sqlite.statements import execute_rows, json_text, select_json, select_rows
@@ -9,7 +9,7 @@ from servicebus.drivers.sqlite.transaction import Transaction, transaction
 
 __all__ = [
     "Database",
-    "Link",
+    "FileConnection",
     "Schema",
     "Transaction",
     "absolute_path",

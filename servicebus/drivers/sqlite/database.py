@@ -11,17 +11,17 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite import connection
+from servicebus.drivers.sqlite.batch_thread import BatchThread, Call, Job, Operation, Result
 from servicebus.drivers.sqlite.failures import outage_advice
 from servicebus.drivers.sqlite.schema import Schema, refusing_for_good
-from servicebus.drivers.sqlite.worker import Call, Job, Operation, Result, Worker
 from servicebus.errors import UnavailableError, UsageError
 
 
 class _File:
     def __init__(self, path: Path) -> None:
-        self.writer = Worker(path, writes=True)
-        self.reader = Worker(path, writes=False)
+        self.writer = BatchThread(path, writes=True)
+        self.reader = BatchThread(path, writes=False)
         self.databases: set[Database] = set()
 
 
@@ -56,8 +56,8 @@ class Database:
         """For a worker's start. `open` does not ask, since a reader has no need to write."""
 
         def check() -> None:
-            with refusing_for_good(self.path), closing(link.Link(self.path)) as file:
-                file.begin(time.monotonic() + link.PATIENCE)
+            with refusing_for_good(self.path), closing(connection.FileConnection(self.path)) as file:
+                file.begin(time.monotonic() + connection.LOCK_WAIT_SECONDS)
 
         with self.translating_outages():
             await asyncio.to_thread(check)

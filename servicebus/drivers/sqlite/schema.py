@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tenacity
 
-from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite import connection
 from servicebus.drivers.sqlite.failures import result_code
 from servicebus.errors import ConfigurationError, StoredFormatError
 
@@ -51,14 +51,14 @@ class Schema:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: result_code(error) == sqlite3.SQLITE_BUSY),
             wait=tenacity.wait_random(0.001, 0.02),
-            stop=tenacity.stop_after_delay(link.PATIENCE),
+            stop=tenacity.stop_after_delay(connection.LOCK_WAIT_SECONDS),
             reraise=True,
         )
         with refusing_for_good(path):
             retrying(self._install, path)
 
     def _install(self, path: Path) -> None:
-        with closing(link.Link(path, create=True)) as file, file.connection() as db:
+        with closing(connection.FileConnection(path, create=True)) as file, file.connection() as db:
             installed = self.is_installed(db, path)
             if db.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
                 raise ConfigurationError(
@@ -66,7 +66,7 @@ class Schema:
                 )
             if installed:
                 return
-            with file.transaction(time.monotonic() + link.PATIENCE):
+            with file.transaction(time.monotonic() + connection.LOCK_WAIT_SECONDS):
                 if not self.is_installed(db, path):
                     for statement in (VERSIONS, *self.statements):
                         db.execute(statement)

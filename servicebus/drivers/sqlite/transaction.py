@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from servicebus.drivers.sqlite.connection import LOCK_WAIT_SECONDS, FileConnection
 from servicebus.drivers.sqlite.database import Database
 from servicebus.drivers.sqlite.failures import result_code
-from servicebus.drivers.sqlite.link import PATIENCE, Link
 from servicebus.errors import UsageError
 
 Result = TypeVar("Result")
@@ -19,17 +19,17 @@ _NOT_THE_HANDLERS = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_FULL, sqlite3.SQLITE
 
 
 class Transaction:
-    def __init__(self, database: Database, link: Link, connection: sqlite3.Connection) -> None:
+    def __init__(self, database: Database, file: FileConnection, connection: sqlite3.Connection) -> None:
         self.connection = connection
         self._database = database
-        self._link = link
+        self._file = file
 
     async def run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         with self._database.translating_outages():
             return await asyncio.to_thread(self._run, work)
 
     def _run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
-        with self._link.connection() as db:
+        with self._file.connection() as db:
             if not db.in_transaction:
                 raise UsageError(
                     "SQLite rolled context.transaction back, and the handler carried on. "
@@ -42,13 +42,13 @@ class Transaction:
 @asynccontextmanager
 async def transaction(database: Database) -> AsyncIterator[Transaction]:
     """Holds the file's write lock until the block ends."""
-    link = Link(database.path)
+    file = FileConnection(database.path)
     try:
         with database.translating_outages():
-            connection = await asyncio.to_thread(link.begin, time.monotonic() + PATIENCE)
+            connection = await asyncio.to_thread(file.begin, time.monotonic() + LOCK_WAIT_SECONDS)
         # `with connection:` and `executescript` commit, which would part the handler's writes from its mark.
         connection.set_authorizer(_refuse_commits)
-        opened = Transaction(database, link, connection)
+        opened = Transaction(database, file, connection)
         yield opened
         await opened.run(sqlite3.Connection.commit)
     except sqlite3.Error as error:
@@ -61,7 +61,7 @@ async def transaction(database: Database) -> AsyncIterator[Transaction]:
             "or use it in a `with` block."
         ) from error
     finally:
-        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, link.close))
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, file.close))
 
 
 def _refuse_commits(action: int, *_: object) -> int:

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from servicebus.drivers.sqlite import link
+from servicebus.drivers.sqlite import connection
 from servicebus.drivers.sqlite.failures import outage_advice
 
 Call = TypeVar("Call")
@@ -33,7 +33,7 @@ class Job(NamedTuple):
     submitted_at: float
 
 
-class Worker:
+class BatchThread:
     """A writer commits each batch as one transaction. A reader sees only what is committed and synced."""
 
     def __init__(self, path: Path, *, writes: bool) -> None:
@@ -56,11 +56,11 @@ class Worker:
         self._thread.join()
 
     def _work(self) -> None:
-        with closing(link.Link(self._path)) as file:
+        with closing(connection.FileConnection(self._path)) as file:
             while self._serve_batch(file):
                 pass
 
-    def _serve_batch(self, file: link.Link) -> bool:
+    def _serve_batch(self, file: connection.FileConnection) -> bool:
         taken = [self._next_job(file)]
         taken += [self._jobs.get() for _ in range(min(self._jobs.qsize(), _LARGEST_BATCH - 1))]
         if jobs := [job for job in taken if job is not None]:
@@ -68,7 +68,7 @@ class Worker:
             self._tell_listeners()
         return len(jobs) == len(taken)
 
-    def _next_job(self, file: link.Link) -> Job | None:
+    def _next_job(self, file: connection.FileConnection) -> Job | None:
         while self.listeners:
             try:
                 return self._jobs.get(timeout=_WATCH_SECONDS)
@@ -76,7 +76,7 @@ class Worker:
                 self._watch(file)
         return self._jobs.get()
 
-    def _watch(self, file: link.Link) -> None:
+    def _watch(self, file: connection.FileConnection) -> None:
         """One cheap look for all listeners. If the file is unusable, they find that out by themselves."""
         with suppress(sqlite3.Error, OSError), file.connection() as db:
             seen, self._version = self._version, db.execute("PRAGMA data_version").fetchall()
@@ -87,7 +87,7 @@ class Worker:
         for listener in self.listeners.copy():
             listener.set()
 
-    def _settle(self, file: link.Link, jobs: list[Job]) -> list[tuple[Job, Any]]:
+    def _settle(self, file: connection.FileConnection, jobs: list[Job]) -> list[tuple[Job, Any]]:
         try:
             return self._run(file, jobs)
         except Exception as error:
@@ -99,12 +99,12 @@ class Worker:
         half = len(jobs) // 2
         return self._settle(file, jobs[:half]) + self._settle(file, jobs[half:])
 
-    def _run(self, file: link.Link, jobs: list[Job]) -> list[tuple[Job, Any]]:
+    def _run(self, file: connection.FileConnection, jobs: list[Job]) -> list[tuple[Job, Any]]:
         kinds: defaultdict[Operation[Any, Any], list[Job]] = defaultdict(list)
         for job in jobs:
             kinds[job.operation].append(job)
         outcomes: list[tuple[Job, Any]] = []
-        deadline = jobs[0].submitted_at + link.PATIENCE
+        deadline = jobs[0].submitted_at + connection.LOCK_WAIT_SECONDS
         with file.transaction(deadline) if self._writes else file.connection() as db:
             for operation, alike in kinds.items():
                 outcomes += zip(alike, operation(db, [job.call for job in alike]), strict=True)

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from servicebus.drivers.sqlite.failures import FileGoneError, result_code
 
-PATIENCE = 10.0
+LOCK_WAIT_SECONDS = 10.0
 """Seconds that a call waits for a locked file."""
 
 _LOCK_POLL = 0.0005
 _LOCK_POLL_WHEN_STALLED = 0.01
-_GATE_PATIENCE = 0.05
+_GATE_SECONDS = 0.05
 _PLACE_CHECK_SECONDS = 1.0
 
 _SETTINGS = """
@@ -36,7 +36,7 @@ def try_writing(db: sqlite3.Connection) -> None:
     db.execute("DELETE FROM servicebus_schema WHERE false")
 
 
-class Link:
+class FileConnection:
     """Connects when it is used, and again after `close`. Every method blocks."""
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
@@ -47,8 +47,8 @@ class Link:
         self._inode: int | None = None
         self._place_checked_at = -math.inf
         self._in_use = threading.RLock()
-        with _links_lock:
-            _links.add(self)
+        with _connections_lock:
+            _connections.add(self)
 
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
@@ -98,7 +98,7 @@ class Link:
 
     def _connect(self) -> sqlite3.Connection:
         db = self._db = sqlite3.connect(
-            self._uri, timeout=PATIENCE, uri=True, isolation_level=None, check_same_thread=False
+            self._uri, timeout=LOCK_WAIT_SECONDS, uri=True, isolation_level=None, check_same_thread=False
         )
         try:
             db.executescript(_SETTINGS)
@@ -116,7 +116,7 @@ class Link:
     def _begin(self, db: sqlite3.Connection, deadline: float) -> None:
         # SQLite's own waiting backs off to 100 ms, in which a busy writer takes the lock again and again.
         db.execute("PRAGMA busy_timeout = 0")
-        stalled_at = time.monotonic() + _GATE_PATIENCE
+        stalled_at = time.monotonic() + _GATE_SECONDS
         with self._next_in_line(stalled_at):
             while True:
                 try:
@@ -148,23 +148,25 @@ class Link:
 # A child inherits SQLite's belief that it holds the file's locks, but not the locks, and then even a new
 # connection can lose commits. So no connection is open across a fork.
 
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
-_links_lock = threading.Lock()
-_paused: list[Link] = []
+_connections: weakref.WeakSet[FileConnection] = weakref.WeakSet()
+_connections_lock = threading.Lock()
+_paused: list[FileConnection] = []
 
 
-def _pause_links() -> None:
-    _links_lock.acquire()
-    for link in list(_links):
-        link._in_use.acquire()
-        _paused.append(link)
-        link.close()
+def _pause_connections() -> None:
+    _connections_lock.acquire()
+    for file in list(_connections):
+        file._in_use.acquire()
+        _paused.append(file)
+        file.close()
 
 
-def _resume_links() -> None:
+def _resume_connections() -> None:
     while _paused:
         _paused.pop()._in_use.release()
-    _links_lock.release()
+    _connections_lock.release()
 
 
-os.register_at_fork(before=_pause_links, after_in_parent=_resume_links, after_in_child=_resume_links)
+os.register_at_fork(
+    before=_pause_connections, after_in_parent=_resume_connections, after_in_child=_resume_connections
+)
