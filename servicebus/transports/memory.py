@@ -10,35 +10,28 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from servicebus.errors import QueueNotFoundError, UsageError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.clock import IClock, SystemClock
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
+from servicebus.transports.deliveries import Delivery, Message
 
 _SHORTEST_WAIT = 0.001
 _WAIT_ON_A_STOPPED_CLOCK = 1.0
 
 
-class _Message(NamedTuple):
-    position: int
-    envelope: Envelope
-    published: bool = False
-    redelivered: bool = False
-
-
 @dataclass(slots=True)
 class _Queue:
-    waiting: dict[int, _Message] = field(default_factory=dict)
+    waiting: dict[int, Message] = field(default_factory=dict)
     order: list[int] = field(default_factory=list)
-    """A heap of the positions in `waiting`, and of some that a browser has removed."""
+    """This is a heap of the ids in `waiting`, and of some that a browser has removed."""
     consumers: deque["_Consumer"] = field(default_factory=deque)
 
-    def put(self, *messages: _Message) -> None:
+    def put(self, *messages: Message) -> None:
         for message in messages:
-            self.waiting[message.position] = message
-            heapq.heappush(self.order, message.position)
+            self.waiting[message.id] = message
+            heapq.heappush(self.order, message.id)
         self.deal()
 
     def deal(self) -> None:
@@ -55,7 +48,7 @@ class _Queue:
                 continue
             self.consumers.rotate(-1)
 
-    def snapshot(self) -> list[_Message]:
+    def snapshot(self) -> list[Message]:
         return sorted(self.waiting.values())
 
 
@@ -77,7 +70,7 @@ class InMemoryTransport:
         self._queues: dict[str, _Queue] = {}
         self._subscribers: dict[str, dict[str, _Queue]] = {}
         self._delayed: list[tuple[datetime, int, _Queue, Envelope]] = []
-        self._positions = itertools.count()
+        self._ids = itertools.count()
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[IConnection]:
@@ -92,7 +85,7 @@ class InMemoryTransport:
         with self._lock:
             while self._delayed and self._delayed[0][0] <= self._clock.now():
                 _, _, queue, envelope = heapq.heappop(self._delayed)
-                queue.put(_Message(next(self._positions), envelope))
+                queue.put(Message(next(self._ids), envelope))
 
     def next_due(self) -> datetime | None:
         """When the first delayed message is due."""
@@ -133,16 +126,16 @@ class InMemoryTransport:
         with self._lock:
             queue = self._queue(name)
             if delay is None or delay <= timedelta(0):
-                queue.put(_Message(next(self._positions), envelope))
+                queue.put(Message(next(self._ids), envelope))
                 return
-            heapq.heappush(self._delayed, (self._clock.now() + delay, next(self._positions), queue, envelope))
+            heapq.heappush(self._delayed, (self._clock.now() + delay, next(self._ids), queue, envelope))
             for consumer in queue.consumers:
                 consumer.soon(consumer.watch_delays)
 
     def _publish(self, type_name: str, envelope: Envelope) -> None:
         with self._lock:
             for queue in self._subscribers.get(type_name, {}).values():
-                queue.put(_Message(next(self._positions), envelope, published=True))
+                queue.put(Message(next(self._ids), envelope, published=True))
 
 
 class _Connection:
@@ -226,21 +219,6 @@ class _Connection:
             return len(self._transport._queue(queue).waiting)
 
 
-class _Delivery:
-    __slots__ = ("_holder", "_position", "envelope", "published", "redelivered")
-
-    def __init__(self, holder: "_Consumer | _Browser", message: _Message) -> None:
-        self._holder = holder
-        self._position, self.envelope, self.published, self.redelivered = message
-
-    @property
-    def held(self) -> bool:
-        return self._holder.holds(self._position)
-
-    def ack(self) -> None:
-        self._holder.remove(self._position)
-
-
 class _Browser:
     """Looks at messages where they lie, so consumers and other browsers still see them."""
 
@@ -255,17 +233,16 @@ class _Browser:
 
     async def __anext__(self) -> IDelivery:
         for message in self._unseen:
-            if self.holds(message.position):
-                return _Delivery(self, message)
+            if (delivery := Delivery(self, message)).held:
+                return delivery
         raise StopAsyncIteration
 
-    def holds(self, position: int) -> bool:
-        return not self.closed and position in self._queue.waiting
+    def holds(self, delivery: Delivery) -> bool:
+        return not self.closed and delivery.id in self._queue.waiting
 
-    def remove(self, position: int) -> None:
+    def acknowledge(self, delivery: Delivery) -> None:
         with self._lock:
-            if self.holds(position):
-                del self._queue.waiting[position]
+            self._queue.waiting.pop(delivery.id, None)
 
 
 class _Consumer:
@@ -282,10 +259,10 @@ class _Consumer:
         self._loop = asyncio.get_running_loop()
         # Or deliveries would run in the context of whoever sent the message.
         self._context = contextvars.copy_context()
-        self._arriving: deque[_Message] = deque()
+        self._arriving: deque[Message] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._failure: asyncio.Future[BaseException] = self._loop.create_future()
-        self.holding: dict[int, _Message] = {}
+        self.holding: dict[int, Message] = {}
         self.stopped = False
 
     def start(self) -> None:
@@ -311,18 +288,18 @@ class _Consumer:
     def has_room(self) -> bool:
         return not self.stopped and len(self.holding) < self._prefetch and not self._loop.is_closed()
 
-    def take(self, message: _Message) -> None:
-        self.holding[message.position] = message
+    def take(self, message: Message) -> None:
+        self.holding[message.id] = message
         self._arriving.append(message)
         if len(self._arriving) == 1:
             self.soon(self._deliver)
 
-    def holds(self, position: int) -> bool:
-        return position in self.holding
+    def holds(self, delivery: Delivery) -> bool:
+        return delivery.id in self.holding
 
-    def remove(self, position: int) -> None:
+    def acknowledge(self, delivery: Delivery) -> None:
         with self._lock:
-            if self.holding.pop(position, None):
+            if self.holding.pop(delivery.id, None):
                 self._queue.deal()
 
     def soon(self, callback: Callable[[], None]) -> None:
@@ -349,7 +326,7 @@ class _Consumer:
             arrived, self._arriving = self._arriving, deque()
         try:
             while arrived:
-                self._receive(_Delivery(self, arrived.popleft()))
+                self._receive(Delivery(self, arrived.popleft()))
         except Exception as error:
             self._stop()
             self._failure.set_result(error)
@@ -359,4 +336,4 @@ class _Consumer:
             self.stopped = True
             self.watch_delays()
             unseen, self._arriving = self._arriving, deque()
-            self._queue.put(*(self.holding.pop(message.position) for message in unseen))
+            self._queue.put(*(self.holding.pop(message.id) for message in unseen))

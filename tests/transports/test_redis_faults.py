@@ -231,7 +231,7 @@ async def test_a_full_server_refuses_sends_and_can_still_be_emptied(connection, 
 
 
 async def test_an_idle_consumer_writes_nothing_and_is_woken_without_polling(redis_server, monkeypatch):
-    monkeypatch.setattr("servicebus.transports.redis.pump._LONGEST_PAUSE", 3600)
+    monkeypatch.setattr("servicebus.transports.redis.consumer._LONGEST_PAUSE", 3600)
     async with RedisTransport(redis_server.url, lease=3600).connect() as connection:
         await connection.declare("q")
         written = redis_server.client.info()["aof_current_size"]

@@ -1,21 +1,35 @@
-"""The event loop's side of consuming and browsing."""
+"""What is particular to a consumer on Redis. Each round trip is one *turn* of `queues.lua`.
 
-import asyncio
-import contextvars
-import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from functools import partial
+A turn names the last one that was answered. If the server knows of another, an answer or the lease was lost:
+the server then changes nothing, and says what this consumer holds.
+"""
 
-from servicebus.drivers.batching import Batcher
+import itertools
+import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+
+from redis.exceptions import RedisError
+
+from servicebus.errors import QueueNotFoundError
+from servicebus.logs import get_logger
 from servicebus.ports.transport import IDelivery
-from servicebus.transports.redis.link import Link
-from servicebus.transports.redis.pump import Delivery, Pump
-from servicebus.transports.redis.queues import Declaration, Message, Queues
+from servicebus.transports.leasing import LeasingConsumer, Request
+from servicebus.transports.redis.bell import Bell
+from servicebus.transports.redis.dialing import outage
+from servicebus.transports.redis.queues import Declaration, OutOfStep, Queues, Turn
 
-_PAGE = 64
+log = get_logger(__name__)
+
+_LONGEST_PAUSE = 1.0
 
 
-class Consumer:
+class RedisConsumer(LeasingConsumer):
+    _NAME = "redis"
+    _OUTAGES = (RedisError, OSError)
+    _OUTAGE_PAUSE = 0.2
+    """This is shorter than any last chance, so that a consumer is back in time to keep its messages."""
+
     def __init__(
         self,
         queues: Queues,
@@ -24,100 +38,69 @@ class Consumer:
         receive: Callable[[IDelivery], None],
         prefetch: int,
     ) -> None:
-        self._receive = receive
-        self._loop = asyncio.get_running_loop()
-        self._context = contextvars.copy_context()
-        self._pump = Pump(queues, declared, queue, prefetch, partial(self._from_thread, self._deliver))
-        self._failure: asyncio.Future[BaseException] = self._loop.create_future()
-        self._ended = asyncio.Event()
-        threading.Thread(target=self._run, name=f"servicebus-redis-{queue}", daemon=True).start()
+        super().__init__(queue, receive, prefetch)
+        self._queues = queues
+        self._declared = declared
+        self._bell = Bell(queues, queue)
+        self._waiting_for = ""
+        self._holder = uuid.uuid4().hex
+        self._turns = map(str, itertools.count())
+        self._last_turn = ""
+        self._strays: set[bytes] = set()
+        """These were claimed by a turn whose answer was lost."""
 
-    @property
-    def active(self) -> bool:
-        return self._pump.active and not self._failure.done()
+    def _resources(self) -> AbstractContextManager[object]:
+        return closing(self._bell)
 
-    async def stop(self) -> None:
-        self._pump.stop()
-
-    async def failure(self) -> BaseException:
-        return await asyncio.shield(self._failure)
-
-    async def close(self) -> None:
-        self._pump.leave()
-        await self._ended.wait()
-
-    def _deliver(self, deliveries: list[Delivery]) -> None:
-        for delivery in deliveries:
-            if delivery.held and not self._pump.stopped:
-                delivery.seen = True
-                try:
-                    self._receive(delivery)
-                except Exception as error:
-                    self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        self._pump.stop()
-        if not self._failure.done():
-            self._failure.set_result(error)
-
-    def _run(self) -> None:
+    def _round_trip(self, request: Request) -> float | None:
+        acks, unseen, room, _, leaving = request
+        this, unseen = next(self._turns), [*self._strays, *unseen]
         try:
-            self._pump.run()
-        except Exception as error:
-            self._from_thread(self._fail, error)
-        finally:
-            self._from_thread(self._ended.set)
+            answer = self._queues.take_turn(
+                Turn(self._queue, self._holder, self._last_turn, this, room, leaving, acks, unseen)
+            )
+        except QueueNotFoundError as error:
+            if leaving:
+                return 0
+            self._declare_again(error)
+            return None
+        if isinstance(answer, OutOfStep):
+            self._lost(kept=answer.held)
+            self._strays = answer.held - self._held.keys()
+            self._last_turn = this if answer.held else ""
+            return None
+        self._strays.clear()
+        self._settled(request)
+        self._claimed(answer.messages)
+        self._last_turn = this if self._held else ""
+        return answer.more_in
 
-    def _from_thread(self, callback: Callable[..., None], *arguments: object) -> None:
-        try:
-            self._loop.call_soon_threadsafe(callback, *arguments, context=self._context)
-        except RuntimeError:  # The loop has closed, so nobody is left to handle what is held.
-            self._pump.leave()
+    def _wait(self, seconds: float) -> None:
+        longest = min(_LONGEST_PAUSE, self._queues.settings.lease / 5)
+        has_room = not self._stopped and len(self._held) < self._prefetch
+        self._bell.wait(min(seconds, longest) if has_room else longest, for_messages=has_room)
+        if not self._connected:
+            log.info("Consuming again", queue=self._queue)
 
+    def _wake(self) -> None:
+        self._bell.wake()
 
-class _Browsed:
-    __slots__ = ("_browser", "envelope", "id", "published", "redelivered")
+    def _on_outage(self, error: Exception, *, first: bool) -> None:
+        reason = str(outage(self._queues.settings, error))
+        # A server that comes back and then refuses the login is news too.
+        if first or reason != self._waiting_for:
+            self._waiting_for = reason
+            log.warning("Waiting for Redis", queue=self._queue, error=reason)
+        self._bell.close()
+        self._queues.hang_up()
 
-    def __init__(self, browser: "Browser", message: Message) -> None:
-        self._browser = browser
-        self.id, self.envelope, self.published, self.redelivered = message
-
-    @property
-    def held(self) -> bool:
-        return self.id in self._browser.shown
-
-    def ack(self) -> None:
-        if self.held:
-            self._browser.discard(self.id)
-
-
-class Browser:
-    """Looks at messages where they lie, so consumers and other browsers still see them."""
-
-    def __init__(self, link: Link, queue: str) -> None:
-        self.shown: set[bytes] = set()
-        self._link = link
-        self._queue = queue
-        self._discards = Batcher(self._discard_all, name="redis discards")
-        self._verdicts: list[asyncio.Future[None]] = []
-
-    async def read(self, last: bytes) -> AsyncIterator[IDelivery]:
-        after = b"0"
-        read_page = partial(Queues.browse, queue=self._queue, last=last, limit=_PAGE)
-        while page := await self._link.call(partial(read_page, after=after)):
-            for message in page:
-                self.shown.add(message.id)
-                yield _Browsed(self, message)
-            after = page[-1].id
-
-    def discard(self, message_id: bytes) -> None:
-        self.shown.remove(message_id)
-        self._verdicts.append(self._discards.submit(message_id))
-
-    async def close(self) -> None:
-        self.shown.clear()
-        await asyncio.gather(*self._verdicts)
-
-    async def _discard_all(self, ids: Sequence[bytes]) -> list[None]:
-        await self._link.call(lambda queues: queues.discard(self._queue, ids))
-        return [None] * len(ids)
+    def _declare_again(self, error: QueueNotFoundError) -> None:
+        """A server that lost one queue has probably lost them all, and the subscriptions too."""
+        declared = self._declared.copy()
+        if all(declaration.queue != self._queue for declaration in declared):
+            raise error
+        log.warning("The queue is gone from Redis, with its messages. Making it again", queue=self._queue)
+        self._connected = False
+        self._held.clear()
+        self._last_turn = ""
+        self._queues.declare(declared)

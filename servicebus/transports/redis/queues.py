@@ -10,6 +10,7 @@ from redis import Redis, ResponseError
 from servicebus.errors import MessageRefusedError, QueueNotFoundError, StoredFormatError
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
+from servicebus.transports.deliveries import Message
 from servicebus.transports.redis.settings import Settings
 
 FORMAT = b"1"
@@ -45,13 +46,6 @@ class Post(NamedTuple):
     name: bytes
     delay_ms: int
     message: bytes
-
-
-class Message(NamedTuple):
-    id: bytes
-    envelope: Envelope
-    published: bool
-    redelivered: bool
 
 
 class Turn(NamedTuple):

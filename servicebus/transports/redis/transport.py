@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Literal
 
 from servicebus.drivers.batching import Batcher
@@ -14,7 +15,8 @@ from servicebus.logs import get_logger
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
-from servicebus.transports.redis.consumer import Browser, Consumer
+from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
+from servicebus.transports.redis.consumer import RedisConsumer
 from servicebus.transports.redis.diagnostics import examine
 from servicebus.transports.redis.link import Link
 from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
@@ -160,21 +162,25 @@ class _Connection:
         if Declaration(queue, temporary=True) not in self._declared:
             await self._warn_once()
         queues = await self._link.call(lambda queues: queues)
-        consumer = Consumer(queues, self._declared, queue, receive, prefetch)
-        try:
+        async with RedisConsumer(queues, self._declared, queue, receive, prefetch).running() as consumer:
             yield consumer
-        finally:
-            if not self._link.inherited:
-                await consumer.close()
 
     @asynccontextmanager
     async def browse(self, queue: str) -> AsyncIterator[AsyncIterator[IDelivery]]:
         _, last = await self._link.call(lambda queues: queues.survey(queue))
-        browser = Browser(self._link, queue)
-        try:
-            yield browser.read(last)
-        finally:
-            await browser.close()
+
+        async def pages() -> AsyncIterator[list[Message]]:
+            after, read = b"0", partial(Queues.browse, queue=queue, last=last, limit=PAGE_SIZE)
+            while page := await self._link.call(partial(read, after=after)):
+                yield page
+                after = page[-1].id
+
+        async def discard(ids: Sequence[bytes]) -> list[None]:
+            await self._link.call(lambda queues: queues.discard(queue, ids))
+            return [None] * len(ids)
+
+        async with Browser(Batcher(discard, name="redis discards").submit).reading(pages()) as deliveries:
+            yield deliveries
 
     async def depth(self, queue: str) -> int:
         waiting, _ = await self._link.call(lambda queues: queues.survey(queue))

@@ -1,137 +1,158 @@
-"""The event loop's side of consuming and browsing."""
+"""What is particular to a consumer on SQLite: polling, sharing fairly, and evicting silent peers.
 
-import asyncio
-import contextvars
+It reads without the write lock, and commits only when it has something to write.
+"""
+
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
-from functools import partial
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
-from servicebus.drivers.sqlite import Database
+from servicebus.drivers.sqlite import Database, FileConnection
+from servicebus.drivers.sqlite.failures import is_altered
+from servicebus.errors import BrokerUnavailableError
+from servicebus.logs import get_logger
 from servicebus.ports.transport import IDelivery
-from servicebus.transports.sqlite import tables
-from servicebus.transports.sqlite.pump import Pump
-from servicebus.transports.sqlite.tables import Message
+from servicebus.transports.leasing import LeasingConsumer, Request
+from servicebus.transports.sqlite import leases
+from servicebus.transports.sqlite.leases import Holder, LeaseCommit, View
 
-_PAGE = 64
+log = get_logger(__name__)
 
-
-class _Delivery:
-    __slots__ = ("_owner", "envelope", "holder", "id", "published", "redelivered")
-
-    def __init__(self, owner: "Consumer | Browser", message: Message, holder: int = 0) -> None:
-        self._owner = owner
-        self.holder = holder
-        self.id, self.envelope, self.published, self.redelivered = message
-
-    @property
-    def held(self) -> bool:
-        return self._owner.holds(self)
-
-    def ack(self) -> None:
-        if self._owner.holds(self):
-            self._owner.ack(self)
+# All in seconds.
+_BUSY_POLL = 0.002
+_IDLE_POLL = 0.05
+_QUIET_POLL = 1.0
+"""With nothing waiting or held, only a commit or a due time brings work. This one is for a changed clock."""
+_RENEW_EVERY = 1.0
+_LAST_CHANCE = 1.5
+"""A silent consumer has this long to renew, once the file is known to be writable."""
+_COURTESY = 0.15
+"""Messages are left this long for a consumer with a better right to them."""
 
 
-class Consumer:
+class SqliteConsumer(LeasingConsumer):
+    _NAME = "sqlite"
+    _OUTAGES = (BrokerUnavailableError,)
+    _OUTAGE_PAUSE = 0.5
+
     def __init__(
         self, database: Database, queue: str, receive: Callable[[IDelivery], None], prefetch: int
     ) -> None:
+        super().__init__(queue, receive, prefetch)
         self._database = database
-        self._receive = receive
-        self._loop = asyncio.get_running_loop()
-        self._context = contextvars.copy_context()
-        self._pump = Pump(database, queue, prefetch, partial(self._from_thread, self._deliver))
-        self._delivered: dict[int, int] = {}
-        """The holder under which each unacknowledged message was delivered."""
-        self._stopped = False
-        self._failure: asyncio.Future[BaseException] = self._loop.create_future()
-        self._ended = asyncio.Event()
+        self._reader = FileConnection(database.path)
+        self._news = threading.Event()
+        self._holder: int | None = None
+        """This changes when the lease is lost, and with it every message held."""
+        self._unread = self._gave_back = False
+        self._renewed = 0.0
+        self._capacity = prefetch
+        self._pause = _BUSY_POLL
+        self._suspects: dict[Holder, float] = {}
+        self._left_for_others: tuple[int | None, float] = (None, 0.0)
         database.retain()
-        threading.Thread(target=self._run, name=f"servicebus-sqlite-{queue}", daemon=True).start()
 
-    @property
-    def active(self) -> bool:
-        return self._pump.active and not self._failure.done()
-
-    async def stop(self) -> None:
-        self._stop()
-
-    async def failure(self) -> BaseException:
-        return await asyncio.shield(self._failure)
-
-    async def close(self) -> None:
-        self._stop()
-        self._delivered.clear()
-        self._pump.leave()
-        await self._ended.wait()
-
-    def holds(self, delivery: _Delivery) -> bool:
-        return self._delivered.get(delivery.id) == delivery.holder == self._pump.holder
-
-    def ack(self, delivery: _Delivery) -> None:
-        del self._delivered[delivery.id]
-        self._pump.ack(delivery.holder, delivery.id)
-
-    def _stop(self) -> None:
-        if not self._stopped:
-            self._stopped = True
-            holder = self._pump.holder
-            self._pump.stop([message_id for message_id, under in self._delivered.items() if under == holder])
-
-    def _deliver(self, holder: int, messages: list[Message]) -> None:
-        for message in messages:
-            if self._stopped or holder != self._pump.holder:
-                return
-            self._delivered[message.id] = holder
-            try:
-                self._receive(_Delivery(self, message, holder))
-            except Exception as error:
-                self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        self._stop()
-        if not self._failure.done():
-            self._failure.set_result(error)
-
-    def _run(self) -> None:
+    @contextmanager
+    def _resources(self) -> Iterator[None]:
         try:
-            self._pump.run()
-        except Exception as error:
-            self._pump.holder = None
-            self._from_thread(self._fail, error)
+            with closing(self._reader), self._database.signalling_commits(self._news):
+                yield
         finally:
             self._database.release()
-            self._from_thread(self._ended.set)
 
-    def _from_thread(self, callback: Callable[..., None], *arguments: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(callback, *arguments, context=self._context)
+    def _round_trip(self, request: Request) -> float | None:
+        with self._database.translating_outages():
+            if self._unread:  # An outage came between the claim and the reading.
+                self._read_claimed()
+                return None
+            view = None
+            if not request.stopped:
+                with self._reader.connection() as db:
+                    view = leases.look(db, self._queue, self._capacity)
+            busy = self._commit(request, view) or not self._connected
+        self._pause = _BUSY_POLL if busy else min(self._pause * 1.5, _IDLE_POLL)
+        if self._pause < _IDLE_POLL or view is None or view.waiting or any(it.held for it in view.holders):
+            return self._pause
+        return _QUIET_POLL if view.next_due is None else min((view.next_due - view.at) / 1000, _QUIET_POLL)
 
+    def _wait(self, seconds: float) -> None:
+        self._news.wait(seconds)
+        self._news.clear()
 
-class Browser:
-    """Looks at messages where they lie, so consumers and other browsers still see them."""
+    def _wake(self) -> None:
+        if not self._news.is_set():
+            self._news.set()
 
-    def __init__(self, database: Database, queue: str) -> None:
-        self._database = database
-        self._queue = queue
-        self._shown: set[int] = set()
-        self._removals: list[asyncio.Future[None]] = []
+    def _on_outage(self, error: Exception, *, first: bool) -> None:
+        if error.__cause__ and is_altered(error.__cause__):
+            raise error  # Waiting brings no table back.
+        if first or self._closing.is_set():
+            log.warning("Queue unavailable", queue=self._queue, reason=str(error))
+        self._suspects.clear()
 
-    async def read(self, ids: Sequence[int]) -> AsyncIterator[IDelivery]:
-        for start in range(0, len(ids), _PAGE):
-            page = partial(tables.read_waiting, queue=self._queue, ids=ids[start : start + _PAGE])
-            for message in await self._database.query(page):
-                self._shown.add(message.id)
-                yield _Delivery(self, message)
+    def _commit(self, request: Request, view: View | None) -> bool:
+        """Write what needs writing, and say whether any message was acknowledged or claimed."""
+        prefetch = 0 if request.stopped else self._prefetch
+        commit = LeaseCommit(self._queue, self._holder, prefetch, request.acks, leave=request.closing)
+        needed = request.closing or not self._connected
+        new_suspects: list[Holder] = []
+        if view is not None:
+            self._plan_claim(commit, view)
+            new_suspects = self._plan_evictions(commit, view)
+            commit.free_orphans = view.orphans
+            needed = needed or view.orphans or all(holder.id != self._holder for holder in view.holders)
+        elif not self._gave_back:
+            commit.keep_only, needed = list(self._held.keys() - request.unseen), True
+        renewal_due = self._held and time.monotonic() - self._renewed >= _RENEW_EVERY
+        if not (needed or request.acks or renewal_due or commit.claim or commit.evict or new_suspects):
+            return False
 
-    def holds(self, delivery: _Delivery) -> bool:
-        return delivery.id in self._shown
+        holder, claimed = self._database.change_blocking(commit)
+        self._renewed = time.monotonic()
+        self._suspects |= dict.fromkeys(new_suspects, self._renewed)
+        self._gave_back = request.stopped
+        self._settled(request)
+        if holder != self._holder:
+            self._lost()
+            self._holder = holder
+        if claimed:
+            self._read_claimed()
+        return bool(request.acks or claimed)
 
-    def ack(self, delivery: _Delivery) -> None:
-        self._shown.remove(delivery.id)
-        self._removals.append(self._database.write(tables.remove_waiting, (self._queue, delivery.id)))
+    def _read_claimed(self) -> None:
+        """Reading is slow for large bodies, so it is done without the write lock."""
+        self._unread = True
+        with self._reader.connection() as db:
+            self._claimed(leases.fetch(db, self._queue, self._holder, list(self._held)))
+        self._unread = False
 
-    async def close(self) -> None:
-        self._shown.clear()
-        await asyncio.gather(*self._removals)
+    def _plan_claim(self, commit: LeaseCommit, view: View) -> None:
+        self._capacity = max(self._prefetch, sum(holder.prefetch for holder in view.holders))
+        held = len(self._held) - len(commit.acks)
+        room = self._prefetch - held
+        if not (room and view.waiting):
+            return
+        # One that holds nothing does not renew, so its silence says nothing.
+        peers = [p for p in view.holders if p.id != self._holder and not (p.held and p.is_silent(view.at))]
+        commit.claim = leases.fair_share(view.waiting, held, room, peers)
+        if commit.claim:
+            return
+        first, since = self._left_for_others
+        if first != view.first:
+            self._left_for_others = (view.first, time.monotonic())
+        elif time.monotonic() - since >= _COURTESY:
+            # Nobody came. If an idle one is alive after all, it registers again and has lost nothing.
+            commit.claim = room
+            commit.evict = [peer for peer in peers if not peer.held and peer.is_silent(view.at)]
+
+    def _plan_evictions(self, commit: LeaseCommit, view: View) -> list[Holder]:
+        """A locked file or a suspended machine silences everyone, so silence alone evicts no one.
+
+        The result is the newly silent. Their last chance starts once this consumer has been able to write.
+        """
+        silent = [p for p in view.holders if p.id != self._holder and p.held and p.is_silent(view.at)]
+        self._suspects = {peer: since for peer, since in self._suspects.items() if peer in silent}
+        lapsed = [peer for peer, since in self._suspects.items() if time.monotonic() - since >= _LAST_CHANCE]
+        commit.evict = [*commit.evict, *lapsed]
+        return [peer for peer in silent if peer not in self._suspects]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from servicebus.drivers.sqlite import json_text, select_json
-from servicebus.transports.sqlite.tables import FLAGS, LEASE_MILLISECONDS, UNTIMED, Message, now, unpack
+from servicebus.transports.deliveries import Message
+from servicebus.transports.sqlite.tables import FLAGS, LEASE_MILLISECONDS, UNTIMED, now, unpack
 
 _CLAIM_BYTES = 16 * 1024 * 1024
 
@@ -95,7 +96,7 @@ def fair_share(waiting: int, held: int, room: int, peers: Sequence[Holder]) -> i
     return max(0, min(room, max(level - held, beyond_their_room)))
 
 
-def fetch(db: sqlite3.Connection, queue: str, holder: int, besides: Collection[int]) -> list[Message]:
+def fetch(db: sqlite3.Connection, queue: str, holder: int | None, besides: Collection[int]) -> list[Message]:
     found = sorted(select_json(db, _FETCH, (queue, holder, json_text(besides))))
     return [
         unpack(n, sent, again, untimed, bytes.fromhex(p), bytes.fromhex(b))
@@ -103,9 +104,9 @@ def fetch(db: sqlite3.Connection, queue: str, holder: int, besides: Collection[i
     ]
 
 
-@dataclass(slots=True, kw_only=True)
-class Turn:
-    """All that a consumer has to write, done in one commit. It also renews the lease."""
+@dataclass(slots=True)
+class LeaseCommit:
+    """One commit does all that a consumer has to write, and renews its lease."""
 
     queue: str
     holder: int | None

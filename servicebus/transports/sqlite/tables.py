@@ -13,6 +13,7 @@ from servicebus.errors import MessageRefusedError, QueueNotFoundError
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination, QueueFacts
+from servicebus.transports.deliveries import Message
 
 Route: TypeAlias = tuple[Literal["queue", "type"], str]
 
@@ -89,13 +90,6 @@ class Post(NamedTuple):
     due_at: int
     properties: bytes
     body: bytes
-
-
-class Message(NamedTuple):
-    id: int
-    envelope: Envelope
-    published: bool
-    redelivered: bool
 
 
 def now() -> int:

@@ -14,8 +14,9 @@ from servicebus.errors import BrokerUnavailableError, MessageRefusedError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
+from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
 from servicebus.transports.sqlite import tables, temporary
-from servicebus.transports.sqlite.consumer import Browser, Consumer
+from servicebus.transports.sqlite.consumer import SqliteConsumer
 
 
 class SqliteTransport:
@@ -109,20 +110,21 @@ class _Connection:
         self, queue: str, receive: Callable[[IDelivery], None], *, prefetch: int
     ) -> AsyncIterator[IConsumer]:
         await self._database.query(partial(tables.require, queue=queue))
-        consumer = Consumer(self._database, queue, receive, prefetch)
-        try:
+        async with SqliteConsumer(self._database, queue, receive, prefetch).running() as consumer:
             yield consumer
-        finally:
-            await consumer.close()
 
     @asynccontextmanager
     async def browse(self, queue: str) -> AsyncIterator[AsyncIterator[IDelivery]]:
         ids = await self._database.query(partial(tables.waiting_ids, queue=queue))
-        browser = Browser(self._database, queue)
-        try:
-            yield browser.read(ids)
-        finally:
-            await browser.close()
+
+        async def pages() -> AsyncIterator[list[Message]]:
+            for start in range(0, len(ids), PAGE_SIZE):
+                page = ids[start : start + PAGE_SIZE]
+                yield await self._database.query(partial(tables.read_waiting, queue=queue, ids=page))
+
+        browser = Browser(lambda message_id: self._database.write(tables.remove_waiting, (queue, message_id)))
+        async with browser.reading(pages()) as deliveries:
+            yield deliveries
 
     async def depth(self, queue: str) -> int:
         return await self._database.query(partial(tables.depth, queue=queue))
