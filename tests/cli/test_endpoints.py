@@ -3,6 +3,7 @@ import json
 import shlex
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -111,7 +112,8 @@ def test_a_type_that_the_bus_handles_is_refused_for_its_endpoint_only(cli, url, 
 
 def test_the_command_in_a_parked_events_reason_works(cli, url, publish):
     async def park():
-        bus = Bus("orders", transport=url, store="memory://", retry=RetryPolicy(attempts=1))
+        retry = RetryPolicy(wait_for_saga=timedelta(milliseconds=1))
+        bus = Bus("orders", transport=url, store="memory://", retry=retry)
 
         @bus.handler
         async def placed(message: Placed, context) -> None: ...
