@@ -1,10 +1,16 @@
-"""The health port: `/live` and `/ready` for an orchestrator's probes, and `/metrics` for Prometheus."""
+"""The health port: `/live` and `/ready` for an orchestrator's probes, and `/metrics` for Prometheus.
+
+The standard library's handler parses each request and writes its answer. The sockets stay on the event loop,
+so that a slow client holds no thread, and has one deadline for its whole request.
+"""
 
 import asyncio
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from io import BytesIO
 
 import msgspec
 
@@ -26,25 +32,46 @@ def answer(path: str, workers: Sequence[WorkerStatus]) -> tuple[HTTPStatus, obje
     return HTTPStatus.OK if healthy else HTTPStatus.SERVICE_UNAVAILABLE, {"ok": healthy, "workers": workers}
 
 
+class _Exchange(BaseHTTPRequestHandler):
+    """One request that has arrived, and the bytes of its answer."""
+
+    protocol_version = "HTTP/1.1"
+
+    def __init__(self, request: bytes) -> None:
+        self.answer = BytesIO()
+        self.rfile, self.wfile = BytesIO(request), self.answer
+        self.raw_requestline = self.rfile.readline()
+
+    def respond(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
+        self.send_response_only(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """The base class would write plain text among the log's JSON lines."""
+
+
 async def serve_health(
     host: str, port: int, supervisor: Callable[[], Supervisor], totals: Totals
 ) -> asyncio.Server:
+    async def route(path: str) -> tuple[HTTPStatus, str, bytes]:
+        if path == "/metrics":
+            await totals.refresh_gauges(supervisor().ask_for_gauges)
+            states = (worker.state for worker in supervisor().workers())
+            return HTTPStatus.OK, CONTENT_TYPE, totals.text(states, State)
+        status, value = answer(path, supervisor().workers())
+        return status, "application/json", msgspec.json.encode(value) + b"\n"
+
     async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError, ValueError, EOFError, asyncio.LimitOverrunError):
-            request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _REQUEST_SECONDS)
-            method, target, _ = request.decode("latin-1").split(" ", 2)
-            if (path := target.partition("?")[0].rstrip("/")) == "/metrics":
-                status, kind = HTTPStatus.OK, CONTENT_TYPE
-                await totals.refresh_gauges(supervisor().ask_for_gauges)
-                body = totals.text((worker.state for worker in supervisor().workers()), State)
-            else:
-                status, value = answer(path, supervisor().workers())
-                kind, body = "application/json", msgspec.json.encode(value) + b"\n"
-            head = (
-                f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {kind}\r\n"
-                f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-            )
-            writer.write(head.encode() + (b"" if method == "HEAD" else body))
+        with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError):
+            exchange = _Exchange(await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _REQUEST_SECONDS))
+            if exchange.parse_request():
+                exchange.respond(*await route(exchange.path.partition("?")[0].rstrip("/")))
+            writer.write(exchange.answer.getvalue())
 
     try:
         return await asyncio.start_server(respond, host, port)

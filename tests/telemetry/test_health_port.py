@@ -3,7 +3,8 @@
 import http.client
 import os
 import signal
-from contextlib import closing
+import socket
+from contextlib import ExitStack, closing
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -113,3 +114,24 @@ def test_gauges_are_still_read_while_the_broker_is_down(project, redis_server):
     wait_until(lambda: service.workers()[0]["state"] == "waiting")
 
     assert scraped(service, "servicebus_effects_unsent") == 7
+
+
+def test_probes_are_answered_beside_slow_and_wrong_clients(project):
+    service = start(project)
+
+    def connect(request):
+        client = stack.enter_context(socket.create_connection(("127.0.0.1", service.port), timeout=30))
+        client.sendall(request)
+        return stack.enter_context(client.makefile("rb"))
+
+    with ExitStack() as stack:
+        slow = [connect(b"GET /live HTTP/1.1\r\nHo") for _ in range(20)]
+
+        assert connect(b"GET /ready/?from=probe HTTP/1.1\r\n\r\n").read().startswith(b"HTTP/1.1 200 OK\r\n")
+        assert connect(b"OPTIONS /live HTTP/1.0\r\n\r\n").read().startswith(b"HTTP/1.1 200 OK\r\n")
+        assert connect(b"HEAD /live HTTP/1.1\r\n\r\n").read().endswith(b"Connection: close\r\n\r\n")
+        assert connect(b"GET /live now HTTP/1.1\r\n\r\n").read().startswith(b"HTTP/1.1 400 ")
+        assert service.status("/other") == 404
+        assert [client.read() for client in slow] == [b""] * 20
+
+    assert service.logged("Worker ready")  # This also finds every line of the log to be JSON.
