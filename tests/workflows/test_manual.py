@@ -1,11 +1,19 @@
 import re
 from pathlib import Path
+from typing import get_args
 
-from servicebus.operations.diagrams import state_diagram
-from servicebus.workflows import Status, core
-from servicebus.workflows.core.states import TRANSITIONS
+from servicebus.workflows import Status
+from servicebus.workflows.core.states import TRANSITIONS, FailureCode
 
 PAGE = (Path(__file__).parents[2] / "docs" / "workflows.md").read_text(encoding="utf-8")
+
+
+def state_diagram(transitions):
+    lines = [f"[*] --> {Status.RUNNING}"]
+    for source, targets in transitions.items():
+        label = ": operator" if source == Status.MANUAL_INTERVENTION else ""
+        lines += [f"{source} --> {it}{label}" for it in Status if it in targets] or [f"{source} --> [*]"]
+    return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def test_the_manual_draws_the_state_machine_from_the_table():
@@ -18,9 +26,8 @@ def test_the_manual_draws_the_state_machine_from_the_table():
 
 
 def test_the_manual_says_what_to_do_for_every_failure_code():
-    source = "".join(it.read_text() for it in Path(core.__file__).parent.glob("*.py"))
-    calls = re.findall(r'escalate\([^()]*\)|return "plan_\w+"', source)
-    codes = {code for call in calls for code in re.findall(r'"(\w+)"', call)}
-
     table = PAGE.partition("| `failure_code` |")[2].partition("\n\n")[0]
-    assert codes == {code for row in table.splitlines()[2:] for code in re.findall(r"\w+", row.split("|")[1])}
+    listed = {code for row in table.splitlines()[2:] for code in re.findall(r"\w+", row.split("|")[1])}
+
+    # mypy holds every escalation to this type.
+    assert listed == set(get_args(FailureCode))

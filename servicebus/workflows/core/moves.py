@@ -1,4 +1,8 @@
-"""The moves of the state machine: each changes the status, sends at most one command and sets the timers."""
+"""The state machine makes these moves. Each sends at most one command, and sets the timers.
+
+- Only `go` changes the status. It refuses an illegal edge, logs the move, and drops the outdated timers.
+- Every command is sent with a timer, and every kind of retry has a limit, at which a person is called.
+"""
 
 from datetime import datetime, timedelta
 
@@ -20,7 +24,7 @@ from servicebus.workflows.core.instance import (
     WorkflowInstance,
 )
 from servicebus.workflows.core.protocol import Command, Identity
-from servicebus.workflows.core.states import TRANSITIONS, Fact, Phase, Status
+from servicebus.workflows.core.states import TRANSITIONS, Fact, FailureCode, Phase, Status
 
 
 class Moves:
@@ -43,7 +47,7 @@ class Moves:
 
     @property
     def polls(self) -> list[Attempt]:
-        """Those of the latest round."""
+        """These are the polls of the latest round."""
         attempts = self.instance.attempts_at(self.instance.current_step, Phase.RESOLVE)
         return [attempt for attempt in attempts if attempt.round == self.instance.rounds]
 
@@ -94,14 +98,14 @@ class Moves:
         # A late poll may have booked the success. A timer still only asks again: it never moves the plan on.
         if self.entry.compensation != Fact.SUCCEEDED:
             self.entry.compensation = Fact.PENDING
-        if self._spent(Phase.COMPENSATE) >= self.definition.compensate_max_attempts:
+        if self._attempts_made(Phase.COMPENSATE) >= self.definition.compensate_max_attempts:
             self.escalate("compensation_attempts_exhausted")
         else:
             self.go(Status.COMPENSATING)
             self.send(Phase.COMPENSATE)
 
     def cancel(self) -> None:
-        if self._spent(Phase.CANCEL) >= self.definition.cancel_max_attempts:
+        if self._attempts_made(Phase.CANCEL) >= self.definition.cancel_max_attempts:
             self.escalate("cancel_attempts_exhausted")
         else:
             self.go(Status.CANCELLING)
@@ -134,7 +138,7 @@ class Moves:
             self.instance.timers.pop("step", None)
             self.arm("poll", self.step.resolving.budget / most, "poll", newest.number)
 
-    def escalate(self, code: str) -> None:
+    def escalate(self, code: FailureCode) -> None:
         if self.instance.status != Status.MANUAL_INTERVENTION:
             self.go(Status.MANUAL_INTERVENTION)
         self.instance.failure_code = code
@@ -145,13 +149,12 @@ class Moves:
         move = Move(len(instance.transitions) + 1, instance.status, target, *self.trigger, self.now)
         instance.transitions.append(move)
         instance.status = target
-        kept = (
-            () if target.terminal else ("deadline", "budget" if target == Status.WAITING_RESOLUTION else "")
-        )
+        budget = ["budget"] if target == Status.WAITING_RESOLUTION else []
+        kept = [] if target.terminal else ["deadline", *budget]
         instance.timers = {kind: timer for kind, timer in instance.timers.items() if kind in kept}
 
     def send(self, phase: Phase, recovery: str | None = None) -> None:
-        instance, step, number = self.instance, self.step, self._spent(phase) + 1
+        instance, step, number = self.instance, self.step, self._attempts_made(phase) + 1
         target = Phase.COMPENSATE if instance.direction == "compensating" else Phase.EXECUTE
         round = instance.rounds if phase == Phase.RESOLVE else 0
         instance.attempts.append(Attempt(step.name, phase, number, target, self.now, round, recovery))
@@ -162,9 +165,8 @@ class Moves:
         elif phase == Phase.EXECUTE:
             command = Command(identity, start=instance.start, outputs=outputs)
         else:
-            own = {
-                name: it for name, it in outputs.items() if name == step.name and target == Phase.COMPENSATE
-            }
+            undoing = target == Phase.COMPENSATE
+            own = {name: it for name, it in outputs.items() if undoing and name == step.name}
             command = Command(identity, outputs=own, recovery_operation_id=recovery)
         self.commands.append(command)
         self.arm("step", step.timeout, phase, number)
@@ -173,7 +175,7 @@ class Moves:
         id = names.timer_id(self.instance.saga_id, self.instance.current_step, label, count)
         self.instance.timers[kind] = Timer(id, self.now + after // MILLISECOND * MILLISECOND)
 
-    def _spent(self, phase: Phase) -> int:
+    def _attempts_made(self, phase: Phase) -> int:
         return len(self.instance.attempts_at(self.instance.current_step, phase))
 
     def _check_edge(self, source: Status, target: Status) -> None:

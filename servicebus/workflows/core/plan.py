@@ -1,15 +1,15 @@
-"""What must be undone, worked out from the journal alone."""
+"""The plan says what must be undone. It is worked out from the journal alone."""
 
 from collections.abc import Sequence
 
 from servicebus.workflows.core import names
 from servicebus.workflows.core.definition import WorkflowDefinition
 from servicebus.workflows.core.instance import JournalEntry, Plan, WorkflowInstance
-from servicebus.workflows.core.states import Fact
+from servicebus.workflows.core.states import Fact, FailureCode
 
 
-def freeze(definition: WorkflowDefinition, journal: Sequence[JournalEntry]) -> Plan | str:
-    """The plan, or the code of the reason why there can be none."""
+def freeze(definition: WorkflowDefinition, journal: Sequence[JournalEntry]) -> Plan | FailureCode:
+    """Give the plan, or the code of the reason why there can be none."""
     forward = {entry.step: entry.forward for entry in journal}
     declared = {step.name for step in definition.steps}
     if forward.keys() - declared:
@@ -28,7 +28,7 @@ def freeze(definition: WorkflowDefinition, journal: Sequence[JournalEntry]) -> P
 
 
 def unfinished(definition: WorkflowDefinition, instance: WorkflowInstance) -> list[JournalEntry] | None:
-    """The entries still to be undone, or None unless the journal still gives the frozen plan."""
+    """Give the entries still to be undone, or None unless the journal still gives the frozen plan."""
     if instance.plan is None or freeze(definition, instance.journal) != instance.plan:
         return None
     members = [instance.entry(step) for step in instance.plan.steps]

@@ -3,7 +3,28 @@
 from collections.abc import Mapping
 from enum import StrEnum
 from types import MappingProxyType
-from typing import Final
+from typing import Final, Literal, TypeAlias
+
+FailureCode: TypeAlias = Literal[
+    "step_halted",
+    "cancel_attempts_exhausted",
+    "resolve_attempts_exhausted",
+    "resolution_budget_exhausted",
+    "resolution_halted",
+    "compensation_halted",
+    "compensation_attempts_exhausted",
+    "unknown_not_allowed",
+    "deadline_exceeded",
+    "attempt_outcome_conflict",
+    "cross_phase_fact_conflict",
+    "compensation_plan_drift",
+    "plan_unsettled_step",
+    "plan_contains_succeeded_pivot",
+    "plan_unknown_step",
+    "plan_duplicate_step",
+    "plan_missing_step",
+]
+"""Each code says why an instance waits for a person."""
 
 
 class Status(StrEnum):
@@ -32,7 +53,7 @@ TRANSITIONS: Final = _table(
     compensating="compensating waiting_resolution compensated manual_intervention",
     manual_intervention="compensating waiting_resolution running manually_closed",
 )
-"""Every legal edge. Only an operator leaves `MANUAL_INTERVENTION`."""
+"""These are all the legal edges. Only an operator leaves `MANUAL_INTERVENTION`."""
 
 
 class Phase(StrEnum):
@@ -76,7 +97,7 @@ ANSWERS: Final = {
 
 
 def merged(old: Fact, new: Fact, *, compensation: bool = False) -> Fact | None:
-    """What a column holds after it has heard `new`. None if the two contradict each other."""
+    """Give what a column holds after it has heard `new`, or None if the two contradict each other."""
     if not old.definite:
         return new
     if not new.definite or old == new or {old, new} == NO_EFFECT:
@@ -85,5 +106,5 @@ def merged(old: Fact, new: Fact, *, compensation: bool = False) -> Fact | None:
 
 
 def fate_of_cancel(answer: Fact, terminal: Fact | None) -> Fact:
-    """What a cancel's answer says of the execute that it was aimed at."""
+    """Give what a cancel's answer says of the execute that it was aimed at."""
     return Fact.CANCELLED if answer == Fact.CANCEL_CONFIRMED else terminal or Fact.UNKNOWN
