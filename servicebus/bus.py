@@ -1,12 +1,6 @@
 """The bus: one endpoint, as its users see it."""
 
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterator,
-    Mapping,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn, Self, TypeVar, overload
@@ -19,12 +13,13 @@ from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.blocking import BlockingSender
 from servicebus.endpoint.calls import Calls
 from servicebus.endpoint.health import IDLE_AFTER, Checkup
-from servicebus.endpoint.outbox import IOutbox, OutboxSender
+from servicebus.endpoint.outbox import OutboxSender
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.resources import Resource
 from servicebus.endpoint.sends import Sends
 from servicebus.endpoint.session import Session, connect
 from servicebus.endpoint.shared import SharedSession
+from servicebus.endpoint.view import BusView
 from servicebus.endpoint.wiring import Wiring
 from servicebus.endpoint.worker import Worker, work
 from servicebus.engine.definition import Includable
@@ -34,6 +29,7 @@ from servicebus.pipeline.context import ConsumeContext
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.clock import IClock
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
 from servicebus.telemetry.health import Check, Health
@@ -311,3 +307,23 @@ class Bus(Sends, Calls):
     def _check_unconnected(self, action: str) -> None:
         if self._shared.in_use:
             raise UsageError(f"Bus {self.name!r} is connected, so it is too late to {action}. Do that first.")
+
+
+def view_of(bus: Bus) -> BusView:
+    registry = bus._registry
+    return BusView(
+        sagas=registry.sagas,
+        orchestrators=registry.workflows.orchestrators,
+        routes=registry.routes,
+        subscriptions=registry.subscriptions,
+        sent_types=registry.sent,
+        has_outbox=bus._wiring.has_outbox,
+        clock=(bus._test_adapters or bus._wiring).clock,
+        adapters=bus._adapters,
+        session=bus._shared.get,
+        workers=bus._workers,
+        checkup=bus._checkup,
+        tally=registry.tally,
+        running_on=bus._running_on,
+        working_without_jobs=lambda: bus._working(jobs=False),
+    )

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Column, Table
 
 from servicebus.cli.exits import Exit
-from servicebus.cli.options import WHERE, JsonOption
+from servicebus.cli.options import JsonOption, where_option
 from servicebus.cli.printing import count, note, print_json, say
 from servicebus.cli.target import refuse_memory
 from servicebus.demo.day import Report, run_demo
@@ -26,21 +26,14 @@ from servicebus.transports import transport_from_url
 T = TypeVar("T")
 
 _ORDERS = 300
+_ELSE = "Else a temporary SQLite file."
 _FAULTS_SHOWN = 20
 
 
 def demo(
     orders: Annotated[int, typer.Option(metavar="N", min=10, help="How many orders.")] = _ORDERS,
-    transport: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="The broker. Else a temporary SQLite file.", rich_help_panel=WHERE),
-    ] = None,
-    store: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL", help="The saga store. Else a temporary SQLite file.", rich_help_panel=WHERE
-        ),
-    ] = None,
+    transport: Annotated[str | None, where_option("--transport", f"The broker. {_ELSE}", "URL")] = None,
+    store: Annotated[str | None, where_option("--store", f"The saga store. {_ELSE}", "URL")] = None,
     as_json: JsonOption = False,
     dashboard: Annotated[
         bool, typer.Option("--dashboard", help="Keep a shop open in the dashboard, with faults to mend.")

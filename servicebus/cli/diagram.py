@@ -1,6 +1,5 @@
 """`servicebus diagram`."""
 
-import asyncio
 from typing import Annotated
 
 import typer
@@ -10,7 +9,6 @@ from servicebus.cli.target import Target
 from servicebus.errors import UsageError
 from servicebus.operations.definitions import Catalog
 from servicebus.operations.diagrams import LONGEST_HISTORY, definition_diagram, history_diagram
-from servicebus.operations.history import Timeline
 
 
 def diagram(
@@ -29,13 +27,9 @@ def diagram(
       servicebus diagram orders:bus --key A-17
     """
     target = Target(bus, transport, store)
-
-    async def read(key: str) -> Timeline:
-        async with target.sagas() as sagas:
-            return await sagas.history(key, data_type=name, limit=LONGEST_HISTORY)
-
     if key is not None:
-        print(history_diagram(asyncio.run(read(key))), end="")
+        timeline = target.read_sagas(lambda sagas: sagas.history(key, data_type=name, limit=LONGEST_HISTORY))
+        print(history_diagram(timeline), end="")
         return
     catalog = Catalog([target.needed_bus("A diagram")])
     drawn = [it for it in catalog if not it.style.internal]

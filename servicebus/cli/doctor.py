@@ -9,7 +9,7 @@ import typer
 
 from servicebus.cli import printing
 from servicebus.cli.exits import Exit
-from servicebus.cli.options import WHERE, JsonOption, StoreOption, TransportOption
+from servicebus.cli.options import JsonOption, StoreOption, TransportOption, where_option
 from servicebus.cli.printing import count, say
 from servicebus.cli.target import Target
 from servicebus.operations.doctor import Finding, examine_bus, examine_store, examine_transport
@@ -26,7 +26,7 @@ def doctor(
     transport: TransportOption = None,
     store: StoreOption = None,
     error_queue: Annotated[
-        str, typer.Option(help="The poison queue, if no bus names it.", rich_help_panel=WHERE)
+        str, where_option("--error-queue", "The poison queue, if no bus names it.")
     ] = "errors",
 ) -> None:
     """Check connections, topology and durability settings, and say what to change.
@@ -39,7 +39,8 @@ def doctor(
       servicebus doctor orders:bus
       servicebus doctor --transport redis://localhost --store postgresql://localhost/shop --json
     """
-    findings = asyncio.run(_examine(Target(bus, transport, store), error_queue))
+    target = Target(bus, transport, store)
+    findings = asyncio.run(examine_bus(target.bus) if target.bus else _examine(target, error_queue))
     levels = Counter(it.level for it in findings)
     if as_json:
         printing.print_json({"errors": levels["error"], "warnings": levels["warning"], "findings": findings})
@@ -53,8 +54,6 @@ def doctor(
 
 
 async def _examine(target: Target, error_queue: str) -> list[Finding]:
-    if target.bus:
-        return await examine_bus(target.bus)
     transport, store = transport_from_url(target.transport_url), store_from_url(target.store_url)
     return await examine_transport(transport, error_queue) + await examine_store(store, {})
 

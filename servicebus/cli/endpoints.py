@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
+from servicebus.bus import view_of
 from servicebus.cli.exits import Exit
-from servicebus.cli.options import BusOption, JsonOption, StoreOption, TransportOption
+from servicebus.cli.options import JsonOption, grouped
 from servicebus.cli.printing import note, print_json, say
-from servicebus.cli.target import Target
+from servicebus.cli.target import Where
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.ports.transport import IUnsubscribingTransport
 
@@ -16,13 +17,12 @@ app = typer.Typer(no_args_is_help=True, help="Look after endpoints' subscription
 
 
 @app.command()
+@grouped
 def unsubscribe(
+    target: Where,
     endpoint: Annotated[str, typer.Argument(metavar="ENDPOINT", help="The endpoint's name.")],
     type_name: Annotated[str, typer.Argument(metavar="TYPE", help="The message type's wire name.")],
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
 ) -> None:
     """Stop an endpoint getting what is published as a type. Messages already in its queue stay.
 
@@ -32,7 +32,6 @@ def unsubscribe(
     for name in (endpoint, type_name):
         if not (name.strip() and name.isprintable()):
             raise UsageError(f"The name {name!r:.80} is blank or not printable text. Check the command line.")
-    target = Target(bus, transport, store)
     broker = target.transport()
     if not isinstance(broker, IUnsubscribingTransport):
         raise ConfigurationError(
@@ -40,7 +39,7 @@ def unsubscribe(
             f"Remove the subscription of queue {endpoint!r} to {type_name!r} with that broker's own tools."
         )
     if target.bus and target.bus.name == endpoint:
-        for handled in target.bus._registry.subscriptions():
+        for handled in view_of(target.bus).subscriptions():
             if broker._topic_of(handled) == broker._topic_of(type_name):
                 raise UsageError(
                     f"Endpoint {endpoint!r} still handles {handled!r}, so its workers would subscribe again. "

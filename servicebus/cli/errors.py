@@ -2,38 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+from dataclasses import replace
 from typing import Annotated, TypeVar
 
 import typer
 
-from servicebus.cli import printing
+from servicebus.cli import options, printing
 from servicebus.cli.exits import Exit
-from servicebus.cli.options import (
-    FILTERS,
-    WHERE,
-    BusOption,
-    JsonOption,
-    NewerThan,
-    OlderThan,
-    StoreOption,
-    TransportOption,
-    Yes,
-)
+from servicebus.cli.options import BodyFile, Group, JsonOption, Yes, filter_option, grouped, where_option
 from servicebus.cli.printing import count, note, say
 from servicebus.cli.send import read_body
 from servicebus.cli.target import Target
 from servicebus.errors import UsageError
 from servicebus.messages import headers as h
-from servicebus.operations.poison_queue import (
-    FullEntry,
-    Listing,
-    Outcome,
-    PoisonQueue,
-    Progress,
-    Report,
-    Selection,
-)
+from servicebus.operations.poison_entries import FullEntry, Listing, Selection
+from servicebus.operations.poison_queue import OnProgress, Outcome, PoisonQueue, Progress
 
 T = TypeVar("T")
 
@@ -43,52 +26,70 @@ _KEPT_SHOWN = 20
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Message ids, or entries.")]
 Everything = Annotated[bool, typer.Option("--all", help="Every entry that the filters match.")]
-Queue = Annotated[
-    str | None,
-    typer.Option("--queue", help="Only those that failed in this queue.", rich_help_panel=FILTERS),
-]
-Type = Annotated[str | None, typer.Option("--type", help="Only this message type.", rich_help_panel=FILTERS)]
-Error = Annotated[
-    str | None,
-    typer.Option("--error", help="Only errors whose type or reason has this text.", rich_help_panel=FILTERS),
-]
-ErrorType = Annotated[
-    str | None, typer.Option("--error-type", help="Only errors of just this type.", rich_help_panel=FILTERS)
-]
-Handler = Annotated[
-    str | None,
-    typer.Option("--handler", help="Only those that failed in this handler.", rich_help_panel=FILTERS),
-]
-Key = Annotated[
-    str | None, typer.Option("--saga-key", help="Only those for this saga.", rich_help_panel=FILTERS)
-]
 To = Annotated[str | None, typer.Option("--to", metavar="QUEUE", help="Send to this queue instead.")]
 Name = Annotated[str, typer.Argument(metavar="ID", help="A message id, or an entry.")]
 ErrorQueue = Annotated[
-    str | None,
-    typer.Option(
-        "--error-queue", help="The poison queue. Else the bus's, else errors.", rich_help_panel=WHERE
-    ),
+    str | None, where_option("--error-queue", "The poison queue. Else the bus's, else errors.")
 ]
 
 
+def _filters(
+    queue: Annotated[str | None, filter_option("--queue", "Only those that failed in this queue.")] = None,
+    type_name: Annotated[str | None, filter_option("--type", "Only this message type.")] = None,
+    error: Annotated[
+        str | None, filter_option("--error", "Only errors whose type or reason has this text.")
+    ] = None,
+    error_type: Annotated[str | None, filter_option("--error-type", "Only errors of just this type.")] = None,
+    handler: Annotated[
+        str | None, filter_option("--handler", "Only those that failed in this handler.")
+    ] = None,
+    saga_key: Annotated[str | None, filter_option("--saga-key", "Only those for this saga.")] = None,
+    older_than: options.OlderThan = None,
+    newer_than: options.NewerThan = None,
+) -> Selection:
+    return Selection(None, queue, type_name, error, error_type, handler, saga_key, older_than, newer_than)
+
+
+class _Source(Target):
+    """These options say which poison queue is meant."""
+
+    def __init__(
+        self,
+        bus: options.BusOption = None,
+        transport: options.TransportOption = None,
+        store: options.StoreOption = None,
+        error_queue: ErrorQueue = None,
+    ) -> None:
+        super().__init__(bus, transport, store)
+        self._error_queue = error_queue
+
+    def ask(self, call: Callable[[PoisonQueue, OnProgress], Awaitable[T]]) -> T:
+        name = self._error_queue or (self.bus.error_queue if self.bus else "errors")
+        types = self.bus.message_types if self.bus else None
+
+        def report(at: Progress) -> None:
+            draw(f"{at.done:,} done; read" if at.done else "Reading", at.read, at.total)
+
+        async def connected() -> T:
+            async with self.transport().connect() as connection:
+                return await call(PoisonQueue(connection, name, types=types), report)
+
+        with printing.progress_bar("Reading") as draw:
+            return asyncio.run(connected())
+
+
+Filters = Annotated[Selection, Group(_filters)]
+Source = Annotated[_Source, Group(_Source)]
+
+
 @app.command("list")
+@grouped
 def list_(
-    queue: Queue = None,
-    type_name: Type = None,
-    error: Error = None,
-    error_type: ErrorType = None,
-    handler: Handler = None,
-    saga_key: Key = None,
-    older_than: OlderThan = None,
-    newer_than: NewerThan = None,
+    filters: Filters,
+    source: Source,
     limit: Annotated[int, typer.Option(min=0, help="How many to show; 0 for all.")] = 50,
     offset: Annotated[int, typer.Option(min=0, help="How many to skip.")] = 0,
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-    error_queue: ErrorQueue = None,
 ) -> None:
     """List failed messages, oldest first. Endpoints share the poison queue.
 
@@ -96,56 +97,31 @@ def list_(
       servicebus errors list
       servicebus errors list --queue orders --error timeout --json
     """
-    selection = Selection(
-        None, queue, type_name, error, error_type, handler, saga_key, older_than, newer_than
-    )
-    listing = _ask(
-        Target(bus, transport, store),
-        error_queue,
-        lambda parked, report: parked.find(selection, limit=limit or None, offset=offset, progress=report),
+    listing = source.ask(
+        lambda parked, report: parked.find(filters, limit=limit or None, offset=offset, progress=report)
     )
     if as_json:
         printing.print_json(listing)
     elif not listing.total:
-        _say_none(selection)
+        _say_none(filters)
     else:
         _print_listing(listing, offset)
 
 
 @app.command()
-def groups(
-    queue: Queue = None,
-    type_name: Type = None,
-    error: Error = None,
-    error_type: ErrorType = None,
-    handler: Handler = None,
-    saga_key: Key = None,
-    older_than: OlderThan = None,
-    newer_than: NewerThan = None,
-    as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-    error_queue: ErrorQueue = None,
-) -> None:
+@grouped
+def groups(filters: Filters, source: Source, as_json: JsonOption = False) -> None:
     """Count failed messages by error type and handler, largest group first.
 
     Examples:
       servicebus errors groups
       servicebus errors groups --queue orders --newer-than 1h
     """
-    selection = Selection(
-        None, queue, type_name, error, error_type, handler, saga_key, older_than, newer_than
-    )
-    found = _ask(
-        Target(bus, transport, store),
-        error_queue,
-        lambda parked, report: parked.groups(selection, progress=report),
-    )
+    found = source.ask(lambda parked, report: parked.groups(filters, progress=report))
     if as_json:
         printing.print_json(found)
     elif not found.total:
-        _say_none(selection)
+        _say_none(filters)
     else:
         printing.print_table(
             ["Count", "Error type", "Handler", "Queues", "Last failed", "Last reason"],
@@ -159,47 +135,26 @@ def groups(
 
 
 @app.command()
-def show(
-    name: Name,
-    as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-    error_queue: ErrorQueue = None,
-) -> None:
+@grouped
+def show(name: Name, source: Source, as_json: JsonOption = False) -> None:
     """Show a failed message: its body, headers and traceback.
 
     Example:
       servicebus errors show 3f9a1c07b2de
     """
-    entries = _ask(Target(bus, transport, store), error_queue, lambda parked, _: parked.show(name))
-    if as_json:
-        printing.print_json(entries)
-        return
-    for position, entry in enumerate(entries):
-        if position:
-            say()
-        _print_entry(entry)
+    entries = source.ask(lambda parked, _: parked.show(name))
+    printing.print_result(entries, as_json, lambda them: printing.print_each(them, _print_entry))
 
 
 @app.command()
+@grouped
 def retry(
+    filters: Filters,
+    source: Source,
     ids: Ids = None,
     everything: Everything = False,
-    queue: Queue = None,
-    type_name: Type = None,
-    error: Error = None,
-    error_type: ErrorType = None,
-    handler: Handler = None,
-    saga_key: Key = None,
-    older_than: OlderThan = None,
-    newer_than: NewerThan = None,
     to: To = None,
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-    error_queue: ErrorQueue = None,
 ) -> None:
     """Send failed messages back to their queues, with all their attempts restored.
 
@@ -207,38 +162,22 @@ def retry(
       servicebus errors retry 3f9a1c07b2de
       servicebus errors retry --all --queue orders --error ConnectionError
     """
-    selection = Selection(
-        _chosen(ids, everything),
-        queue,
-        type_name,
-        error,
-        error_type,
-        handler,
-        saga_key,
-        older_than,
-        newer_than,
-    )
-    outcome = _ask(
-        Target(bus, transport, store),
-        error_queue,
-        lambda parked, report: parked.retry(selection, to=to, progress=report),
-    )
+    selection = replace(filters, ids=_chosen(ids, everything))
+    outcome = source.ask(lambda parked, report: parked.retry(selection, to=to, progress=report))
     _report("retried", outcome, as_json)
 
 
 @app.command()
+@grouped
 def edit(
     name: Name,
+    source: Source,
     body: Annotated[
         str | None, typer.Argument(metavar="[BODY]", help="The new body. Else --file, else standard input.")
     ] = None,
-    file: Annotated[Path | None, typer.Option("--file", "-f", help="Read the body from this file.")] = None,
+    file: BodyFile = None,
     to: To = None,
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-    error_queue: ErrorQueue = None,
 ) -> None:
     """Retry one failed message with another body. With --bus it is checked against its class.
 
@@ -246,32 +185,19 @@ def edit(
       servicebus errors edit 3f9a1c07b2de '{"order_id": "A-18", "total": 12}' --bus orders:bus
     """
     edited = read_body(body, file)
-    outcome = _ask(
-        Target(bus, transport, store),
-        error_queue,
-        lambda parked, _: parked.edit_and_retry(name, edited, to=to),
-    )
+    outcome = source.ask(lambda parked, _: parked.edit_and_retry(name, edited, to=to))
     _report("retried", outcome, as_json)
 
 
 @app.command()
+@grouped
 def purge(
+    filters: Filters,
+    source: Source,
     ids: Ids = None,
     everything: Everything = False,
-    queue: Queue = None,
-    type_name: Type = None,
-    error: Error = None,
-    error_type: ErrorType = None,
-    handler: Handler = None,
-    saga_key: Key = None,
-    older_than: OlderThan = None,
-    newer_than: NewerThan = None,
     yes: Yes = False,
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-    error_queue: ErrorQueue = None,
 ) -> None:
     """Delete failed messages for good.
 
@@ -279,40 +205,16 @@ def purge(
       servicebus errors purge 3f9a1c07b2de
       servicebus errors purge --all --type PriceChanged --yes
     """
-    target = Target(bus, transport, store)
-    asked = selection = Selection(
-        _chosen(ids, everything),
-        queue,
-        type_name,
-        error,
-        error_type,
-        handler,
-        saga_key,
-        older_than,
-        newer_than,
-    )
+    asked = selection = replace(filters, ids=_chosen(ids, everything))
     if not yes:
-        listing = _ask(target, error_queue, lambda parked, report: parked.find(asked, progress=report))
+        listing = source.ask(lambda parked, report: parked.find(asked, progress=report))
         if listing.total:
             _confirm(listing)
         # Only what was counted: more may fail while the question waits.
         selection = Selection({entry.entry for entry in listing.entries})
-    outcome = _ask(target, error_queue, lambda parked, report: parked.discard(selection, progress=report))
+    outcome = source.ask(lambda parked, report: parked.discard(selection, progress=report))
     outcome.missing = asked.missing_from(outcome.done)
     _report("purged", outcome, as_json)
-
-
-def _ask(target: Target, name: str | None, call: Callable[[PoisonQueue, Report], Awaitable[T]]) -> T:
-    def report(at: Progress) -> None:
-        draw(f"{at.done:,} done; read" if at.done else "Reading", at.read, at.total)
-
-    async def connected() -> T:
-        types = target.bus.message_types if target.bus else None
-        async with target.transport().connect() as connection:
-            return await call(PoisonQueue(connection, name or target.error_queue, types=types), report)
-
-    with printing.progress_bar("Reading") as draw:
-        return asyncio.run(connected())
 
 
 def _say_none(selection: Selection) -> None:

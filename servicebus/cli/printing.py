@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
+from typing import TypeVar
 
 import msgspec
 import typer
@@ -16,6 +17,8 @@ from rich.text import Text
 from servicebus.drivers.urls import redact
 from servicebus.hosting.output import printable
 
+T = TypeVar("T")
+
 _PIPE_WIDTH = 10_000
 _CELL = 200
 
@@ -25,7 +28,7 @@ def say(line: str = "") -> None:
 
 
 def note(line: str) -> None:
-    """To standard error, which leaves standard output fit for a pipe."""
+    """Print to standard error, which leaves standard output fit for a pipe."""
     print(printable(line), file=sys.stderr)
 
 
@@ -58,6 +61,17 @@ def count(number: int, noun: str) -> str:
 
 def print_json(value: object) -> None:
     print(json.dumps(_redacted(msgspec.to_builtins(value, enc_hook=str)), indent=2))
+
+
+def print_result(value: T, as_json: bool, print_text: Callable[[T], None]) -> None:
+    (print_json if as_json else print_text)(value)
+
+
+def print_each(items: Iterable[T], print_one: Callable[[T], None]) -> None:
+    for position, item in enumerate(items):
+        if position:
+            say()
+        print_one(item)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, whole: str = "") -> None:
@@ -94,7 +108,7 @@ def print_block(title: str, text: str) -> None:
 
 
 def indented(text: str) -> str:
-    """JSON laid out with its numbers untouched; anything else as it is."""
+    """Lay JSON out with its numbers untouched, and leave anything else as it is."""
     with suppress(ValueError, msgspec.DecodeError, RecursionError):
         return msgspec.json.format(text, indent=2)
     return text

@@ -2,61 +2,49 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import typer
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.cli import printing, saga_calls
 from servicebus.cli.exits import Exit
-from servicebus.cli.options import (
-    FILTERS,
-    BusOption,
-    JsonOption,
-    NewerThan,
-    OlderThan,
-    SagaKey,
-    SagaType,
-    StoreOption,
-    TransportOption,
-)
+from servicebus.cli.options import JsonOption, NewerThan, OlderThan, SagaKey, SagaType, filter_option, grouped
 from servicebus.cli.printing import count, say
-from servicebus.cli.target import Target
-from servicebus.operations.estate import Estate
-from servicebus.operations.history import StateChange, Timeline, Transition
+from servicebus.cli.target import Target, Where, with_bus
+from servicebus.endpoint.takeover import NODE_TIMEOUTS
+from servicebus.operations.connections import Connections
+from servicebus.operations.history import StateChange, Transition
 from servicebus.operations.sagas import Backlog, Page, Saga, Sagas
 from servicebus.operations.search import Search, Summary, search
-from servicebus.operations.takeover import NODE_TIMEOUTS, Imported, import_timeouts
 from servicebus.operations.views import NotFoundError
 
 app = typer.Typer(
     no_args_is_help=True, help="Read, signal, cancel and replay sagas, or take over a Node service's."
 )
 
-app.command()(saga_calls.signal)
-app.command()(saga_calls.cancel)
-app.command()(saga_calls.replay)
+app.command()(grouped(saga_calls.signal))
+app.command()(grouped(saga_calls.cancel))
+app.command()(grouped(saga_calls.replay))
 
 
 @app.command("list")
+@grouped
 def list_(
     data_type: SagaType = None,
     status: Annotated[
         str | None, typer.Option(help="Only this status, such as running or completed.")
     ] = None,
-    key: Annotated[
-        str | None, typer.Option(metavar="PREFIX", help="Only keys that begin so.", rich_help_panel=FILTERS)
-    ] = None,
+    key: Annotated[str | None, filter_option("--key", "Only keys that begin so.", metavar="PREFIX")] = None,
     older_than: OlderThan = None,
     newer_than: NewerThan = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, help="The size of a page.")] = 50,
     after: Annotated[str | None, typer.Option(metavar="MARKER", help="Where the last page ended.")] = None,
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
+    *,
+    target: Where,
 ) -> None:
     """List sagas by type and key, and count the effects that they have not yet sent.
 
@@ -67,24 +55,22 @@ def list_(
       servicebus sagas list --type Order --status running --json
       servicebus sagas list --bus orders:bus --status open --older-than 2h
     """
-    target = Target(bus, transport, store)
 
-    async def read() -> tuple[Page, Backlog, list[str]]:
-        async with target.sagas() as sagas:
-            if key is None and not (older_than or newer_than) and status not in ("open", "paused"):
-                page = await sagas.page(data_type=data_type, status=status, after=after, limit=limit)
-            else:
-                wanted = Search(
-                    saga=data_type,
-                    status=status,
-                    prefix=key or "",
-                    created_since=newer_than,
-                    created_before=older_than,
-                )
-                page = await _searched(target.needed_bus("This search"), sagas, wanted, after, limit)
-            return page, await sagas.backlog(datetime.now(UTC), data_type=data_type), sagas.types
+    async def read(sagas: Sagas) -> tuple[Page, Backlog, list[str]]:
+        if key is None and not (older_than or newer_than) and status not in ("open", "paused"):
+            page = await sagas.page(data_type=data_type, status=status, after=after, limit=limit)
+        else:
+            wanted = Search(
+                saga=data_type,
+                status=status,
+                prefix=key or "",
+                created_since=newer_than,
+                created_before=older_than,
+            )
+            page = await _searched(target.needed_bus("This search"), sagas, wanted, after, limit)
+        return page, await sagas.backlog(datetime.now(UTC), data_type=data_type), sagas.types
 
-    page, backlog, types = asyncio.run(read())
+    page, backlog, types = target.read_sagas(read)
     if as_json:
         printing.print_json({"sagas": page.sagas, "next": page.next, "backlog": backlog})
     else:
@@ -92,46 +78,27 @@ def list_(
 
 
 @app.command()
-def show(
-    key: SagaKey,
-    data_type: SagaType = None,
-    as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-) -> None:
+@grouped
+def show(key: SagaKey, target: Where, data_type: SagaType = None, as_json: JsonOption = False) -> None:
     """Show the sagas with a key: state, status, reason, result, and what is still to be sent.
 
     Examples:
       servicebus sagas show A-17
       servicebus sagas show A-17 --type Order --json
     """
-    target = Target(bus, transport, store)
-
-    async def read() -> list[Saga]:
-        async with target.sagas() as sagas:
-            return await sagas.show(key, data_type=data_type)
-
-    found = asyncio.run(read())
-    if as_json:
-        printing.print_json(found)
-        return
-    for position, saga in enumerate(found):
-        if position:
-            say()
-        _print_saga(saga)
+    found = target.read_sagas(lambda sagas: sagas.show(key, data_type=data_type))
+    printing.print_result(found, as_json, lambda them: printing.print_each(them, _print_saga))
 
 
 @app.command()
+@grouped
 def history(
     key: SagaKey,
+    target: Where,
     data_type: SagaType = None,
     limit: Annotated[int, typer.Option(min=0, help="How many of the latest to show; 0 for all.")] = 50,
     before: Annotated[str | None, typer.Option(metavar="MARKER", help="Where the last page began.")] = None,
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
 ) -> None:
     """Show what happened to a saga: each message in, the change it made, and what went out.
 
@@ -139,13 +106,9 @@ def history(
       servicebus sagas history A-17
       servicebus sagas history A-17 --type Order --limit 0 --json
     """
-    target = Target(bus, transport, store)
-
-    async def read() -> Timeline:
-        async with target.sagas() as sagas:
-            return await sagas.history(key, data_type=data_type, limit=limit or None, before=before)
-
-    timeline = asyncio.run(read())
+    timeline = target.read_sagas(
+        lambda sagas: sagas.history(key, data_type=data_type, limit=limit or None, before=before)
+    )
     if as_json:
         printing.print_json(timeline)
         return
@@ -158,13 +121,12 @@ def history(
 
 
 @app.command("import-timeouts")
+@grouped
 def import_(
-    bus: Annotated[str, typer.Option(metavar="MODULE:BUS", help="The bus that takes the sagas over.")],
+    target: Annotated[Target, with_bus("The bus that takes the sagas over.")],
     collection: Annotated[str, typer.Option(help="Where Node keeps its timeouts.")] = NODE_TIMEOUTS,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count and check, but write nothing.")] = False,
     as_json: JsonOption = False,
-    transport: TransportOption = None,
-    store: StoreOption = None,
 ) -> None:
     """Copy the timeouts that ServiceConnect for Node left pending to this bus's sagas. Safe to repeat.
 
@@ -172,23 +134,33 @@ def import_(
       servicebus sagas import-timeouts --bus orders:bus --dry-run
       servicebus sagas import-timeouts --bus orders:bus --json
     """
-    loaded = Target(bus, transport, store).bus
-    assert loaded is not None
-    result = asyncio.run(import_timeouts(loaded, collection=collection, dry_run=dry_run))
+    from servicebus.endpoint.takeover.stored import import_timeouts  # No other command needs its driver.
+
+    loaded = target.needed_bus("An import")
+    adapters = view_of(loaded).adapters()
+    result = asyncio.run(import_timeouts(loaded.name, adapters, collection=collection, dry_run=dry_run))
     if as_json:
         printing.print_json(result)
     else:
-        _print_imported(result, collection)
+        say(f"{'Would import' if result.dry_run else 'Imported'} {count(result.imported, 'timeout')}.")
+        if result.already_imported:
+            say(f"Skipped {result.already_imported:,} imported before.")
+        if result.orphaned:
+            say(f"Skipped {result.orphaned:,} whose saga has completed.")
+        for it in result.refused:
+            say(f"Cannot import {it.id} of {it.saga_type} {it.key!r}: {it.why}")
+        if not (result.imported or result.already_imported or result.orphaned or result.refused):
+            say(
+                f"{collection} has none for {', '.join(result.saga_types)}. If you expected some, check the "
+                "database, and that each process's data_type is the name that Node stores."
+            )
     if result.refused:
         raise typer.Exit(Exit.FAILED)
 
 
 async def _searched(bus: Bus, sagas: Sagas, wanted: Search, after: str | None, limit: int) -> Page:
-    estate = Estate([bus])
-    try:
-        found = await search(estate, wanted, after=after, limit=limit)
-    finally:
-        await estate.close()
+    async with aclosing(Connections([bus])) as connections:
+        found = await search(connections, wanted, after=after, limit=limit)
 
     async def in_full(it: Summary) -> list[Saga]:
         with suppress(NotFoundError):  # It has just expired.
@@ -225,21 +197,6 @@ def _change(change: StateChange) -> str:
 
 def _json(value: object, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, ensure_ascii=False, default=str)
-
-
-def _print_imported(result: Imported, collection: str) -> None:
-    say(f"{'Would import' if result.dry_run else 'Imported'} {count(result.imported, 'timeout')}.")
-    if result.already_imported:
-        say(f"Skipped {result.already_imported:,} imported before.")
-    if result.orphaned:
-        say(f"Skipped {result.orphaned:,} whose saga has completed.")
-    for it in result.refused:
-        say(f"Cannot import {it.id} of {it.saga_type} {it.key!r}: {it.why}")
-    if not (result.imported or result.already_imported or result.orphaned or result.refused):
-        say(
-            f"{collection} has none for {', '.join(result.saga_types)}. If you expected some, check the "
-            "database, and that each process's data_type is the name that Node stores."
-        )
 
 
 def _print_page(page: Page, backlog: Backlog, types: list[str]) -> None:

@@ -10,18 +10,20 @@ from typing import Annotated
 import typer
 
 from servicebus.cli import printing
-from servicebus.cli.options import BusOption, JsonOption, StoreOption, TransportOption
-from servicebus.cli.target import Target, refuse_memory
+from servicebus.cli.options import BodyFile, JsonOption, grouped
+from servicebus.cli.target import Where, refuse_memory
 from servicebus.errors import UsageError
-from servicebus.operations.sending import Draft, key_headers, send_as_written, send_through
+from servicebus.operations.sending import WrittenMessage, key_headers, send_as_written, send_through
 
 
+@grouped
 def send(
+    target: Where,
     type_name: Annotated[str, typer.Argument(metavar="TYPE", help="The message type's wire name.")],
     body: Annotated[
         str | None, typer.Argument(metavar="[BODY]", help="A JSON object. Else --file, else standard input.")
     ] = None,
-    file: Annotated[Path | None, typer.Option("--file", "-f", help="Read the body from this file.")] = None,
+    file: BodyFile = None,
     to: Annotated[str | None, typer.Option(metavar="QUEUE", help="Send it to this queue.")] = None,
     publish: Annotated[bool, typer.Option("--publish", help="Publish it to every subscriber.")] = False,
     message_id: Annotated[
@@ -37,9 +39,6 @@ def send(
         str | None, typer.Option(metavar="KEY", help="A pure saga applies one message with this key.")
     ] = None,
     as_json: JsonOption = False,
-    bus: BusOption = None,
-    transport: TransportOption = None,
-    store: StoreOption = None,
 ) -> None:
     """Send or publish one message. With --bus it is checked against its class, and routed.
 
@@ -49,17 +48,16 @@ def send(
     """
     if to is not None and publish:
         raise UsageError("Give --to or --publish, not both.")
-    if to is None and not publish and bus is None:
+    if to is None and not publish and target.bus is None:
         raise UsageError("Say where the message goes: --to QUEUE, --publish, or --bus to use its routes.")
     message_id = str(uuid.uuid4()) if message_id is None else message_id
     headers = dict(map(_header, header or ())) | key_headers(correlation_key, idempotency_key)
-    draft = Draft(type_name, read_body(body, file), message_id, headers, to, publish)
-    target = Target(bus, transport, store)
+    written = WrittenMessage(type_name, read_body(body, file), message_id, headers, to, publish)
     if target.bus:
         refuse_memory(target.bus.transport, "--transport")
-        asyncio.run(send_through(target.bus, draft))
+        asyncio.run(send_through(target.bus, written))
     else:
-        asyncio.run(send_as_written(target.transport(), draft))
+        asyncio.run(send_as_written(target.transport(), written))
     if as_json:
         printing.print_json({"message_id": message_id, "type": type_name, "to": to, "published": publish})
     else:

@@ -1,38 +1,46 @@
 """Which broker and store a command works on."""
 
+import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, redirect_stdout
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, redirect_stdout
+from functools import cached_property
+from typing import Annotated, TypeVar
+
+import typer
 
 from servicebus.bus import Bus
+from servicebus.cli.options import BusOption, Group, StoreOption, TransportOption
 from servicebus.endpoint.wiring import DEFAULT_URL, STORE_VARIABLE, TRANSPORT_VARIABLE
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.hosting.loading import load_bus
-from servicebus.operations.definitions import Catalog, Known
+from servicebus.operations.definitions import Catalog, RegisteredSaga
 from servicebus.operations.sagas import Sagas
-from servicebus.ports.store import ISagaStore
 from servicebus.ports.transport import ITransport
 from servicebus.stores import InMemorySagaStore, SqliteSagaStore, store_from_url
 from servicebus.transports import InMemoryTransport, SqliteTransport, transport_from_url
 
-Part = TypeVar("Part")
+T = TypeVar("T")
 
 
 class Target:
     """The command line comes first, then the bus, then the environment."""
 
-    def __init__(self, bus: str | None, transport: str | None, store: str | None) -> None:
-        # What the module prints must not land in the output of --json.
-        with redirect_stdout(sys.stderr):
-            self.bus = None if bus is None else load_bus(bus, transport=transport, store=store)
+    def __init__(
+        self, bus: BusOption = None, transport: TransportOption = None, store: StoreOption = None
+    ) -> None:
+        self._named = bus, transport, store
         self.transport_url = _url(transport, TRANSPORT_VARIABLE)
         self.store_url = _url(store, STORE_VARIABLE)
 
-    @property
-    def error_queue(self) -> str:
-        return self.bus.error_queue if self.bus else "errors"
+    @cached_property
+    def bus(self) -> Bus | None:
+        """This imports the user's module, so a command asks for it before it starts an event loop."""
+        bus, transport, store = self._named
+        # What the module prints must not land in the output of --json.
+        with redirect_stdout(sys.stderr):
+            return None if bus is None else load_bus(bus, transport=transport, store=store)
 
     def transport(self) -> ITransport:
         transport = self.bus.transport if self.bus else transport_from_url(self.transport_url)
@@ -43,33 +51,40 @@ class Target:
             raise UsageError(f"{why} needs the sagas' definitions. Add --bus MODULE:BUS.")
         return self.bus
 
-    async def saga_with(self, key: str, data_type: str | None) -> Known:
-        """The bus's one type of saga that has the key."""
-        assert self.bus is not None
+    def saga_with(self, key: str, data_type: str | None) -> RegisteredSaga:
+        """Find the bus's one type of saga that has the key."""
         self.transport()
-        async with self.sagas() as sagas:
-            first, *others = await sagas.show(key, data_type=data_type)
-        if others:
-            types = ", ".join(it.type for it in (first, *others))
-            raise UsageError(f"Several sagas have the key {key!r}. Name the type of one: {types}.")
-        return Catalog([self.bus]).find(first.type)
+        found = self.read_sagas(lambda sagas: sagas.type_with(key, data_type))
+        return Catalog([self.needed_bus("This command")]).find(found)
 
-    @asynccontextmanager
-    async def sagas(self) -> AsyncIterator[Sagas]:
-        async with AsyncExitStack() as stack:
+    def read_sagas(self, read: Callable[[Sagas], Awaitable[T]]) -> T:
+        """Run `read` while the stores are open."""
+        stores = self.bus.saga_stores if self.bus else {"": store_from_url(self.store_url)}
 
-            async def opened(store: ISagaStore) -> ISagaStore:
-                if isinstance(existing(store, "--store"), AbstractAsyncContextManager):
-                    await stack.enter_async_context(store)  # type: ignore[arg-type]
-                return store
+        async def opened() -> T:
+            async with AsyncExitStack() as stack:
+                for store in {id(store): store for store in stores.values()}.values():
+                    existing(store, "--store")
+                    if isinstance(store, AbstractAsyncContextManager):
+                        await stack.enter_async_context(store)
+                return await read(Sagas(stores) if self.bus else await Sagas.in_store(stores[""]))
 
-            if self.bus is None:
-                yield await Sagas.in_store(await opened(store_from_url(self.store_url)))
-                return
-            stores = self.bus.saga_stores
-            for store in {id(store): store for store in stores.values()}.values():
-                await opened(store)
-            yield Sagas(stores)
+        return asyncio.run(opened())
+
+
+Where = Annotated[Target, Group(Target)]
+
+
+def with_bus(help: str) -> Group:
+    """Give the same options as `Where`, for a command that cannot do without a bus."""
+    needed = typer.Option("--bus", metavar="MODULE:BUS", help=help)
+
+    def make(
+        bus: Annotated[str, needed], transport: TransportOption = None, store: StoreOption = None
+    ) -> Target:
+        return Target(bus, transport, store)
+
+    return Group(make)
 
 
 def refuse_memory(part: object, option: str) -> None:
@@ -84,7 +99,7 @@ def _url(given: str | None, variable: str) -> str:
     return given if given is not None else os.environ.get(variable) or DEFAULT_URL
 
 
-def existing(part: Part, option: str) -> Part:
+def existing(part: T, option: str) -> T:
     """Opening a SQLite file makes it, and an empty one would pass for "nothing has failed"."""
     refuse_memory(part, option)
     if isinstance(part, SqliteTransport | SqliteSagaStore) and not os.path.exists(part.path):

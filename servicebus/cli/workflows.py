@@ -1,6 +1,5 @@
 """`servicebus workflows`."""
 
-import asyncio
 import getpass
 import os
 import shlex
@@ -12,9 +11,9 @@ from uuid import uuid4
 import typer
 
 from servicebus.cli import printing
-from servicebus.cli.options import JsonOption, StoreOption, TransportOption
+from servicebus.cli.options import Group, JsonOption, grouped
 from servicebus.cli.printing import say
-from servicebus.cli.target import Target
+from servicebus.cli.target import Target, with_bus
 from servicebus.operations.workflows import InstanceView, Workflow
 from servicebus.workflows import Status, WorkflowPage
 from servicebus.workflows.client import Signature
@@ -24,9 +23,7 @@ T = TypeVar("T")
 
 app = typer.Typer(no_args_is_help=True, help="Read workflows, and mend those that wait for a person.")
 
-Orchestrator = Annotated[
-    str, typer.Option("--bus", metavar="MODULE:BUS", help="The bus that orchestrates it.")
-]
+Orchestrator = Annotated[Target, with_bus("The bus that orchestrates it.")]
 Key = Annotated[str, typer.Argument(metavar="KEY", help="The instance's business key.")]
 Name = Annotated[str | None, typer.Option("--type", help="The workflow's name, if the bus has several.")]
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
@@ -42,108 +39,12 @@ _ACTIONS: Final[dict[ActionName, str]] = {
 }
 
 
-class Verdict(StrEnum):
+class Settlement(StrEnum):
     SUCCEEDED = "succeeded"
     REJECTED = "rejected"
 
 
-@app.command("list")
-def list_(
-    bus: Orchestrator,
-    workflow: Name = None,
-    status: Annotated[Status | None, typer.Option(help="Only this status.")] = None,
-    paused: Annotated[bool, typer.Option("--paused", help="Only the paused ones.")] = False,
-    limit: Annotated[int, typer.Option(min=1, max=1000, help="The size of a page.")] = 50,
-    after: Annotated[str | None, typer.Option(metavar="KEY", help="Where the last page ended.")] = None,
-    as_json: JsonOption = False,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-) -> None:
-    """List a workflow's instances by key.
-
-    Examples:
-      servicebus workflows list --bus shop:bus
-      servicebus workflows list --bus shop:bus --status manual_intervention --json
-    """
-    target = Target(bus, transport, store)
-    page = _run(target, workflow, lambda it: it.page(status=status, paused=paused, after=after, limit=limit))
-    if as_json:
-        printing.print_json(page)
-    else:
-        _print_page(page)
-
-
-@app.command()
-def show(
-    bus: Orchestrator,
-    key: Key,
-    workflow: Name = None,
-    as_json: JsonOption = False,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-) -> None:
-    """Show an instance's journal, plan and audit trail, without its payloads.
-
-    Examples:
-      servicebus workflows show A-17 --bus shop:bus
-    """
-    instance = _run(Target(bus, transport, store), workflow, lambda it: it.show(key))
-    if as_json:
-        printing.print_json(instance)
-    else:
-        _print_instance(instance)
-
-
-@app.command()
-def settle(
-    bus: Orchestrator,
-    key: Key,
-    verdict: Annotated[Verdict, typer.Argument(help="Rejected promises that no effect exists or ever will.")],
-    reason: Reason,
-    output: Annotated[str | None, typer.Option(help="What the step would have given, as JSON.")] = None,
-    actor: Actor = None,
-    operation_id: OperationId = None,
-    workflow: Name = None,
-    as_json: JsonOption = False,
-    transport: TransportOption = None,
-    store: StoreOption = None,
-) -> None:
-    """Say what became of the current step, and let the instance go on or unwind.
-
-    Examples:
-      servicebus workflows settle A-17 rejected --bus shop:bus --reason "The bank has no such charge"
-    """
-    by, succeeded = _signature(actor, reason, operation_id), verdict == Verdict.SUCCEEDED
-    data = None if output is None else os.fsencode(output)
-    target = Target(bus, transport, store)
-    _act(target, workflow, lambda it: it.settle(key, succeeded=succeeded, output=data, **by), as_json)
-
-
-def _add_action(action: ActionName, summary: str) -> None:
-    name = action.replace("_", "-")
-    example = f'servicebus workflows {name} A-17 --bus shop:bus --reason "Ticket 4711"'
-
-    @app.command(name, help=f"{summary}\n\nExamples:\n  {example}")
-    def command(
-        bus: Orchestrator,
-        key: Key,
-        reason: Reason,
-        actor: Actor = None,
-        operation_id: OperationId = None,
-        workflow: Name = None,
-        as_json: JsonOption = False,
-        transport: TransportOption = None,
-        store: StoreOption = None,
-    ) -> None:
-        by = _signature(actor, reason, operation_id)
-        _act(Target(bus, transport, store), workflow, lambda it: it.act(key, action, **by), as_json)
-
-
-for _action in _ACTIONS.items():
-    _add_action(*_action)
-
-
-def _signature(actor: str | None, reason: str, operation_id: str | None) -> Signature:
+def _signature(reason: Reason, actor: Actor = None, operation_id: OperationId = None) -> Signature:
     try:
         actor = getpass.getuser() if actor is None else actor
     except (KeyError, OSError):
@@ -155,15 +56,84 @@ def _signature(actor: str | None, reason: str, operation_id: str | None) -> Sign
     )
 
 
+Signed = Annotated[Signature, Group(_signature)]
+
+
+@app.command("list")
+@grouped
+def list_(
+    target: Orchestrator,
+    workflow: Name = None,
+    status: Annotated[Status | None, typer.Option(help="Only this status.")] = None,
+    paused: Annotated[bool, typer.Option("--paused", help="Only the paused ones.")] = False,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="The size of a page.")] = 50,
+    after: Annotated[str | None, typer.Option(metavar="KEY", help="Where the last page ended.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List a workflow's instances by key.
+
+    Examples:
+      servicebus workflows list --bus shop:bus
+      servicebus workflows list --bus shop:bus --status manual_intervention --json
+    """
+    page = _run(target, workflow, lambda it: it.page(status=status, paused=paused, after=after, limit=limit))
+    printing.print_result(page, as_json, _print_page)
+
+
+@app.command()
+@grouped
+def show(target: Orchestrator, key: Key, workflow: Name = None, as_json: JsonOption = False) -> None:
+    """Show an instance's journal, plan and audit trail, without its payloads.
+
+    Examples:
+      servicebus workflows show A-17 --bus shop:bus
+    """
+    instance = _run(target, workflow, lambda it: it.show(key))
+    printing.print_result(instance, as_json, _print_instance)
+
+
+@app.command()
+@grouped
+def settle(
+    target: Orchestrator,
+    key: Key,
+    verdict: Annotated[
+        Settlement, typer.Argument(help="Rejected promises that no effect exists or ever will.")
+    ],
+    by: Signed,
+    output: Annotated[str | None, typer.Option(help="What the step would have given, as JSON.")] = None,
+    workflow: Name = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say what became of the current step, and let the instance go on or unwind.
+
+    Examples:
+      servicebus workflows settle A-17 rejected --bus shop:bus --reason "The bank has no such charge"
+    """
+    succeeded = verdict == Settlement.SUCCEEDED
+    data = None if output is None else os.fsencode(output)
+    _act(target, workflow, lambda it: it.settle(key, succeeded=succeeded, output=data, **by), as_json)
+
+
+def _add_action(action: ActionName, summary: str) -> None:
+    name = action.replace("_", "-")
+    example = f'servicebus workflows {name} A-17 --bus shop:bus --reason "Ticket 4711"'
+
+    @app.command(name, help=f"{summary}\n\nExamples:\n  {example}")
+    @grouped
+    def command(
+        target: Orchestrator, key: Key, by: Signed, workflow: Name = None, as_json: JsonOption = False
+    ) -> None:
+        _act(target, workflow, lambda it: it.act(key, action, **by), as_json)
+
+
+for _action in _ACTIONS.items():
+    _add_action(*_action)
+
+
 def _run(target: Target, name: str | None, work: Callable[[Workflow], Awaitable[T]]) -> T:
-    assert target.bus is not None
-    workflow = Workflow(target.bus, name)
-
-    async def with_open_stores() -> T:
-        async with target.sagas():
-            return await work(workflow)
-
-    return asyncio.run(with_open_stores())
+    workflow = Workflow(target.needed_bus("A workflow"), name)
+    return target.read_sagas(lambda _: work(workflow))
 
 
 def _act(
@@ -187,14 +157,7 @@ def _print_page(page: WorkflowPage) -> None:
         printing.print_table(
             ["Key", "Version", "Status", "Step", "Failure", "Created"],
             (
-                [
-                    i.key,
-                    i.version,
-                    _status(i.status, i.paused),
-                    i.current_step,
-                    i.failure_code,
-                    i.created_at,
-                ]
+                [i.key, i.version, _status(i.status, i.paused), i.current_step, i.failure_code, i.created_at]
                 for i in page.instances
             ),
             whole="Key",

@@ -17,16 +17,16 @@ from servicebus.dashboard.shapes import Text
 from servicebus.drivers.urls import redact
 from servicebus.errors import BrokerUnavailableError, ServiceBusError, UsageError
 from servicebus.operations import calls
+from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import Description
-from servicebus.operations.estate import Estate
 from servicebus.operations.events import Event, Feed
 from servicebus.operations.history import Timeline, read_timeline
 from servicebus.operations.instances import detail
 from servicebus.operations.overview import Overview, overview
-from servicebus.operations.parked import Job, Parked, PoisonedInFull, PoisonPage
+from servicebus.operations.parked import Job, PoisonedInFull, PoisonPage, PoisonQueues
 from servicebus.operations.poison_entries import Groups, Selection
 from servicebus.operations.search import Found, Search, search
-from servicebus.operations.sending import Draft, key_headers, send_through
+from servicebus.operations.sending import WrittenMessage, key_headers, send_through
 from servicebus.operations.workflows import InstanceView, Workflow
 from servicebus.workflows.client import Signature
 from servicebus.workflows.core.instance import ActionName
@@ -41,23 +41,23 @@ _as_written = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class Api:
-    def __init__(self, estate: Estate, *, read_only: bool) -> None:
-        self._estate = estate
+    def __init__(self, connections: Connections, *, read_only: bool) -> None:
+        self._connections = connections
         self._read_only = read_only
-        self._parked = Parked(estate)
-        self.feed = Feed(estate)
+        self._parked = PoisonQueues(connections)
+        self.feed = Feed(connections)
         self._counting = asyncio.Lock()
         self._counted: Overview | None = None
         self._counted_until = 0.0
 
     async def close(self) -> None:
         await self._parked.close()
-        await self._estate.close()
+        await self._connections.aclose()
 
     @route("GET", "/describe")
     async def describe(self, user: str) -> shapes.About:
         """The endpoints shown, whether changes are allowed, and who the caller is."""
-        names, now = [bus.name for bus in self._estate.buses], self._estate.clock.now()
+        names, now = [bus.name for bus in self._connections.buses], self._connections.clock.now()
         return shapes.About(names[0], names, self._read_only, user, version("servicebus"), now)
 
     @route("GET", "/overview")
@@ -67,7 +67,7 @@ class Api:
         async with self._counting:
             if self._counted is None or time.monotonic() >= self._counted_until:
                 began = time.monotonic()
-                self._counted = await overview(self._estate)
+                self._counted = await overview(self._connections)
                 took = (now := time.monotonic()) - began
                 self._counted_until = now + (min(_REST * took, 10) if took > _SLOW_SECONDS else 0)
             return self._counted
@@ -75,12 +75,12 @@ class Api:
     @route("GET", "/sagas")
     async def list_definitions(self) -> shapes.Descriptions:
         """Every type of saga."""
-        return shapes.Descriptions([it.describe() for it in self._estate.catalog])
+        return shapes.Descriptions([it.describe() for it in self._connections.catalog])
 
     @route("GET", "/sagas/{saga}")
     async def get_definition(self, saga: Text) -> Description:
         """One type of saga: its style, messages, signals and steps."""
-        return self._estate.catalog.find(saga).describe()
+        return self._connections.catalog.find(saga).describe()
 
     @route("GET", "/instances")
     async def list_instances(self, query: shapes.InstanceQuery) -> Found:
@@ -94,13 +94,18 @@ class Api:
             created_before=self._ago(query.older_than),
         )
         return await search(
-            self._estate, wanted, after=query.after, limit=query.limit, offset=query.offset, count=query.count
+            self._connections,
+            wanted,
+            after=query.after,
+            limit=query.limit,
+            offset=query.offset,
+            count=query.count,
         )
 
     @route("GET", "/instances/{saga}/{key}")
     async def get_instance(self, saga: Text, key: Text) -> shapes.Instance:
         """One saga: its state, what it waits for, and what it has to do with."""
-        found = asdict(await detail(self._estate, self._estate.catalog.find(saga), key))
+        found = asdict(await detail(self._connections, self._connections.catalog.find(saga), key))
         try:
             poisoned = await asyncio.wait_for(
                 self._parked.find(Selection(saga_key=key), limit=50), _POISON_SECONDS
@@ -113,43 +118,45 @@ class Api:
     @route("GET", "/instances/{saga}/{key}/history")
     async def get_history(self, saga: Text, key: Text, query: shapes.HistoryQuery) -> Timeline:
         """Its transitions, newest first. There are none if its type keeps no history."""
-        known = self._estate.catalog.find(saga)
-        async with self._estate.opened(known.store) as store:
-            return await read_timeline(store, known.data_type, key, limit=query.limit, before=query.before)
+        registered = self._connections.catalog.find(saga)
+        async with self._connections.opened(registered.store) as store:
+            return await read_timeline(
+                store, registered.data_type, key, limit=query.limit, before=query.before
+            )
 
     @route("POST", "/instances/{saga}/{key}/signal")
     async def signal(self, saga: Text, key: Text, body: shapes.SignalCall) -> shapes.Applied:
         """Run a pure saga's signal handler, and save the transition."""
-        known, payload = self._estate.catalog.find(saga), _as_written(body.payload or {})
+        registered, payload = self._connections.catalog.find(saga), _as_written(body.payload or {})
         return shapes.Applied(
-            await calls.signal(known, key, body.name, payload, idempotency_key=body.idempotency_key)
+            await calls.signal(registered, key, body.name, payload, idempotency_key=body.idempotency_key)
         )
 
     @route("POST", "/instances/{saga}/{key}/cancel")
     async def cancel(self, saga: Text, key: Text, body: shapes.Cancellation) -> shapes.Applied:
         """End a pure saga as cancelled, running no handler."""
-        return shapes.Applied(await calls.cancel(self._estate.catalog.find(saga), key, body.reason))
+        return shapes.Applied(await calls.cancel(self._connections.catalog.find(saga), key, body.reason))
 
     @route("POST", "/instances/{saga}/{key}/actions/{action}")
     async def act(
         self, saga: Text, key: Text, action: ActionName, body: shapes.ActionCall, user: str
     ) -> InstanceView:
         """An operator's action on a workflow. The audit trail names the caller."""
-        known = self._estate.catalog.find(saga)
-        if not known.style.plans:
+        registered = self._connections.catalog.find(saga)
+        if not registered.style.plans:
             raise UsageError(
-                f"Only a workflow has actions, and {known.data_type} is none. Send it a message."
+                f"Only a workflow has actions, and {registered.data_type} is none. Send it a message."
             )
         if (action == "settle") != (body.verdict is not None) or (
             body.output is not None and not body.verdict
         ):
             raise UsageError("The action settle needs a verdict, and no other takes a verdict or an output.")
-        workflow = Workflow(known.bus, known.definition.name)
+        workflow = Workflow(registered.bus, registered.definition.name)
         by = Signature(actor=user, reason=body.reason, operation_id=body.operation_id or str(uuid4()))
         if action != "settle":
             return await workflow.act(key, action, **by)
         output = None if body.output is None else _as_written(body.output)
-        async with self._estate.opened(known.store):
+        async with self._connections.opened(registered.store):
             return await workflow.settle(key, succeeded=body.verdict == "succeeded", output=output, **by)
 
     @route("POST", "/publish", 202)
@@ -157,11 +164,11 @@ class Api:
         """Check a message against its class, and queue it durably. It has not been handled yet."""
         headers = key_headers(body.correlation_key, body.idempotency_key, body.concurrency_key)
         headers |= {name: it for name in ("traceparent", "tracestate") if (it := getattr(body, name))}
-        id, buses = body.message_id or str(uuid4()), self._estate.buses
-        draft = Draft(body.type, _as_written(body.payload), id, headers, body.to, body.to is None)
+        id, buses = body.message_id or str(uuid4()), self._connections.buses
+        written = WrittenMessage(body.type, _as_written(body.payload), id, headers, body.to, body.to is None)
         bus = next((it for it in buses if body.type in it.message_types), buses[0])
         try:
-            await asyncio.wait_for(send_through(bus, draft), PUBLISH_SECONDS)
+            await asyncio.wait_for(send_through(bus, written), PUBLISH_SECONDS)
         except TimeoutError:
             raise BrokerUnavailableError(
                 f"The broker did not confirm within {PUBLISH_SECONDS:g} seconds, and may have the message. "
@@ -172,7 +179,7 @@ class Api:
     @route("GET", "/subscribe")
     async def subscribe(self, query: shapes.FeedQuery) -> AsyncGenerator[Event, None]:
         """Server-sent events, each with an Event as its data."""
-        saga = query.saga and self._estate.catalog.find(query.saga).data_type
+        saga = query.saga and self._connections.catalog.find(query.saga).data_type
         return self.feed.events(saga, query.key, HEARTBEAT_SECONDS)
 
     @route("GET", "/poison/groups")
@@ -211,7 +218,7 @@ class Api:
         return self._parked.job(id)
 
     def _ago(self, seconds: float | None) -> datetime | None:
-        return None if seconds is None else self._estate.clock.now() - timedelta(seconds=seconds)
+        return None if seconds is None else self._connections.clock.now() - timedelta(seconds=seconds)
 
 
 def _selection(given: shapes.PoisonFilter, ids: list[str] | None = None) -> Selection:

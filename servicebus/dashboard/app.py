@@ -1,6 +1,5 @@
 """The ASGI app: the pages, the API, and the guard in front of both."""
 
-import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
@@ -25,9 +24,10 @@ from servicebus.dashboard.guard import HEADERS, Guard
 from servicebus.dashboard.problems import Refusal, failure_of
 from servicebus.dashboard.routing import BASE, OPERATIONS, Operation
 from servicebus.dashboard.users import UserOf
-from servicebus.operations.estate import Estate
+from servicebus.operations.connections import Connections
 from servicebus.operations.events import Event
 from servicebus.operations.parked import audit
+from servicebus.operations.views import json_bytes
 
 _STATIC: Final = Path(__file__).parent / "static"
 _LIVE: Final = "/health/live"
@@ -52,7 +52,7 @@ class Dashboard:
         read_only: bool = False,
     ) -> None:
         self._guard = Guard(token=token, user=user, allowed_hosts=allowed_hosts, read_only=read_only)
-        self._api = Api(Estate(buses), read_only=read_only)
+        self._api = Api(Connections(buses), read_only=read_only)
         routes = [Route(BASE + it.path, partial(self._answer, it), methods=[it.verb]) for it in OPERATIONS]
         self._app = Starlette(
             routes=[
@@ -157,7 +157,7 @@ def _still_encoded(scope: Scope) -> Scope:
 
 
 def _for_the_log(given: dict[str, Any]) -> dict[str, Any]:
-    """What was asked, without messages' contents."""
+    """Give what was asked, without messages' contents."""
     asked = {name: it for name, it in given.items() if name not in ("user", "body")}
     if "body" in given:
         fields = msgspec.structs.asdict(given["body"])
@@ -168,11 +168,7 @@ def _for_the_log(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json(value: object, status: int = 200) -> Response:
-    try:
-        body = msgspec.json.encode(value)
-    except UnicodeEncodeError:  # Half a surrogate pair, in another program's header.
-        body = json.dumps(msgspec.to_builtins(value)).encode()
-    return Response(body, status, media_type="application/json")
+    return Response(json_bytes(value), status, media_type="application/json")
 
 
 def _failed(error: Exception) -> Response:

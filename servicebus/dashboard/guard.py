@@ -94,7 +94,7 @@ class Guard:
 
 
 def acting_as(name: str, *, local_only: bool) -> UserOf:
-    """A name for every caller. Unlike an application's `user`, it vouches for nobody."""
+    """Give every caller this name. Unlike an application's `user`, this vouches for nobody."""
 
     def user(request: Request) -> str:
         if local_only:

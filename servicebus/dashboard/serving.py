@@ -17,7 +17,7 @@ from servicebus.errors import ConfigurationError
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are the caller's."""
+        """The caller handles signals."""
         yield
 
 
@@ -31,7 +31,7 @@ async def serving(
     allowed_hosts: Collection[str] = (),
     read_only: bool = False,
 ) -> AsyncIterator[str]:
-    """Gives its URL, which ends in a slash. Port 0 is any that is free."""
+    """Serve the dashboard, and give its URL, which ends in a slash. Port 0 is any that is free."""
     if token is None and not all(map(is_loopback, (host, *allowed_hosts))):
         raise ConfigurationError(
             "Other machines could use the dashboard at that address. Give it a token, with --token or "

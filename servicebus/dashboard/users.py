@@ -28,7 +28,7 @@ class Users:
         self._logged: set[str] = set()
 
     async def name_of(self, request: Request) -> str | None:
-        """None for a caller who may not come in."""
+        """Give the caller's name, or None if they may not come in."""
         found = await _awaited(self._user_of(request))
         if found is None or found is False:
             return None
@@ -60,7 +60,7 @@ class Users:
 
 
 async def _read(user: object, attribute: str) -> object:
-    """A property or a method, plain or `async`. Starlette's base class leaves its own unimplemented."""
+    """Read a property or a method, plain or `async`. Starlette's base class leaves its own unimplemented."""
     try:
         value = getattr(user, attribute, None)
         return await _awaited(value() if callable(value) else value)

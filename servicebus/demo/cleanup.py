@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -64,33 +64,30 @@ async def _remove_from_sqlite(url: str, queues: Sequence[str]) -> None:
 async def _remove_from_rabbitmq(url: str, queues: Sequence[str]) -> None:
     from amqp.exceptions import AccessRefused, PreconditionFailed
 
+    from servicebus.transports.rabbitmq.connection import AmqpConnection
     from servicebus.transports.rabbitmq.delays import exit_of
-    from servicebus.transports.rabbitmq.link import Link
-    from servicebus.transports.rabbitmq.session import Session
+    from servicebus.transports.rabbitmq.io_thread import IoThread
     from servicebus.transports.rabbitmq.settings import read_settings
     from servicebus.transports.rabbitmq.topology import exchange_of
 
-    def remove(session: Session) -> None:
+    def remove(broker: AmqpConnection) -> None:
         for queue in (*map(exit_of, queues), *queues):
             with suppress(AccessRefused):
-                session.spare.queue_delete(queue)
+                broker.spare.queue_delete(queue)
         # A poison queue has an exchange of its name. The types' exchanges stay while another run uses them.
         for exchange in (*queues, *map(exchange_of, TYPE_NAMES)):
             with suppress(AccessRefused, PreconditionFailed):
-                session.spare.exchange_delete(exchange, if_unused=True)
+                broker.spare.exchange_delete(exchange, if_unused=True)
 
-    link = Link(read_settings(url, {}), "demo")
-    try:
-        await link.call(remove)
-    finally:
-        await link.close()
+    async with aclosing(IoThread(read_settings(url, {}), "demo")) as io:
+        await io.call(remove)
 
 
 async def _remove_from_redis(url: str, queues: Sequence[str]) -> None:
     from servicebus.transports.redis.queues import Queues
     from servicebus.transports.redis.settings import read_settings
-    from servicebus.transports.redis.transport import open_link
+    from servicebus.transports.redis.transport import open_thread
 
-    async with open_link(read_settings(url, {})) as link:
+    async with open_thread(read_settings(url, {})) as thread:
         for queue in queues:
-            await link.call(partial(Queues.remove, queue=queue))
+            await thread.call(partial(Queues.remove, queue=queue))

@@ -34,7 +34,7 @@ TOUR = (
 
 @asynccontextmanager
 async def open_showcase() -> AsyncIterator[Showcase]:
-    """With a worker in this process, on a temporary SQLite file, and with every fault in place."""
+    """Run a worker in this process, on a temporary SQLite file, and put every fault in place."""
     with TemporaryDirectory(prefix="servicebus-demo-") as folder:
         shop = Showcase(f"sqlite:///{quote(folder)}/demo.db")
         async with shop.bus.consuming():

@@ -108,7 +108,7 @@ class Redirect:
 
 
 class Carrier:
-    """An outside system, which can be down."""
+    """The carrier is an outside system, which can be down."""
 
     def __init__(self) -> None:
         self.down = False
@@ -197,7 +197,7 @@ exchanges = WorkflowDefinition(
 
 
 class ScriptedStep(StepHandler):
-    """Succeeds, unless the workflow's payload gives it another fate."""
+    """This step succeeds, unless the workflow's payload gives it another fate."""
 
     def __init__(self) -> None:
         self._refusing: set[str] = set()

@@ -18,7 +18,7 @@ REPORT_SECONDS: Final = 1.0
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Sent through the pipe because any user of the machine can read a command line."""
+    """These go through the pipe, because any user of the machine can read a command line."""
 
     target: str
     workers: int = 1
@@ -38,14 +38,14 @@ class Cause(StrEnum):
 
 
 class Fault(msgspec.Struct, frozen=True):
-    """Why a worker is about to exit."""
+    """A fault says why a worker is about to exit."""
 
     cause: Cause
     text: str
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Each one replaces the last, but for its metrics."""
+    """Each report replaces the last, but for its metrics."""
 
     ready: bool = False
     shutdown_seconds: float = 0.0

@@ -4,7 +4,7 @@ import asyncio
 
 import msgspec
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.drivers.urls import redact
 from servicebus.logs import get_logger
 from servicebus.telemetry.health import Health
@@ -18,17 +18,17 @@ log = get_logger(__name__)
 
 class Checks:
     def __init__(self, bus: Bus) -> None:
-        self._bus = bus
-        self._own = dict.fromkeys(bus._checkup.own, Health("unhealthy", "It has not run yet."))
+        self._checkup = view_of(bus).checkup
+        self._own = dict.fromkeys(self._checkup.own, Health("unhealthy", "It has not run yet."))
 
     @property
     def latest(self) -> dict[str, Health]:
-        return self._bus._checkup.of_consumer() | self._own
+        return self._checkup.of_consumer() | self._own
 
     async def repeat(self) -> None:
         was: dict[str, str] = {}
         while self._own:
-            found = await self._bus._checkup.run_own()
+            found = await self._checkup.run_own()
             self._own = {name: _reportable(health) for name, health in found.items()}
             for name, health in self._own.items():
                 if health.status != was.get(name, "healthy"):

@@ -90,7 +90,7 @@ class Child:
 async def spawn(
     settings: Settings, on_ready: Callable[[Child], None], totals: Totals
 ) -> AsyncIterator[Child]:
-    """A new worker. Nothing of it outlives the block."""
+    """Start a worker. Nothing of it outlives the block."""
     loop = asyncio.get_running_loop()
     with ExitStack() as ours:
         with ExitStack() as theirs:

@@ -26,7 +26,7 @@ class Host:
         self._woken = asyncio.Event()
 
     async def run(self, *, reload: bool, health: tuple[str, int] | None) -> bool:
-        """Run until a signal. True if every worker drained, and False if any had to be killed."""
+        """Run until a signal. Gives True if every worker drained, and False if any had to be killed."""
         loop = asyncio.get_running_loop()
         with ExitStack() as stack:
             for number in (signal.SIGTERM, signal.SIGINT):

@@ -15,7 +15,7 @@ class BrokenModuleError(ConfigurationError):
 
 
 def load_bus(target: str, *, transport: str | None = None, store: str | None = None) -> Bus:
-    """The bus, with the URLs given in place of its own. The current directory is importable."""
+    """Import the bus, and give it these URLs in place of its own. The current directory is importable."""
     module_name, _, attribute = target.partition(":")
     module_name = os.path.normpath(module_name).removesuffix(".py").replace("/", ".")
     attribute = attribute or "bus"
@@ -53,7 +53,7 @@ def _import(name: str) -> object:
 
 
 def _describe(error: BaseException) -> str:
-    """The error and the user's line that led to it, in place of a traceback."""
+    """Give the error and the user's line that led to it, in place of a traceback."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     text = str(error) if isinstance(error, ServiceBusError) else f"{type(error).__name__}: {error}"

@@ -42,7 +42,7 @@ class Totals:
             self._gauges_heard.set()
 
     async def refresh_gauges(self, ask: Callable[[], bool]) -> None:
-        """With no answer they are left out, since their last values would pass for the truth."""
+        """Gauges that no worker reports are left out, since their last values would pass for the truth."""
         if time.monotonic() < self._fresh_until:
             return
         self._gauges = []

@@ -41,7 +41,7 @@ class LogLevel(StrEnum):
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows as it is, with no password."""
+    """Make one line that a terminal shows as it is, with no password."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), redact(text))
 
 
@@ -105,7 +105,7 @@ def _add_pid(_: object, __: str, event: EventDict) -> EventDict:
 
 
 def _cleaned(value: object, depth: int) -> Any:
-    """Plain JSON with no password. Redacting the rendered line instead could break its quoting."""
+    """Make plain JSON with no password. Redacting the rendered line instead could break its quoting."""
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, Mapping) and depth < _DEEPEST:

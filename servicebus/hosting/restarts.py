@@ -11,14 +11,14 @@ _LONGEST_DELAY = 5.0
 
 
 def next_delay(last_delay: float, *, ready_for: float) -> float:
-    """Seconds until the restart. `last_delay` is zero before the first."""
+    """Give the seconds until the restart. `last_delay` is zero before the first."""
     if not last_delay or ready_for >= HEALTHY_SECONDS:
         return _FIRST_DELAY
     return min(last_delay * 2, _LONGEST_DELAY)
 
 
 def is_hopeless(cause: Cause, *, ever_ready: bool, others_ready: bool, may_wait: bool) -> bool:
-    """Whether to give up. A server that has never answered may be mistyped; one that has will be back."""
+    """Say whether to give up. A server that never answered may be mistyped; one that did will be back."""
     if cause is Cause.UNAVAILABLE:
         return not ever_ready and not may_wait
     if cause is Cause.UNEXPECTED:

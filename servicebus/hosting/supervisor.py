@@ -57,7 +57,7 @@ class _Slot:
 
 
 class Supervisor:
-    """Runs once. `wait` is how many seconds to allow a server that has not answered yet."""
+    """A supervisor runs once. `wait` is how many seconds to allow a server that has not answered yet."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class Supervisor:
         ]
 
     def ask_for_gauges(self) -> bool:
-        """Of one worker, since they all read the same stores. False if none could answer."""
+        """Ask one worker, since they all read the same stores. Gives False if none could answer."""
         # One that waits for the broker can still read its stores, and a backlog matters most then.
         working = (State.READY, State.UNHEALTHY, State.WAITING)
         able = [slot.child for slot in self._slots if self._state(slot) in working]
@@ -172,7 +172,7 @@ class Supervisor:
             slot.child = None
 
     async def _watch(self, slot: _Slot, child: Child) -> None:
-        """Until the worker has ended, by itself or because it was told to."""
+        """Wait until the worker has ended, by itself or because it was told to."""
         ended, stopping = asyncio.create_task(child.wait()), asyncio.create_task(self._stopping.wait())
         try:
             was_stuck = False

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import msgspec
 import uvloop
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.errors import ConfigurationError, ServiceBusError, UnavailableError
 from servicebus.hosting.channel import REPORT_SECONDS, Cause, Fault, Report, Settings, encode
 from servicebus.hosting.checks import Checks
@@ -74,7 +74,7 @@ def _die_with_supervisor(lifeline: BinaryIO) -> None:
 
 
 def _tune_collector() -> None:
-    """By default it would walk the messages in hand many times over, though they hold hardly any cycles."""
+    """By default the collector would walk the messages in hand many times, though they hold few cycles."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
@@ -90,7 +90,7 @@ def _checked_bus(settings: Settings) -> Bus:
 
 
 async def _serve(bus: Bus, report: Callable[[Report], None], asks: int, *, watched: bool) -> None:
-    tally, checks = bus._registry.tally, Checks(bus)
+    tally, checks = view_of(bus).tally, Checks(bus)
     running = asyncio.create_task(bus.run(), name="servicebus-run")
     watchers: list[asyncio.Task[None]] = []
 
@@ -146,7 +146,8 @@ async def _answer(asks: int, bus: Bus, tell: Callable[[list[Series]], object]) -
     try:
         while await asked.wait():
             asked.clear()
-            tell(await bus._workers[0].session.telemetry.read_gauges() if bus._workers else [])
+            workers = view_of(bus).workers
+            tell(await workers[0].session.telemetry.read_gauges() if workers else [])
     finally:
         loop.remove_reader(asks)
 

@@ -1,17 +1,23 @@
 """Signalling and cancelling a pure saga that an operator has named."""
 
+from servicebus.bus import view_of
 from servicebus.dsl.effects import short_text
 from servicebus.dsl.model import Cancel
 from servicebus.engine.definition import Step
 from servicebus.errors import UsageError
 from servicebus.messages.identity import key_text
-from servicebus.operations.definitions import Known
+from servicebus.operations.definitions import RegisteredSaga
 
 
 async def signal(
-    saga: Known, key: str, name: str, payload: bytes | None = None, *, idempotency_key: str | None = None
+    saga: RegisteredSaga,
+    key: str,
+    name: str,
+    payload: bytes | None = None,
+    *,
+    idempotency_key: str | None = None,
 ) -> bool:
-    """`payload` is a JSON object. False if the saga has had that idempotency key."""
+    """Apply a signal, whose `payload` is a JSON object. Gives False for a repeated idempotency key."""
     signals = saga.style.signals
     if name not in signals:
         advice = f"Name one of: {', '.join(signals)}." if signals else "It has none; send it a message."
@@ -20,8 +26,8 @@ async def signal(
     return await _call(saga, key, signals[name], message, idempotency_key)
 
 
-async def cancel(saga: Known, key: str, reason: str) -> bool:
-    """False if it had already ended."""
+async def cancel(saga: RegisteredSaga, key: str, reason: str) -> bool:
+    """Cancel the saga. Gives False if it had already ended."""
     if saga.style.cancel is None:
         advice = "Use one of its actions." if saga.style.plans else "Send it a message."
         raise UsageError(f"Only a pure saga can be cancelled, and {saga.data_type} is not one. {advice}")
@@ -30,7 +36,9 @@ async def cancel(saga: Known, key: str, reason: str) -> bool:
     return await _call(saga, key, saga.style.cancel, Cancel(short_text(reason)), None)
 
 
-async def _call(saga: Known, key: str, step: Step, message: object, id: str | None) -> bool:
+async def _call(saga: RegisteredSaga, key: str, step: Step, message: object, id: str | None) -> bool:
     text = key_text(key, "The saga key")
     async with saga.bus:
-        return await saga.bus._shared.get().sagas.call(saga.definition, text, step, message, id) is not None
+        return (
+            await view_of(saga.bus).session().sagas.call(saga.definition, text, step, message, id) is not None
+        )

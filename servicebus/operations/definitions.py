@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, cast
 
 import msgspec
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.engine.definition import SagaDefinition, StyleDescription
 from servicebus.errors import UsageError
 from servicebus.operations.views import NotFoundError
@@ -51,7 +51,7 @@ class Description(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Known:
+class RegisteredSaga:
     bus: Bus
     definition: SagaDefinition
     data_type: str
@@ -89,7 +89,7 @@ class Known:
         )
 
     def steps(self, version: int | None = None) -> list[StepDescription]:
-        """Of a workflow's version, or of its newest. There are none if the bus lacks that version."""
+        """List the steps of a version, or of the newest. There are none if the bus lacks that version."""
         plans = self.style.plans
         return [
             StepDescription(*it)
@@ -99,14 +99,16 @@ class Known:
 
 class Catalog:
     def __init__(self, buses: Sequence[Bus]) -> None:
-        known = [Known(bus, it, it.data_type_in(bus.name)) for bus in buses for it in bus._registry.sagas]
+        known = [
+            RegisteredSaga(bus, it, it.data_type_in(bus.name)) for bus in buses for it in view_of(bus).sagas
+        ]
         self._known = sorted(known, key=lambda it: it.data_type)
 
-    def __iter__(self) -> Iterator[Known]:
+    def __iter__(self) -> Iterator[RegisteredSaga]:
         return iter(self._known)
 
-    def find(self, name: str) -> Known:
-        """By its stored name, such as `orders.Order`, or just `Order`."""
+    def find(self, name: str) -> RegisteredSaga:
+        """Find a saga by its stored name, such as `orders.Order`, or just `Order`."""
         found = [it for it in self if it.data_type == name][:1] or self.called(name)
         if len(found) > 1:
             names = ", ".join(it.data_type for it in found)
@@ -116,5 +118,5 @@ class Catalog:
             raise NotFoundError(f"There is no saga type {name!r:.200}. The types here are: {names}.")
         return found[0]
 
-    def called(self, name: str) -> list[Known]:
+    def called(self, name: str) -> list[RegisteredSaga]:
         return [it for it in self if it.definition.name == name]

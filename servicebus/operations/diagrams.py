@@ -1,16 +1,14 @@
 """Mermaid pictures, made from the tables that the code runs on and from what a saga has recorded."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Final
 
 from servicebus.drivers.urls import redact
 from servicebus.engine.definition import SagaDefinition
-from servicebus.operations.definitions import Known, StepDescription
+from servicebus.operations.definitions import RegisteredSaga, StepDescription
 from servicebus.operations.history import Timeline
-from servicebus.workflows import Status
-from servicebus.workflows.core.states import TRANSITIONS
 
 LONGEST_HISTORY: Final = 100
 """Transitions. Mermaid refuses a text of over 50,000 characters."""
@@ -18,16 +16,7 @@ _LABEL: Final = 80
 _EFFECTS: Final = 5
 
 
-def state_diagram(transitions: Mapping[Status, Collection[Status]] = TRANSITIONS) -> str:
-    """A workflow's state machine, in Mermaid."""
-    lines = [f"[*] --> {Status.RUNNING}"]
-    for source, targets in transitions.items():
-        label = ": operator" if source == Status.MANUAL_INTERVENTION else ""
-        lines += [f"{source} --> {it}{label}" for it in Status if it in targets] or [f"{source} --> [*]"]
-    return _diagram("stateDiagram-v2", lines)
-
-
-def definition_diagram(saga: Known) -> str:
+def definition_diagram(saga: RegisteredSaga) -> str:
     """What a handler sends, and whether it ends the saga, is in its code and so is not drawn."""
     if saga.style.plans:
         return _diagram("flowchart TD", _workflow(saga.definition.name, saga.steps()))

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
 from servicebus.formats import record
@@ -39,7 +39,7 @@ class Finding(msgspec.Struct, frozen=True):
 async def examine_bus(bus: Bus) -> list[Finding]:
     subject = f"Bus {bus.name!r}"
     try:
-        adapters = bus._adapters()
+        adapters = view_of(bus).adapters()
     except ConfigurationError as error:
         return [Finding("error", "registration", subject, str(error))]
     findings = [Finding("ok", "registration", subject, "Its handlers and sagas fit together.")]
@@ -59,8 +59,8 @@ async def examine_transport(transport: ITransport, error_queue: str, bus: Bus | 
         return [_unexamined(subject, isinstance(transport, InMemoryTransport))]
     queues: dict[str, Collection[str]] = {error_queue: (), _UNDELIVERABLE: ()}
     if bus:
-        queues |= dict.fromkeys([suspects_queue(bus.name), *bus._registry.routes.values()], ())
-        queues[bus.name] = sorted(bus._registry.subscriptions())
+        queues |= dict.fromkeys([suspects_queue(bus.name), *view_of(bus).routes.values()], ())
+        queues[bus.name] = sorted(view_of(bus).subscriptions())
     found, findings = await _ask(subject, transport._examine_queues(queues))
     if found:
         remarks = [*(_endpoint(bus, found.queues) if bus else ()), *_parked(error_queue, found.queues)]
@@ -121,14 +121,14 @@ def _endpoint(bus: Bus, queues: Mapping[str, QueueFacts]) -> Iterator[Remark]:
         if own.unsubscribed:
             text = f"Queue {bus.name!r} does not get what is published as {', '.join(own.unsubscribed)}."
             yield Remark("error", text, "Start a worker with this code, which subscribes it.")
-        if own.consumers == 0 and bus._registry.subscriptions():
+        if own.consumers == 0 and view_of(bus).subscriptions():
             yield Remark(
                 "warning", f"Queue {bus.name!r} has no consumer, and {own.waiting:,} waiting.", start
             )
         else:
             consumers = "" if own.consumers is None else f"; consumers: {own.consumers:,}"
             yield Remark("ok", f"Queue {bus.name!r} has {own.waiting:,} waiting{consumers}.")
-    routes = bus._registry.routes
+    routes = view_of(bus).routes
     for queue in sorted(set(routes.values()) - {bus.name}):
         types = ", ".join(sorted(cls.__name__ for cls in routes if routes[cls] == queue))
         if (facts := queues.get(queue)) is None:
@@ -156,7 +156,7 @@ def _parked(error_queue: str, queues: Mapping[str, QueueFacts]) -> Iterator[Rema
 
 
 def _formats(found: Examination, versions: Mapping[str, int]) -> list[Remark]:
-    """The first fault of each type."""
+    """Give the first fault of each type."""
     faults: dict[str, Remark] = {}
     for data_type, key, stored in found.sagas:
         try:

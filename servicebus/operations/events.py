@@ -18,8 +18,8 @@ from servicebus.engine.history import History
 from servicebus.errors import ServiceBusError, StoredFormatError
 from servicebus.formats import record
 from servicebus.logs import get_logger
-from servicebus.operations.definitions import Known
-from servicebus.operations.estate import Estate
+from servicebus.operations.connections import Connections
+from servicebus.operations.definitions import RegisteredSaga
 from servicebus.operations.search import row_of, searching
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import ListedSaga
@@ -72,19 +72,19 @@ class Subscriber:
 
 
 class Feed:
-    def __init__(self, estate: Estate) -> None:
-        self._estate = estate
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
         self._subscribers: set[Subscriber] = set()
         self._polls: list[asyncio.Task[None]] = []
 
     async def events(
         self, saga: str | None, key: str | None, heartbeat: float
     ) -> AsyncGenerator[Event, None]:
-        """A heartbeat at once, and then every `heartbeat` seconds. What happens after the first is told."""
-        subscriber, clock, loop = Subscriber(saga, key), self._estate.clock, asyncio.get_running_loop()
+        """Give a heartbeat at once and every `heartbeat` seconds, and all that happens after the first."""
+        subscriber, clock, loop = Subscriber(saga, key), self._connections.clock, asyncio.get_running_loop()
         if not self._subscribers:
             # A task for each type, so that one store's outage does not hold up the others.
-            watches = [_Watch(it, to_millis(clock.now())) for it in self._estate.catalog]
+            watches = [_Watch(it, to_millis(clock.now())) for it in self._connections.catalog]
             self._polls = [
                 asyncio.create_task(self._poll(it), context=contextvars.Context()) for it in watches
             ]
@@ -118,17 +118,17 @@ class Feed:
         while True:
             try:
                 if listening := [it for it in self._subscribers if it.saga in (None, data_type)]:
-                    async with self._estate.opened(watch.saga.store):
+                    async with self._connections.opened(watch.saga.store):
                         async for event in watch.look({it.key for it in listening if it.key}):
                             self._tell(event)
                 else:
-                    watch = _Watch(watch.saga, to_millis(self._estate.clock.now()))
+                    watch = _Watch(watch.saga, to_millis(self._connections.clock.now()))
                 failing = False
             except Exception as error:
                 if not failing:
                     unexpected = not isinstance(error, ServiceBusError)
                     log.warning("Cannot watch sagas", saga=data_type, error=str(error), exc_info=unexpected)
-                    self._tell(Event("gap", self._estate.clock.now(), data_type))
+                    self._tell(Event("gap", self._connections.clock.now(), data_type))
                 failing = True
             await asyncio.sleep(POLL_SECONDS)
 
@@ -145,7 +145,7 @@ class _Seen(NamedTuple):
 
 
 class _Watch:
-    def __init__(self, saga: Known, since: int) -> None:
+    def __init__(self, saga: RegisteredSaga, since: int) -> None:
         self.saga = saga
         self._since = since
         """Of a saga that is not remembered, only what happened from then on is news."""

@@ -9,10 +9,9 @@ from msgspec import UNSET
 
 from servicebus.drivers.urls import redact
 from servicebus.engine.history import History, HistoryEntry
-from servicebus.errors import UsageError
 from servicebus.formats import history as stored
 from servicebus.formats import record
-from servicebus.operations.views import NotFoundError
+from servicebus.operations.views import NotFoundError, bad_marker
 from servicebus.ports.clock import from_millis
 from servicebus.ports.store import ISagaStore
 
@@ -98,7 +97,7 @@ def no_saga(data_type: str, key: str) -> NotFoundError:
 
 def _from_marker(marker: str) -> tuple[int, int]:
     if (parts := _MARKER.fullmatch(marker)) is None:
-        raise UsageError(f"{marker!r:.100} is not a page marker. Use the one that the last page gave.")
+        raise bad_marker(marker)
     return int(parts[1]), int(parts[2])
 
 

@@ -12,10 +12,10 @@ from servicebus.errors import ConfigurationError, StoredFormatError, Unavailable
 from servicebus.formats import record
 from servicebus.messages import headers as h
 from servicebus.messages.identity import SagaAddress
-from servicebus.operations.definitions import Known, SignalDescription, StepDescription, StyleName
-from servicebus.operations.estate import Estate
+from servicebus.operations.connections import Connections
+from servicebus.operations.definitions import RegisteredSaga, SignalDescription, StepDescription, StyleName
 from servicebus.operations.history import no_saga, read_timeline
-from servicebus.operations.sagas import Delayed, PendingTimeout, UnsentEffect, view_of
+from servicebus.operations.sagas import Delayed, PendingTimeout, UnsentEffect, saga_in_row
 from servicebus.operations.search import Summary, row_of, summary_of, with_prefix
 from servicebus.operations.workflows import InstanceView, Workflow
 from servicebus.workflows.core.instance import ActionName
@@ -65,15 +65,15 @@ class Detail(Summary, frozen=True):
     workflow: WorkflowDetail | None
 
 
-async def detail(estate: Estate, saga: Known, key: str) -> Detail:
-    async with estate.opened(saga.store):
+async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> Detail:
+    async with connections.opened(saga.store):
         if (row := await row_of(saga, key)) is None:
             raise no_saga(saga.data_type, key)
-        summary, view, described = summary_of(row), view_of(row.key, row.data), saga.describe()
+        summary, view, described = summary_of(row), saga_in_row(row.key, row.data), saga.describe()
         bookkeeping = None if summary.problem else record.split(saga.data_type, row.data)[1]
         workflow = await _workflow(saga, key) if bookkeeping and saga.style.plans else None
         related: dict[tuple[str, str], Related] = {}
-        async for it in _related(estate, saga, key, bookkeeping):
+        async for it in _related(connections, saga, key, bookkeeping):
             if (it.saga, it.key) != row.key and len(related) < _RELATED:
                 related.setdefault((it.saga, it.key), it)
     reason, error = view.reason, view.compensation_error
@@ -87,7 +87,7 @@ async def detail(estate: Estate, saga: Known, key: str) -> Detail:
         compensation_error=error and redact(error),
         expires_at=view.expires_at,
         timeouts=view.timeouts,
-        delayed=[it for it in view.delayed if it.due_at > estate.clock.now()],
+        delayed=[it for it in view.delayed if it.due_at > connections.clock.now()],
         unsent_effects=view.unsent_effects,
         links=[Link(*it) for it in view.links],
         related=list(related.values()),
@@ -97,7 +97,7 @@ async def detail(estate: Estate, saga: Known, key: str) -> Detail:
     )
 
 
-async def _workflow(saga: Known, key: str) -> WorkflowDetail:
+async def _workflow(saga: RegisteredSaga, key: str) -> WorkflowDetail:
     workflow = Workflow(saga.bus, saga.definition.name)
     view = await workflow.show(key)
     return WorkflowDetail(
@@ -108,21 +108,21 @@ async def _workflow(saga: Known, key: str) -> WorkflowDetail:
 
 
 async def _related(
-    estate: Estate, saga: Known, key: str, bookkeeping: record.Bookkeeping | None
+    connections: Connections, saga: RegisteredSaga, key: str, bookkeeping: record.Bookkeeping | None
 ) -> AsyncIterator[Related]:
-    catalog = estate.catalog
+    catalog = connections.catalog
     notes = bookkeeping.notes if bookkeeping else {}
     # A child's key is its parent's id, then the version and the place of the effect that spawned it.
     if parent := notes.get("parent"):
         for other in catalog:
             name = f"{other.definition.name}:"
             if other.bus.name == parent["endpoint"] and parent["id"].startswith(name):
-                yield await _parent(estate, other, parent["id"].removeprefix(name))
+                yield await _parent(connections, other, parent["id"].removeprefix(name))
     own_id = f"{saga.definition.name}:{key}{notes.get('suffix', '')}"
     for other in catalog:
         # Another store's outage must not hide this saga.
         with suppress(UnavailableError, ConfigurationError, StoredFormatError):
-            async with estate.opened(other.store):
+            async with connections.opened(other.store):
                 if (row := await row_of(other, key)) is not None:
                     yield Related("same_key", *row.key, summary_of(row).status)
                 if saga.style.has_children and other.style.has_children:
@@ -134,19 +134,19 @@ async def _related(
                             yield Related("child", *row.key, summary_of(row).status)
     for data_type, other_key in await _addressed(saga, key):
         known = next((it for it in catalog if it.data_type == data_type), None)
-        status = None if known is None else await _status(estate, known, other_key)
+        status = None if known is None else await _status(connections, known, other_key)
         yield Related("addressed", data_type, other_key, status)
 
 
-async def _parent(estate: Estate, saga: Known, rest_of_id: str) -> Related:
+async def _parent(connections: Connections, saga: RegisteredSaga, rest_of_id: str) -> Related:
     # The id of an instance whose key was used before ends in a suffix.
     for key in filter(None, (rest_of_id, rest_of_id.rpartition("~")[0])):
-        if (status := await _status(estate, saga, key)) is not None:
+        if (status := await _status(connections, saga, key)) is not None:
             return Related("parent", saga.data_type, key, status)
     return Related("parent", saga.data_type, rest_of_id, None)
 
 
-async def _addressed(saga: Known, key: str) -> list[tuple[str, str]]:
+async def _addressed(saga: RegisteredSaga, key: str) -> list[tuple[str, str]]:
     with suppress(StoredFormatError):  # The history's own page says so.
         timeline = await read_timeline(saga.store, saga.data_type, key, limit=_ENTRIES_READ)
         texts = (it.headers.get(name) for it in timeline.entries for name in (h.REQUEST_ID, h.RESPONSE_ID))
@@ -154,8 +154,8 @@ async def _addressed(saga: Known, key: str) -> list[tuple[str, str]]:
     return []
 
 
-async def _status(estate: Estate, saga: Known, key: str) -> str | None:
+async def _status(connections: Connections, saga: RegisteredSaga, key: str) -> str | None:
     with suppress(UnavailableError, ConfigurationError, StoredFormatError):
-        async with estate.opened(saga.store):
+        async with connections.opened(saga.store):
             return None if (row := await row_of(saga, key)) is None else summary_of(row).status
     return None

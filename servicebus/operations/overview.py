@@ -7,16 +7,17 @@ from typing import Final, Literal
 
 import msgspec
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.drivers.urls import redact
 from servicebus.errors import ServiceBusError
 from servicebus.formats.timers import PREFIXES, timer_queue
-from servicebus.operations.definitions import Known, StyleName
-from servicebus.operations.estate import Estate, broker_of
+from servicebus.operations.connections import Connections
+from servicebus.operations.definitions import RegisteredSaga, StyleName
 from servicebus.operations.sagas import listing_of
 from servicebus.operations.search import Search, Summary, search, searching
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import ITimeoutForecast
+from servicebus.ports.transport import Broker, broker_of
 from servicebus.workflows import Status
 
 _PATIENCE_SECONDS: Final = 5
@@ -73,22 +74,24 @@ class Overview(msgspec.Struct, frozen=True):
     waiting: Waiting
 
 
-async def overview(estate: Estate) -> Overview:
-    now = estate.clock.now()
-    queues: dict[tuple[str, str], tuple[Bus, QueueFigures]] = {}
-    for bus in estate.buses:
+async def overview(connections: Connections) -> Overview:
+    now = connections.clock.now()
+    queues: dict[tuple[Broker, str], tuple[Bus, QueueFigures]] = {}
+    for bus in connections.buses:
         queues[broker_of(bus.transport), bus.name] = bus, QueueFigures(bus.name, "endpoint", None, None)
-    for bus in estate.buses:
+    for bus in connections.buses:
         poison = QueueFigures(bus.error_queue, "poison", None, None)
         queues[broker_of(bus.transport), bus.error_queue] = bus, poison
-    sagas = [(it, SagaFigures(it.data_type, it.bus.name, it.style_name, {})) for it in estate.catalog]
-    timers = [(bus, TimerFigures(bus.name, kind)) for bus in estate.buses for kind in _timer_kinds_of(bus)]
+    sagas = [(it, SagaFigures(it.data_type, it.bus.name, it.style_name, {})) for it in connections.catalog]
+    timers = [
+        (bus, TimerFigures(bus.name, kind)) for bus in connections.buses for kind in _timer_kinds_of(bus)
+    ]
     waiting = Waiting(0, [])
     await asyncio.gather(
-        *(_noting(it, _read_queue(estate, bus, it)) for bus, it in queues.values()),
-        *(_noting(it, _read_saga(estate, saga, it, now)) for saga, it in sagas),
-        *(_noting(it, _read_timers(estate, bus, it, now)) for bus, it in timers),
-        *(_noting(waiting, _read_waiting(estate, it, waiting)) for it, _ in sagas),
+        *(_noting(it, _read_queue(connections, bus, it)) for bus, it in queues.values()),
+        *(_noting(it, _read_saga(connections, saga, it, now)) for saga, it in sagas),
+        *(_noting(it, _read_timers(connections, bus, it, now)) for bus, it in timers),
+        *(_noting(waiting, _read_waiting(connections, it, waiting)) for it, _ in sagas),
     )
     manual = (Status.MANUAL_INTERVENTION, f"{Status.MANUAL_INTERVENTION}:paused")
     waiting.count = sum(it.by_status.get(status, 0) for _, it in sagas for status in manual)
@@ -107,13 +110,13 @@ async def _noting(part: QueueFigures | SagaFigures | TimerFigures | Waiting, rea
         part.problem = f"Its server did not answer within {_PATIENCE_SECONDS} seconds. Check that it is up."
 
 
-async def _read_queue(estate: Estate, bus: Bus, it: QueueFigures) -> None:
-    async with estate.connection(bus) as connection:
+async def _read_queue(connections: Connections, bus: Bus, it: QueueFigures) -> None:
+    async with connections.connection(bus) as connection:
         it.depth = await connection.depth(it.name)
 
 
-async def _read_saga(estate: Estate, saga: Known, it: SagaFigures, now: datetime) -> None:
-    async with estate.opened(saga.store) as store:
+async def _read_saga(connections: Connections, saga: RegisteredSaga, it: SagaFigures, now: datetime) -> None:
+    async with connections.opened(saga.store) as store:
         it.by_status = await listing_of(store).count_by_status(it.saga)
         it.open = sum(it.by_status.get(status, 0) for status in saga.definition.style.open_statuses)
         backlog = await listing_of(store).backlog(it.saga)
@@ -124,25 +127,25 @@ async def _read_saga(estate: Estate, saga: Known, it: SagaFigures, now: datetime
 
 
 def _timer_kinds_of(bus: Bus) -> list[str]:
-    return [kind for kind in PREFIXES if any(kind in saga.timer_kinds for saga in bus._registry.sagas)]
+    return [kind for kind in PREFIXES if any(kind in saga.timer_kinds for saga in view_of(bus).sagas)]
 
 
-async def _read_timers(estate: Estate, bus: Bus, it: TimerFigures, now: datetime) -> None:
-    adapters = bus._adapters()
+async def _read_timers(connections: Connections, bus: Bus, it: TimerFigures, now: datetime) -> None:
+    adapters = view_of(bus).adapters()
     due: list[datetime | None] = []
     used = [storage.timeouts for storage in adapters.storages.values()]
     for owner in adapters.openable:
         timeouts = getattr(owner, "timeouts", owner)
         if timeouts in used and isinstance(timeouts, ITimeoutForecast):
-            async with estate.opened(owner):
+            async with connections.opened(owner):
                 due.append(await timeouts.next_due(timer_queue(it.kind, bus.name)))
     if due:
         it.next_due_at = min(filter(None, due), default=None)
         it.overdue_seconds = max((now - (it.next_due_at or now)).total_seconds(), 0.0)
 
 
-async def _read_waiting(estate: Estate, saga: Known, it: Waiting) -> None:
+async def _read_waiting(connections: Connections, saga: RegisteredSaga, it: Waiting) -> None:
     if saga.style.plans:
         wanted = Search(saga=saga.data_type, status=Status.MANUAL_INTERVENTION.value)
-        found = await search(estate, wanted, limit=_WAITING_SHOWN)
+        found = await search(connections, wanted, limit=_WAITING_SHOWN)
         it.items += found.items

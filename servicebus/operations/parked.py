@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
@@ -16,11 +17,12 @@ from servicebus.drivers.urls import redact
 from servicebus.errors import ConcurrencyError, ServiceBusError, UsageError
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
-from servicebus.operations.estate import Estate, broker_of
+from servicebus.operations.connections import Connections
 from servicebus.operations.poison_entries import Entry, FullEntry, Group, Groups, Selection
 from servicebus.operations.poison_index import PoisonIndex
 from servicebus.operations.poison_queue import Kept, Outcome, Progress
 from servicebus.operations.views import NotFoundError
+from servicebus.ports.transport import Broker, broker_of
 
 log = get_logger(__name__)
 audit = get_logger("servicebus.dashboard.audit")
@@ -66,9 +68,9 @@ class Job(msgspec.Struct):
     error: str | None = None
 
 
-class Parked:
-    def __init__(self, estate: Estate) -> None:
-        self._estate = estate
+class PoisonQueues:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
         self._jobs: dict[str, Job] = {}
         self._running: set[asyncio.Task[None]] = set()
 
@@ -88,23 +90,19 @@ class Parked:
         return Groups(sum(it.count for it in groups), groups, stale, unindexed)
 
     async def find(self, selection: Selection, *, limit: int, offset: int = 0) -> PoisonPage:
-        """One poison queue after another."""
-        page = PoisonPage(0, {}, [], False, 0)
+        """List one poison queue after another."""
+        total, by_queue, stale, unindexed = 0, Counter[str](), False, 0
+        entries: list[Poisoned] = []
         for queue in self._queues():
             with suppress(NotFoundError):
                 async with queue() as index:
-                    room, skip = limit - len(page.entries), max(offset - page.total, 0)
-                    part = await index.find(selection, limit=room, offset=skip)
-                page = PoisonPage(
-                    page.total + part.total,
-                    page.by_queue
-                    | {name: n + page.by_queue.get(name, 0) for name, n in part.by_queue.items()},
-                    page.entries
-                    + [Poisoned(**asdict(_safe(it)), saga=self._saga(it)) for it in part.entries],
-                    page.stale or part.stale,
-                    page.unindexed + part.unindexed,
-                )
-        return page
+                    part = await index.find(
+                        selection, limit=limit - len(entries), offset=max(offset - total, 0)
+                    )
+                total, stale, unindexed = total + part.total, stale or part.stale, unindexed + part.unindexed
+                by_queue.update(part.by_queue)
+                entries += (Poisoned(**asdict(_safe(it)), saga=self._saga(it)) for it in part.entries)
+        return PoisonPage(total, dict(by_queue), entries, stale, unindexed)
 
     async def show(self, name: str) -> PoisonedInFull:
         _, it = await self._holder(name)
@@ -113,7 +111,7 @@ class Parked:
         return PoisonedInFull(**asdict(_safe(it)), saga=self._saga(it))
 
     async def retry_one(self, name: str, body: bytes | None, user: str) -> Job:
-        """It has ended when this returns."""
+        """Retry one entry. The job has ended when this returns."""
         holder, it = await self._holder(name)
         async with holder() as index:
             outcome = await (
@@ -192,10 +190,12 @@ class Parked:
         raise NotFoundError(f"The poison queue has no entry {name!r:.100}. It has been retried or discarded.")
 
     def _queues(self) -> list["_Queue"]:
-        sharing: dict[tuple[str, str], list[Bus]] = {}
-        for bus in self._estate.buses:
+        sharing: dict[tuple[Broker, str], list[Bus]] = {}
+        for bus in self._connections.buses:
             sharing.setdefault((broker_of(bus.transport), bus.error_queue), []).append(bus)
-        return [partial(self._estate.use, name, partial(self._open, them)) for name, them in sharing.items()]
+        return [
+            partial(self._connections.use, name, partial(self._open, them)) for name, them in sharing.items()
+        ]
 
     @asynccontextmanager
     async def _open(self, buses: list[Bus]) -> AsyncIterator[PoisonIndex]:
@@ -207,7 +207,7 @@ class Parked:
             yield index
 
     def _saga(self, entry: Entry) -> str | None:
-        for saga in self._estate.catalog:
+        for saga in self._connections.catalog:
             if saga.bus.name == entry.queue and any(it.name == entry.handler for it in saga.definition.steps):
                 return saga.data_type
         return None

@@ -51,7 +51,7 @@ class Entry(msgspec.Struct, frozen=True):
         )
 
     def failure_time(self) -> datetime | None:
-        """None if the program that parked it gave no time, or none that can be read."""
+        """Give None if the program that parked the entry gave no time that can be read."""
         try:
             time = datetime.fromisoformat(self.failed_at or "")
         except ValueError:
@@ -78,7 +78,7 @@ def in_full(entry: Entry, envelope: Envelope) -> FullEntry:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """Entries that meet every condition given. An empty name selects those that have none."""
+    """This selects the entries that meet every condition. An empty name selects those that have none."""
 
     ids: Collection[str] | None = None
     """Message ids or entry names."""
@@ -144,9 +144,6 @@ class Group(msgspec.Struct):
     first_failed_at: str | None = None
     last_failed_at: str | None = None
 
-    def selection(self) -> Selection:
-        return Selection(error_type=self.error_type or "", handler=self.handler or "")
-
 
 class Groups(msgspec.Struct, frozen=True):
     total: int
@@ -156,7 +153,7 @@ class Groups(msgspec.Struct, frozen=True):
 
 
 class Pager:
-    """Counts every entry that it is given, and keeps one page of them."""
+    """A pager counts every entry that it is given, and keeps one page of them."""
 
     def __init__(self, limit: int | None, offset: int) -> None:
         self._limit = limit
@@ -171,12 +168,12 @@ class Pager:
         if self._total > self._offset and len(self._entries) != self._limit:
             self._entries.append(entry)
 
-    def result(self) -> Listing:
-        return Listing(self._total, dict(self._queues), self._entries)
+    def result(self, stale: bool, unindexed: int) -> Listing:
+        return Listing(self._total, dict(self._queues), self._entries, stale, unindexed)
 
 
 class Grouper:
-    """Counts entries by error type and handler."""
+    """A grouper counts entries by error type and handler."""
 
     _NAMES = 20
 
@@ -196,6 +193,6 @@ class Grouper:
             if name and name not in names and len(names) < self._NAMES:
                 names.append(name)
 
-    def result(self) -> Groups:
+    def result(self, stale: bool, unindexed: int) -> Groups:
         groups = sorted(self._groups.values(), key=lambda group: -group.count)
-        return Groups(sum(group.count for group in groups), groups)
+        return Groups(sum(group.count for group in groups), groups, stale, unindexed)

@@ -12,18 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from servicebus.messages.envelope import Envelope
-from servicebus.operations.poison_entries import (
-    Entry,
-    FullEntry,
-    Grouper,
-    Groups,
-    Listing,
-    Pager,
-    Selection,
-    in_full,
-)
-from servicebus.operations.poison_queue import Outcome, PoisonQueue, Report
-from servicebus.operations.views import NotFoundError
+from servicebus.operations.poison_entries import Entry, FullEntry, Selection, in_full
+from servicebus.operations.poison_queue import OnProgress, Outcome, PoisonQueue
+from servicebus.operations.views import NotFoundError, json_bytes
 from servicebus.ports.transport import IConnection, IDelivery
 
 _EVERYTHING = Selection()
@@ -67,7 +58,7 @@ class _Snapshot:
             if not self._unpacked:
                 self._chunks.append(bytearray())
             self._chunk_of[entry.entry] = self._chunks[-1]
-            self._unpacked.append(_line(in_full(entry, envelope)))
+            self._unpacked.append(json_bytes(in_full(entry, envelope)))
             self._unpacked_bytes += len(self._unpacked[-1])
             if self._unpacked_bytes >= _CHUNK_BYTES:
                 self.pack()
@@ -100,15 +91,8 @@ class _Snapshot:
 _REPEATED = ("type", "queue", "handler", "error_type", "reason")
 
 
-def _line(entry: FullEntry) -> bytes:
-    try:
-        return msgspec.json.encode(entry)
-    except UnicodeEncodeError:  # A lone surrogate in another program's header.
-        return json.dumps(msgspec.to_builtins(entry)).encode()
-
-
 class PoisonIndex(PoisonQueue):
-    """Answers reads from memory, and walks the queue only when asked after it has changed.
+    """The index answers reads from memory, and walks the queue only when asked after it has changed.
 
     Retries and discards act on the queue itself. Leaving the `async with` block ends a refresh.
     """
@@ -141,21 +125,13 @@ class PoisonIndex(PoisonQueue):
         """Have the next read walk the queue."""
         self._trusted_until = self._resting_until = 0.0
 
-    async def find(
-        self, selection: Selection, *, limit: int | None = None, offset: int = 0, progress: Report = None
-    ) -> Listing:
+    async def _feed(
+        self, add: Callable[[Entry], None], selection: Selection, progress: OnProgress
+    ) -> tuple[bool, int]:
         snapshot, stale = await self._current()
-        pager = Pager(limit, offset)
         for entry in filter(selection.matches, snapshot.entries):
-            pager.add(entry)
-        return replace(pager.result(), stale=stale, unindexed=snapshot.unindexed)
-
-    async def groups(self, selection: Selection = _EVERYTHING, *, progress: Report = None) -> Groups:
-        snapshot, stale = await self._current()
-        grouper = Grouper()
-        for entry in filter(selection.matches, snapshot.entries):
-            grouper.add(entry)
-        return replace(grouper.result(), stale=stale, unindexed=snapshot.unindexed)
+            add(entry)
+        return stale, snapshot.unindexed
 
     async def show(self, name: str) -> list[FullEntry]:
         snapshot, stale = await self._current()
@@ -169,7 +145,7 @@ class PoisonIndex(PoisonQueue):
 
     @asynccontextmanager
     async def _taking(
-        self, selection: Selection, progress: Report
+        self, selection: Selection, progress: OnProgress
     ) -> AsyncIterator[tuple[AsyncIterator[tuple[IDelivery, Entry]], Outcome]]:
         outcome = Outcome()
         try:
@@ -185,7 +161,7 @@ class PoisonIndex(PoisonQueue):
             self.invalidate()
 
     async def _current(self) -> tuple[_Snapshot, bool]:
-        """The snapshot, and whether the queue is known to have moved on from it."""
+        """Give the snapshot, and whether the queue is known to have moved on from it."""
         if (last := self._snapshot) and not self._refreshing:
             if self._turn.locked():
                 return last, True

@@ -1,4 +1,8 @@
-"""Looking into the poison queue, and taking messages out of it."""
+"""Looking into the poison queue, and taking messages out of it.
+
+A broker's queue can only be walked, and what a walk does not acknowledge goes back. So an entry is
+acknowledged only when it is discarded, or when the broker has confirmed its copy.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -13,7 +17,6 @@ from servicebus.messages.envelope import Envelope
 from servicebus.operations.poison_entries import (
     Entry,
     FullEntry,
-    Group,
     Grouper,
     Groups,
     Listing,
@@ -25,20 +28,6 @@ from servicebus.operations.sending import json_object
 from servicebus.operations.views import NotFoundError
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.ports.transport import IConnection, IDelivery
-
-__all__ = [
-    "Entry",
-    "FullEntry",
-    "Group",
-    "Groups",
-    "Kept",
-    "Listing",
-    "Outcome",
-    "PoisonQueue",
-    "Progress",
-    "Report",
-    "Selection",
-]
 
 _UNCONFIRMED = 512
 _STRIDE = 250
@@ -66,7 +55,7 @@ class Progress(msgspec.Struct, frozen=True):
     kept: int
 
 
-Report: TypeAlias = Callable[[Progress], None] | None
+OnProgress: TypeAlias = Callable[[Progress], None] | None
 _Sending: TypeAlias = list[tuple[IDelivery, Entry, Awaitable[None]]]
 
 
@@ -85,25 +74,23 @@ class PoisonQueue:
         """The queue's depth when the walk under way began."""
 
     async def depth(self) -> int:
-        """Without a walk. RabbitMQ would not count what one has in hand."""
+        """Count the entries without a walk. RabbitMQ would leave out those that a walk has in hand."""
         if self._walking is not None:
             return self._walking
         with self._existing():
             return await self._connection.depth(self._name)
 
     async def find(
-        self, selection: Selection, *, limit: int | None = None, offset: int = 0, progress: Report = None
+        self, selection: Selection, *, limit: int | None = None, offset: int = 0, progress: OnProgress = None
     ) -> Listing:
-        """A page, oldest first, and counts of all that match."""
+        """Give a page, oldest first, and counts of all that match."""
         pager = Pager(limit, offset)
-        await self._feed(pager.add, selection, progress)
-        return pager.result()
+        return pager.result(*await self._feed(pager.add, selection, progress))
 
-    async def groups(self, selection: Selection = _EVERYTHING, *, progress: Report = None) -> Groups:
-        """By error type and handler, largest first."""
+    async def groups(self, selection: Selection = _EVERYTHING, *, progress: OnProgress = None) -> Groups:
+        """Group the entries by error type and handler, largest group first."""
         grouper = Grouper()
-        await self._feed(grouper.add, selection, progress)
-        return grouper.result()
+        return grouper.result(*await self._feed(grouper.add, selection, progress))
 
     async def show(self, name: str) -> list[FullEntry]:
         async with self._walk(Selection({name})) as selected:
@@ -111,7 +98,9 @@ class PoisonQueue:
                 in_full(entry, delivery.envelope) for delivery, entry in await self._named(name, selected)
             ]
 
-    async def retry(self, selection: Selection, *, to: str | None = None, progress: Report = None) -> Outcome:
+    async def retry(
+        self, selection: Selection, *, to: str | None = None, progress: OnProgress = None
+    ) -> Outcome:
         """Send entries back to where they failed. Each leaves only once the broker has confirmed its copy."""
         sending: _Sending = []
         async with self._taking(selection, progress) as (selected, outcome):
@@ -129,7 +118,7 @@ class PoisonQueue:
         return outcome
 
     async def edit_and_retry(self, name: str, body: bytes, *, to: str | None = None) -> Outcome:
-        """As `retry`, for one entry and with another body. Its id and headers stay."""
+        """Retry one entry with another body. Its id and headers stay."""
         body = json_object(body).encode()
         async with self._taking(Selection({name}), None) as (selected, outcome):
             (delivery, entry), *others = await self._named(name, selected)
@@ -142,17 +131,21 @@ class PoisonQueue:
             await _settle([(delivery, entry, self._send(entry, to, edited))], outcome)
         return outcome
 
-    async def discard(self, selection: Selection, *, progress: Report = None) -> Outcome:
+    async def discard(self, selection: Selection, *, progress: OnProgress = None) -> Outcome:
         async with self._taking(selection, progress) as (selected, outcome):
             async for delivery, entry in selected:
                 delivery.ack()
                 outcome.done.append(entry)
         return outcome
 
-    async def _feed(self, add: Callable[[Entry], None], selection: Selection, progress: Report) -> None:
+    async def _feed(
+        self, add: Callable[[Entry], None], selection: Selection, progress: OnProgress
+    ) -> tuple[bool, int]:
+        """Add each selected entry. Gives whether they are stale, and how many entries were left out."""
         async with self._walk(selection, progress) as selected:
             async for _, entry in selected:
                 add(entry)
+        return False, 0
 
     async def _named(
         self, name: str, selected: AsyncIterator[tuple[IDelivery, Entry]]
@@ -178,7 +171,7 @@ class PoisonQueue:
 
     @asynccontextmanager
     async def _taking(
-        self, selection: Selection, progress: Report
+        self, selection: Selection, progress: OnProgress
     ) -> AsyncIterator[tuple[AsyncIterator[tuple[IDelivery, Entry]], Outcome]]:
         outcome = Outcome()
         async with self._walk(selection, progress, outcome) as selected:
@@ -187,7 +180,7 @@ class PoisonQueue:
 
     @asynccontextmanager
     async def _walk(
-        self, selection: Selection, progress: Report = None, outcome: Outcome | None = None
+        self, selection: Selection, progress: OnProgress = None, outcome: Outcome | None = None
     ) -> AsyncIterator[AsyncIterator[tuple[IDelivery, Entry]]]:
         read = total = 0
         so_far = outcome or Outcome()

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
+from servicebus.bus import view_of
 from servicebus.errors import UsageError
-from servicebus.operations.definitions import Known
+from servicebus.operations.definitions import RegisteredSaga
 
 
 class Departure(msgspec.Struct, frozen=True):
@@ -24,10 +25,10 @@ class Replayed(msgspec.Struct, frozen=True):
     difference: Departure | None
 
 
-async def replay_stored(saga: Known, key: str) -> Replayed:
-    """The key's last instance."""
+async def replay_stored(saga: RegisteredSaga, key: str) -> Replayed:
+    """Replay the key's last instance."""
     async with saga.bus:
-        sagas = saga.bus._shared.get().sagas
+        sagas = view_of(saga.bus).session().sagas
         if not (history := await sagas.history(saga.definition, key, None)):
             raise UsageError(f"{saga.data_type} {key!r} has no history to replay. Turn its history on.")
         it = await sagas.replay(saga.definition, history)

@@ -1,6 +1,5 @@
 """Reading sagas from their stores, without the code that wrote them."""
 
-import base64
 import json
 from collections.abc import Mapping
 from datetime import datetime
@@ -10,8 +9,8 @@ import msgspec
 
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
-from servicebus.operations.history import Timeline, read_timeline
-from servicebus.operations.views import NotFoundError
+from servicebus.operations.history import Timeline, no_saga, read_timeline
+from servicebus.operations.views import NotFoundError, from_marker, to_marker
 from servicebus.ports.clock import from_millis
 from servicebus.ports.store import LAST_CHARACTER, ISagaListing, ISagaStore, SagaDocument, SagaKey
 
@@ -80,7 +79,7 @@ class Sagas:
 
     @classmethod
     async def in_store(cls, store: ISagaStore) -> Self:
-        """Every data type that has a row, found with one query for each."""
+        """Find every data type that has a row, with one query for each."""
         stores: dict[str, ISagaStore] = {}
         after = None
         while rows := await listing_of(store).list_sagas(after=after, limit=1):
@@ -93,8 +92,8 @@ class Sagas:
     async def page(
         self, *, data_type: str | None = None, status: str | None = None, after: str | None = None, limit: int
     ) -> Page:
-        """In order of type, then key."""
-        start = None if after is None else _from_cursor(after)
+        """List sagas in order of type, then key."""
+        start = None if after is None else from_marker(after, SagaKey)
         sagas: list[Saga] = []
         for name in self._types(data_type):
             if len(sagas) > limit or (start and name < start.data_type):
@@ -105,35 +104,37 @@ class Sagas:
                 after=start if start and name == start.data_type else None,
                 limit=limit + 1 - len(sagas),
             )
-            sagas += (view_of(row.key, row.data) for row in rows)
-        return Page(sagas[:limit], _to_cursor(sagas[limit - 1]) if len(sagas) > limit else None)
+            sagas += (saga_in_row(row.key, row.data) for row in rows)
+        page = sagas[:limit]
+        return Page(page, to_marker([page[-1].type, page[-1].key]) if len(sagas) > limit else None)
 
     async def show(self, key: str, *, data_type: str | None = None) -> list[Saga]:
-        """The key's saga of each type. Services often share a key, such as an order's number."""
+        """Give the key's saga of each type. Services often share a key, such as an order's number."""
         sagas = [
-            view_of(SagaKey(name, key), found.data)
+            saga_in_row(SagaKey(name, key), found.data)
             for name in self._types(data_type)
             if (found := await self._stores[name].find_by_correlation_id(name, key))
         ]
         if not sagas:
-            searched = self._types(data_type)
+            if searched := self._types(data_type):
+                raise no_saga(" or ".join(searched), key)
             raise NotFoundError(
-                f"No saga of type {' or '.join(searched)} has the key {key!r}. "
-                "It has not started, or it ended and its record has expired."
-                if searched
-                else f"No saga has the key {key!r}. The types here are: {', '.join(self.types) or 'none'}."
+                f"No saga has the key {key!r}. The types here are: {', '.join(self.types) or 'none'}."
             )
         return sagas
 
     async def history(
         self, key: str, *, data_type: str | None = None, limit: int | None = 50, before: str | None = None
     ) -> Timeline:
-        """Newest first. `data_type` may be left out if only one type has the key."""
-        first, *others = await self.show(key, data_type=data_type)
-        if others:
-            types = ", ".join(it.type for it in (first, *others))
-            raise UsageError(f"Several sagas have the key {key!r}. Name the type of one: {types}.")
-        return await read_timeline(self._stores[first.type], first.type, key, limit=limit, before=before)
+        name = await self.type_with(key, data_type)
+        return await read_timeline(self._stores[name], name, key, limit=limit, before=before)
+
+    async def type_with(self, key: str, data_type: str | None) -> str:
+        """Find the one type that has the key. `data_type` is needed only if several do."""
+        types = [it.type for it in await self.show(key, data_type=data_type)]
+        if len(types) > 1:
+            raise UsageError(f"Several sagas have the key {key!r}. Name the type of one: {', '.join(types)}.")
+        return types[0]
 
     async def backlog(self, now: datetime, *, data_type: str | None = None) -> Backlog:
         parts = [await listing_of(self._stores[name]).backlog(name) for name in self._types(data_type)]
@@ -146,7 +147,7 @@ class Sagas:
         return sorted(self._stores)
 
     def _types(self, wanted: str | None) -> list[str]:
-        """The stored name, or else those whose part behind the endpoint is `wanted`."""
+        """Match `wanted` with a stored name, or else with the part of a name behind its endpoint."""
         if wanted is not None and wanted in self._stores:
             return [wanted]
         return [name for name in self.types if wanted is None or name.endswith(f".{wanted}")]
@@ -161,7 +162,7 @@ def listing_of(store: ISagaStore) -> ISagaListing:
     return store
 
 
-def view_of(key: SagaKey, document: SagaDocument) -> Saga:
+def saga_in_row(key: SagaKey, document: SagaDocument) -> Saga:
     try:
         state, kept = record.split(key.data_type, document)
     except StoredFormatError as error:
@@ -187,15 +188,3 @@ def view_of(key: SagaKey, document: SagaDocument) -> Saga:
         result=json.loads(kept.notes.get("result", "null")),
         compensation_error=kept.notes.get("compensationError"),
     )
-
-
-def _to_cursor(saga: Saga) -> str:
-    # A key may hold any text, and the cursor has to pass through a shell or a URL.
-    return base64.urlsafe_b64encode(msgspec.json.encode([saga.type, saga.key])).decode()
-
-
-def _from_cursor(cursor: str) -> SagaKey:
-    try:
-        return msgspec.json.decode(base64.urlsafe_b64decode(cursor), type=SagaKey)
-    except (ValueError, msgspec.DecodeError):
-        raise UsageError(f"{cursor!r} is not a page marker. Use the one that the last page gave.") from None

@@ -1,6 +1,5 @@
 """Finding sagas by type, status, key and age, newest first."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,9 +9,10 @@ import msgspec
 
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
-from servicebus.operations.definitions import Known
-from servicebus.operations.estate import Estate
+from servicebus.operations.connections import Connections
+from servicebus.operations.definitions import RegisteredSaga
 from servicebus.operations.sagas import listing_of
+from servicebus.operations.views import bad_marker, from_marker, to_marker
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import END_OF_TIME, ISagaSearch, ISagaStore, ListedSaga, Place, SagaKey
 
@@ -61,7 +61,7 @@ class Search:
 
 
 async def search(
-    estate: Estate,
+    connections: Connections,
     wanted: Search,
     *,
     after: str | None = None,
@@ -74,16 +74,18 @@ async def search(
         raise UsageError("Sagas can be counted by type and status only. Leave out the key and age, or count.")
     end = (*END_OF_TIME, "") if wanted.created_before is None else (to_millis(wanted.created_before), "", "")
     if after is not None:
-        end = min(end, _from_cursor(after))
+        if abs((place := from_marker(after, _Order))[0]) > END_OF_TIME.created_at:
+            raise bad_marker(after)
+        end = min(end, place)
     rows: list[ListedSaga] = []
     last, counted, all_read = offset + limit, 0, after is None
-    for saga in estate.catalog if wanted.saga is None else [estate.catalog.find(wanted.saga)]:
-        async with estate.opened(saga.store):
+    for saga in connections.catalog if wanted.saga is None else [connections.catalog.find(wanted.saga)]:
+        async with connections.opened(saga.store):
             found = await _rows(saga, wanted, end, last + 1)
             counted += await _count(saga, wanted.status) if count else len(found)
         all_read = all_read and len(found) <= last
         rows = sorted([*rows, *found], key=_order, reverse=True)[: last + 1]
-    cursor = _to_cursor(_order(rows[last - 1])) if len(rows) > last else None
+    cursor = to_marker(_order(rows[last - 1])) if len(rows) > last else None
     total = counted if count or all_read else None
     return Found([summary_of(row) for row in rows[offset:last]], total, limit, offset, cursor)
 
@@ -118,19 +120,19 @@ def searching(store: ISagaStore) -> ISagaSearch:
     return store
 
 
-async def row_of(saga: Known, key: str) -> ListedSaga | None:
+async def row_of(saga: RegisteredSaga, key: str) -> ListedSaga | None:
     found = await saga.store.find_by_correlation_id(saga.data_type, key)
     return None if found is None else ListedSaga(SagaKey(saga.data_type, key), found.data)
 
 
-async def with_prefix(saga: Known, prefix: str, limit: int) -> list[ListedSaga]:
-    """In key order, without the key that is just the prefix."""
+async def with_prefix(saga: RegisteredSaga, prefix: str, limit: int) -> list[ListedSaga]:
+    """List the rows in key order, without the one whose key is just the prefix."""
     after = SagaKey(saga.data_type, prefix)
     rows = await listing_of(saga.store).list_sagas(data_type=saga.data_type, after=after, limit=limit)
     return [row for row in rows if row.key.correlation_id.startswith(prefix)]
 
 
-async def _rows(saga: Known, wanted: Search, end: _Order, limit: int) -> Sequence[ListedSaga]:
+async def _rows(saga: RegisteredSaga, wanted: Search, end: _Order, limit: int) -> Sequence[ListedSaga]:
     statuses = _statuses(saga, wanted.status)
     since = 0 if wanted.created_since is None else to_millis(wanted.created_since)
     if (few := await _by_key(saga, wanted)) is not None:
@@ -148,13 +150,13 @@ async def _rows(saga: Known, wanted: Search, end: _Order, limit: int) -> Sequenc
     )
 
 
-async def _count(saga: Known, status: str | None) -> int:
+async def _count(saga: RegisteredSaga, status: str | None) -> int:
     counts = await listing_of(saga.store).count_by_status(saga.data_type, _statuses(saga, status))
     return sum(counts.values())
 
 
-async def _by_key(saga: Known, wanted: Search) -> list[ListedSaga] | None:
-    """None if the key does not narrow it to a few."""
+async def _by_key(saga: RegisteredSaga, wanted: Search) -> list[ListedSaga] | None:
+    """Give None unless the key narrows the search to a few sagas."""
     if not (key := wanted.key or wanted.prefix):
         return None
     longer = [] if wanted.key else await with_prefix(saga, key, _FEW + 1)
@@ -163,7 +165,7 @@ async def _by_key(saga: Known, wanted: Search) -> list[ListedSaga] | None:
     return longer if (exact := await row_of(saga, key)) is None else [exact, *longer]
 
 
-def _statuses(saga: Known, status: str | None) -> list[str] | None:
+def _statuses(saga: RegisteredSaga, status: str | None) -> list[str] | None:
     open_ones = saga.definition.style.open_statuses
     if status is None:
         return None
@@ -176,17 +178,3 @@ def _statuses(saga: Known, status: str | None) -> list[str] | None:
 
 def _order(row: ListedSaga) -> _Order:
     return record.created_at(row.data) or 0, row.key.correlation_id, row.key.data_type
-
-
-def _to_cursor(order: _Order) -> str:
-    return base64.urlsafe_b64encode(msgspec.json.encode(order)).decode()
-
-
-def _from_cursor(cursor: str) -> _Order:
-    try:
-        order = msgspec.json.decode(base64.urlsafe_b64decode(cursor), type=_Order)
-        if abs(order[0]) <= END_OF_TIME.created_at:
-            return order
-    except (ValueError, msgspec.DecodeError):
-        pass
-    raise UsageError(f"{cursor!r:.100} is not a page marker. Use the one that the last page gave.")

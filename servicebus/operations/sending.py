@@ -23,7 +23,7 @@ _SOURCE = "servicebus-cli"
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class WrittenMessage:
     type: str
     body: bytes
     message_id: str
@@ -49,34 +49,38 @@ def key_headers(
     return {name: key_text(key, f"The {name}") for name, key in keys.items() if key is not None}
 
 
-async def send_through(bus: Bus, draft: Draft) -> None:
-    """Checked against its class, and routed as the bus routes it."""
+async def send_through(bus: Bus, written: WrittenMessage) -> None:
+    """Check the message against its class, and route it as the bus does."""
     types = bus.message_types
-    if draft.type not in types:
-        close = difflib.get_close_matches(draft.type, types, n=1)
+    if written.type not in types:
+        close = difflib.get_close_matches(written.type, types, n=1)
         advice = f"Did you mean {close[0]}?" if close else f"It knows: {', '.join(sorted(types)) or 'none'}."
-        raise UsageError(f"Bus {bus.name!r} neither handles nor routes {draft.type!r}. {advice}")
-    message: object = message_codec(types[draft.type]).decode(draft.body)
+        raise UsageError(f"Bus {bus.name!r} neither handles nor routes {written.type!r}. {advice}")
+    message: object = message_codec(types[written.type]).decode(written.body)
     async with bus:
-        if draft.publish:
-            await bus.publish(message, message_id=draft.message_id, headers=draft.headers)
+        if written.publish:
+            await bus.publish(message, message_id=written.message_id, headers=written.headers)
         else:
-            await bus.send(message, to=draft.to, message_id=draft.message_id, headers=draft.headers)
+            await bus.send(message, to=written.to, message_id=written.message_id, headers=written.headers)
 
 
-async def send_as_written(transport: ITransport, draft: Draft) -> None:
-    """To `draft.to`, or published if there is none. With no class to ask, any JSON object passes."""
+async def send_as_written(transport: ITransport, written: WrittenMessage) -> None:
+    """Send to `written.to`, or else publish. With no class to ask, any JSON object passes."""
     envelope = Outgoing(
-        id=draft.message_id,
-        type=draft.type,
-        body=json_object(draft.body),
+        id=written.message_id,
+        type=written.type,
+        body=json_object(written.body),
         source=_SOURCE,
         created_at=to_millis(datetime.now(UTC)),
-        to=draft.to,
-        headers=dict(draft.headers),
+        to=written.to,
+        headers=dict(written.headers),
     ).envelope()
     async with transport.connect() as connection:
-        await (connection.send(draft.to, envelope) if draft.to else connection.publish(draft.type, envelope))
+        await (
+            connection.send(written.to, envelope)
+            if written.to
+            else connection.publish(written.type, envelope)
+        )
 
 
 def json_object(body: bytes) -> str:

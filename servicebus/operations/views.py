@@ -1,12 +1,13 @@
 """Stored and received values as JSON, for people to read."""
 
 import base64
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from servicebus.errors import ServiceBusError
+from servicebus.errors import ServiceBusError, UsageError
 from servicebus.messages.limits import NESTING
 
 
@@ -28,7 +29,7 @@ class Body(msgspec.Struct, frozen=True):
 
 
 def plain(value: object, depth: int = 0) -> Any:
-    """A header as JSON. Other programs put bytes, decimals, times and tables there."""
+    """Turn a header into JSON. Other programs put bytes, decimals, times and tables there."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, bytes):
@@ -40,3 +41,26 @@ def plain(value: object, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
     return str(value)
+
+
+def json_bytes(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # Another program's header can hold half of a surrogate pair.
+        return json.dumps(msgspec.to_builtins(value)).encode()
+
+
+def to_marker(place: object) -> str:
+    # A key may hold any text, and the marker has to pass through a shell or a URL.
+    return base64.urlsafe_b64encode(msgspec.json.encode(place)).decode()
+
+
+def from_marker(marker: str, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(base64.urlsafe_b64decode(marker), type=kind)
+    except (ValueError, msgspec.DecodeError):
+        raise bad_marker(marker) from None
+
+
+def bad_marker(marker: str) -> UsageError:
+    return UsageError(f"{marker!r:.100} is not a page marker. Use the one that the last page gave.")

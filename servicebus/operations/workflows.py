@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import msgspec
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.errors import UsageError
 from servicebus.operations.views import NotFoundError
 from servicebus.workflows import Payload, Rejected, Status, Succeeded, WorkflowInstance, WorkflowPage
@@ -48,7 +48,7 @@ class InstanceView(msgspec.Struct, frozen=True):
 
 
 def workflow_names(bus: Bus) -> list[str]:
-    return sorted(bus._registry.workflows.orchestrators)
+    return sorted(view_of(bus).orchestrators)
 
 
 class Workflow:
@@ -69,7 +69,7 @@ class Workflow:
             )
         self.name = name or names[0]
         self._bus = bus
-        self._orchestrator = bus._registry.workflows.orchestrators[self.name]
+        self._orchestrator = view_of(bus).orchestrators[self.name]
         data_type = self._orchestrator.saga.data_type_in(bus.name)
         self._listing = Listing(bus.saga_stores[data_type], data_type)
 
@@ -82,7 +82,7 @@ class Workflow:
         return _view(await self._get(key))
 
     async def allowed_actions(self, key: str) -> list[ActionName]:
-        """Those that the instance would take now, found by trying each on a copy."""
+        """Find the actions that the instance would take now, by trying each on a copy."""
         instance = await self._get(key)
         if (definition := self._orchestrator.versions.get(instance.version)) is None:
             return []
@@ -95,7 +95,7 @@ class Workflow:
         return list(allowed)
 
     async def act(self, key: str, action: ActionName, **by: Unpack[Signature]) -> InstanceView:
-        """Any but `settle`."""
+        """Take any action but `settle`."""
         async with self._bus:
             return _view(await getattr(self._bus.workflow(self._orchestrator.newest), action)(key, **by))
 
@@ -151,7 +151,7 @@ def _view(it: WorkflowInstance) -> InstanceView:
 
 
 def _whole(entry: msgspec.Struct) -> dict[str, Any]:
-    """Under Python's names, and with the defaults that its stored form leaves out."""
+    """Give the fields under Python's names, with the defaults that the stored form leaves out."""
     return msgspec.structs.asdict(entry)
 
 

@@ -8,10 +8,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Self, TypeVar, overload
 from uuid import UUID, uuid4
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.dsl.definition import Definition
 from servicebus.endpoint.adapters import Adapters
-from servicebus.endpoint.outbox import IOutbox
 from servicebus.endpoint.resources import Resource
 from servicebus.endpoint.worker import Worker
 from servicebus.engine.definition import SagaDefinition
@@ -33,16 +32,16 @@ from servicebus.messages.codec import message_codec
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text
 from servicebus.messages.lineage import ancestors
-from servicebus.outbox import outbox_in
-from servicebus.outbox.memory import CommittedOutbox
 from servicebus.patterns.chunks import is_chunk
 from servicebus.pipeline.poison import Failure, PoisonedMessage
 from servicebus.pipeline.routing import Router, with_slip
 from servicebus.ports.clock import to_millis
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.processes.data import Data, Key
 from servicebus.processes.process import Process
 from servicebus.stores.memory import InMemorySagaStore
+from servicebus.testing.outbox import CommittedOutbox
 from servicebus.testing.virtual_time import VirtualClock, watched
 from servicebus.transports.memory import InMemoryTransport
 
@@ -114,11 +113,11 @@ class Harness:
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             for bus in self._buses:
-                stack.enter_context(bus._running_on(self._adapters_for(bus)))
+                stack.enter_context(view_of(bus).running_on(self._adapters_for(bus)))
                 # Every subscription exists before any bus can publish.
                 await stack.enter_async_context(bus)
             for bus in self._buses:
-                worker = await stack.enter_async_context(bus._working(jobs=False))
+                worker = await stack.enter_async_context(view_of(bus).working_without_jobs())
                 worker.receiver.pipeline.on_failure = self._note
                 self._workers.append(worker)
             self._stack = stack.pop_all()
@@ -142,7 +141,7 @@ class Harness:
         """Give a message to the endpoint `to`, or else to each bus that handles its type."""
         name = self._router.codec(message).name
         kinds = {name, *ancestors(type(message))}
-        queues = [to] if to else [bus.name for bus in self._buses if kinds & bus._registry.subscriptions()]
+        queues = [to] if to else [bus.name for bus in self._buses if kinds & view_of(bus).subscriptions()]
         if not queues:
             raise UsageError(
                 f"No bus in this harness handles {name}. For a reply use harness.reply, and for a timeout "
@@ -180,8 +179,7 @@ class Harness:
         end = self.now + check_duration("The time to advance by", by)
         await self.settle()
         while self.now < end:
-            stops = (self._clock.next_stop(), self._transport.next_due(), end)
-            self._clock.time = min(stop for stop in stops if stop is not None)
+            self._clock.time = min(filter(None, (self._clock.next_stop(), self._transport.next_due(), end)))
             await self.settle()
 
     async def wait_for(self, call: Awaitable[T]) -> T:
@@ -233,7 +231,7 @@ class Harness:
     @property
     def sent(self) -> list[object]:
         """All that the buses sent or published, in order. A repeat under one id counts once."""
-        codecs = {codec.name: codec for bus in self._buses for codec in bus._registry.sent.values()}
+        codecs = {codec.name: codec for bus in self._buses for codec in view_of(bus).sent_types.values()}
         known = {name: cls for bus in self._buses for name, cls in bus.message_types.items()}
         codecs = {name: message_codec(cls) for name, cls in known.items()} | codecs
         return [
@@ -263,7 +261,7 @@ class Harness:
     async def find(self, saga: Definition[T], key: Key, *, include_completed: bool = False) -> T | None: ...
     async def find(self, saga: Any, key: Key, **options: Any) -> Any:
         """`Bus.find`, on the bus that includes the saga."""
-        owners = (bus for bus in self._buses if any(it is saga._definition for it in bus._registry.sagas))
+        owners = (bus for bus in self._buses if any(it is saga._definition for it in view_of(bus).sagas))
         return await next(owners, self._buses[0]).find(saga, key, **options)
 
     def _adapters_for(self, bus: Bus) -> Adapters:
@@ -271,7 +269,7 @@ class Harness:
             saga.name: Storage.of(
                 saga, bus.name, self.store, self._timeouts, self._transactions, _archive_of(saga)
             )
-            for saga in bus._registry.sagas
+            for saga in view_of(bus).sagas
         }
         return Adapters(
             self._transport,
@@ -280,14 +278,12 @@ class Harness:
             self._clock,
             stand_ins=self._stand_ins,
             alarm=self._clock.set_alarm,
-            outbox=self._outbox() if bus._wiring.has_outbox else None,
+            outbox=self._outbox() if view_of(bus).has_outbox else None,
         )
 
     def _outbox(self) -> IOutbox:
-        try:
-            return outbox_in(self.store)
-        except ConfigurationError:
-            return CommittedOutbox(self._timeouts)
+        outbox = getattr(self.store, "outbox", None)
+        return outbox if isinstance(outbox, IOutbox) else CommittedOutbox(self._timeouts)
 
     def _running(self) -> list[Worker]:
         if not self._workers:

@@ -25,7 +25,7 @@ class VirtualClock:
         heapq.heappush(self._alarms, moment)
 
     def set_alarm(self, after: timedelta, ring: Callable[[], None]) -> Callable[[], None]:
-        """It also rings in real time, so that a test that forgets to move the clock does not hang."""
+        """The alarm also rings in real time, so that a test that forgets to move the clock does not hang."""
         self._deadlines[ring] = self.time + after
         self.stop_at(self.time + after)
         cancel_real = set_alarm(after, ring)
@@ -52,7 +52,7 @@ class VirtualClock:
 
 
 class WatchedTimeouts:
-    """Tells the clock when each timeout is due, so that it is handled at its own time."""
+    """This tells the clock when each timeout is due, so that it is handled at its own time."""
 
     def __init__(self, store: ITimeoutStore, clock: VirtualClock) -> None:
         self._store = store
@@ -85,7 +85,7 @@ class _WatchedLeases(WatchedTimeouts):
 
 
 def watched(store: ITimeoutStore, clock: VirtualClock) -> WatchedTimeouts:
-    """With leases only if `store` has them, so that a test meets the same start-up checks."""
+    """Offer leases only if `store` has them, so that a test meets the same start-up checks."""
     if isinstance(store, ITimeoutLeases):
         return _WatchedLeases(store, store, clock)
     return WatchedTimeouts(store, clock)

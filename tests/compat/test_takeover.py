@@ -10,7 +10,8 @@ from bson import ObjectId
 from pymongo import MongoClient
 
 from servicebus import StoreUnavailableError
-from servicebus.operations.takeover import import_timeouts
+from servicebus.bus import view_of
+from servicebus.endpoint.takeover.stored import import_timeouts
 from servicebus.stores import MongoSagaStore
 from servicebus.stores.mongodb.timeouts import MongoTimeoutStore
 from servicebus.testing import Harness
@@ -149,9 +150,9 @@ async def test_an_interrupted_import_is_finished_by_the_next(database, mongo_url
     with monkeypatch.context() as patch:
         patch.setattr(MongoTimeoutStore, "schedule", fail)
         with pytest.raises(StoreUnavailableError):
-            await import_timeouts(bus)
+            await import_timeouts(bus.name, view_of(bus).adapters())
 
-    assert (await import_timeouts(bus)).already_imported == 1
+    assert (await import_timeouts(bus.name, view_of(bus).adapters())).already_imported == 1
     assert database["servicebus.timeouts"].count_documents({}) == 1
     assert await fire(mongo_url) == ["unpaid"]
 
@@ -166,7 +167,9 @@ async def test_two_imports_at_once_share_several_pages_of_timeouts(database, mon
     )
     bus = make_bus(transport="memory://", store=mongo_url)
 
-    results = await asyncio.gather(import_timeouts(bus), import_timeouts(bus))
+    results = await asyncio.gather(
+        import_timeouts(bus.name, view_of(bus).adapters()), import_timeouts(bus.name, view_of(bus).adapters())
+    )
 
     assert (sum(it.imported for it in results), [it.refused for it in results]) == (1200, [[], []])
     assert database["servicebus.timeouts"].count_documents({}) == 1200

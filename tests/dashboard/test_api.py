@@ -349,7 +349,7 @@ async def test_two_poison_queues_are_one_list_and_one_job(bus, api):
 
 
 async def test_connections_close_when_idle_and_open_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("servicebus.operations.estate._IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("servicebus.operations.connections._IDLE_SECONDS", 0.01)
     url, before = f"sqlite:///{tmp_path}/shop.db", asyncio.all_tasks()
     async with client_of(shop(transport=url, store=url)) as api:
         for _ in range(2):

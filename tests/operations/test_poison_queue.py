@@ -142,7 +142,8 @@ async def test_each_group_selects_just_its_own_entries(connection, parked):
         ("KeyError", "paid", 1, ["orders"]),
         (None, None, 1, []),
     ]
-    assert [(await parked.find(group.selection())).total for group in groups] == [2, 1, 1]
+    selections = [Selection(error_type=it.error_type or "", handler=it.handler or "") for it in groups]
+    assert [(await parked.find(it)).total for it in selections] == [2, 1, 1]
     assert (await parked.find(Selection(failed_before=datetime(2040, 1, 1, tzinfo=UTC)))).total == 3
 
 

@@ -2,19 +2,21 @@
 
 Each is applied to its saga as a message would be: one save holds its mark, the live timeout and the effect
 that schedules it. So a second import skips it, even after it has fired, and an interrupted one loses nothing.
+Node's own collection is only ever read.
 """
 
 import asyncio
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from random import Random
-from typing import TYPE_CHECKING, Final, Literal, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from servicebus import stores
-from servicebus.bus import Bus
+from servicebus.endpoint.adapters import Adapters
+from servicebus.endpoint.takeover import NODE_TIMEOUTS
 from servicebus.engine.draft import Draft
 from servicebus.engine.storage import Storage
 from servicebus.errors import (
@@ -30,15 +32,24 @@ from servicebus.messages.checks import check_name
 from servicebus.messages.identity import SagaAddress, effect_id, key_text, mark_of
 from servicebus.messages.outgoing import Outgoing
 from servicebus.ports.clock import IClock, to_millis
+from servicebus.stores.mongodb.rows import Row, document_of, text
+from servicebus.stores.mongodb.sagas import MongoSagaStore
 from servicebus.timers.kinds import row_of
 
-if TYPE_CHECKING:
-    from servicebus.stores.mongodb.node import NodeTimeout
-
-NODE_TIMEOUTS: Final = "serviceconnect.timeouts"
+_PAGE: Final = 500
 _CONFLICTS: Final = 20
 
 _Outcome: TypeAlias = Literal["imported", "already_imported", "orphaned"]
+
+
+class NodeTimeout(NamedTuple):
+    """Another program wrote it, so any field but the id may hold anything."""
+
+    id: str
+    type: Any
+    key: Any
+    due_at: Any
+    payload: Any
 
 
 class Refused(msgspec.Struct, frozen=True):
@@ -58,20 +69,16 @@ class Imported(msgspec.Struct):
     refused: list[Refused] = []
 
 
-async def import_timeouts(bus: Bus, *, collection: str = NODE_TIMEOUTS, dry_run: bool = False) -> Imported:
-    """For the bus's sagas on MongoDB, from the collection in each one's database. It needs no broker."""
-    # Here, so that other commands do not load the driver.
-    from servicebus.stores.mongodb.node import node_timeouts
-
+async def import_timeouts(
+    endpoint: str, adapters: Adapters, *, collection: str = NODE_TIMEOUTS, dry_run: bool = False
+) -> Imported:
+    """Import for the endpoint's sagas on MongoDB, each from its own database. This needs no broker."""
     if "$" in check_name("The collection's name", collection) or "" in collection.split("."):
         raise ConfigurationError(f"MongoDB has no collection called {collection!r}. Check its spelling.")
-    adapters = bus._adapters()
-    sources = [
-        (it, it.store) for it in adapters.storages.values() if isinstance(it.store, stores.MongoSagaStore)
-    ]
+    sources = [(it, it.store) for it in adapters.storages.values() if isinstance(it.store, MongoSagaStore)]
     if not sources:
         raise ConfigurationError(
-            f"Bus {bus.name!r} has no saga on MongoDB, which is where Node keeps timeouts. "
+            f"Bus {endpoint!r} has no saga on MongoDB, which is where Node keeps timeouts. "
             "Include the process, and pass the Node service's database as --store."
         )
     result = Imported(dry_run, sorted(storage.data_type for storage, _ in sources))
@@ -80,10 +87,29 @@ async def import_timeouts(bus: Bus, *, collection: str = NODE_TIMEOUTS, dry_run:
             if isinstance(part, AbstractAsyncContextManager):
                 await stack.enter_async_context(part)
         for storage, store in sources:
-            importer = _Importer(storage, bus.name, adapters.clock, result)
-            async for page in node_timeouts(store, collection, storage.data_type):
+            importer = _Importer(storage, endpoint, adapters.clock, result)
+            async for page in _pages(store, collection, storage.data_type):
                 await importer.take(page)
     return result
+
+
+async def _pages(store: MongoSagaStore, collection: str, data_type: str) -> AsyncIterator[list[NodeTimeout]]:
+    """Read one saga type's timeouts by pages. A leased one counts, since it may never have been sent."""
+    connection = store._connector.current()
+    cursor = connection.collection(collection).find({"sagaDataType": text(data_type)}, batch_size=_PAGE)
+    while True:
+        with connection.settings.server.bounded():
+            rows = await cursor.to_list(_PAGE)
+        if not rows:
+            return
+        yield [_timeout(row) for row in rows]
+
+
+def _timeout(row: Row) -> NodeTimeout:
+    payload = document_of({"data": row.get("payload")})
+    return NodeTimeout(
+        str(row["_id"]), row.get("name"), row.get("sagaCorrelationId"), row.get("runAt"), payload
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +119,7 @@ class _Importer:
     clock: IClock
     result: Imported
 
-    async def take(self, page: "list[NodeTimeout]") -> None:
+    async def take(self, page: list[NodeTimeout]) -> None:
         by_saga: dict[str, list[NodeTimeout]] = {}
         for timeout in page:
             by_saga.setdefault(str(timeout.key), []).append(timeout)
@@ -101,7 +127,7 @@ class _Importer:
             if error is not None:
                 raise error
 
-    async def _take_in_turn(self, timeouts: "list[NodeTimeout]") -> None:
+    async def _take_in_turn(self, timeouts: list[NodeTimeout]) -> None:
         for timeout in timeouts:
             try:
                 outcome = await self._despite_workers(timeout)
@@ -111,7 +137,7 @@ class _Importer:
             else:
                 setattr(self.result, outcome, getattr(self.result, outcome) + 1)
 
-    async def _despite_workers(self, timeout: "NodeTimeout") -> _Outcome:
+    async def _despite_workers(self, timeout: NodeTimeout) -> _Outcome:
         for _ in range(_CONFLICTS):
             try:
                 return await self._apply(timeout)
@@ -119,7 +145,7 @@ class _Importer:
                 continue
         return await self._apply(timeout)
 
-    async def _apply(self, timeout: "NodeTimeout") -> _Outcome:
+    async def _apply(self, timeout: NodeTimeout) -> _Outcome:
         storage, now = self.storage, to_millis(self.clock.now())
         key = key_text(timeout.key, "Its sagaCorrelationId")
         if (loaded := await storage.load(key)) is None:
@@ -146,7 +172,7 @@ class _Importer:
             await self._schedule(key, [effect])
         return "imported"
 
-    def _effect(self, timeout: "NodeTimeout", address: SagaAddress, now: int) -> Outgoing:
+    def _effect(self, timeout: NodeTimeout, address: SagaAddress, now: int) -> Outgoing:
         saga = self.storage.definition
         steps = (step for step in saga.steps if step.kind == "timeout" and step.codec.name == timeout.type)
         if (step := next(steps, None)) is None:

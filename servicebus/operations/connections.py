@@ -6,19 +6,19 @@ from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any, Final, Generic, TypeVar
 
-from servicebus.bus import Bus
+from servicebus.bus import Bus, view_of
 from servicebus.errors import ConfigurationError
 from servicebus.operations.definitions import Catalog
 from servicebus.ports.clock import IClock
-from servicebus.ports.transport import IConnection, ITransport
+from servicebus.ports.transport import IConnection, broker_of
 
 T = TypeVar("T")
 
 _IDLE_SECONDS: Final = 60
 
 
-class Estate:
-    """It needs no start-up, which a mounted app is not told of, and one server's outage spares the others."""
+class Connections:
+    """Nothing opens at start-up: a mounted app has none, and one server's outage must spare the others."""
 
     def __init__(self, buses: Sequence[Bus]) -> None:
         if not buses or not all(isinstance(bus, Bus) for bus in buses):
@@ -32,7 +32,7 @@ class Estate:
 
     @property
     def clock(self) -> IClock:
-        return (self.buses[0]._test_adapters or self.buses[0]._wiring).clock
+        return view_of(self.buses[0]).clock
 
     def opened(self, store: T) -> AbstractAsyncContextManager[T]:
         if not isinstance(store, AbstractAsyncContextManager):
@@ -40,10 +40,10 @@ class Estate:
         return self.use(id(store), lambda: _entered(store))
 
     def connection(self, bus: Bus) -> AbstractAsyncContextManager[IConnection]:
-        """It declares nothing."""
+        """Connect to the bus's broker, and declare nothing."""
         return self.use(broker_of(bus.transport), bus.transport.connect)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await asyncio.gather(*(held.close() for held in self._held.values()))
 
     def use(
@@ -54,11 +54,6 @@ class Estate:
         return self._held[name].use()
 
 
-def broker_of(transport: ITransport) -> str:
-    """The same for two transports that lead to the same queues."""
-    return repr(transport)
-
-
 @asynccontextmanager
 async def _entered(store: Any) -> AsyncIterator[Any]:
     async with store:
@@ -66,7 +61,7 @@ async def _entered(store: Any) -> AsyncIterator[Any]:
 
 
 class _Held(Generic[T]):
-    """Open in a task of its own, until nobody has used it for a while or the loop ends."""
+    """A connection stays open in its own task, until nobody has used it for a while or the loop ends."""
 
     def __init__(self, open: Callable[[], AbstractAsyncContextManager[T]]) -> None:
         self._users, self._used, self._closing = 0, True, False
