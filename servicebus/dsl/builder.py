@@ -1,4 +1,4 @@
-"""`define_saga`, and the checks of what it is told."""
+"""`define_saga` gives a builder, which checks each thing that it is told."""
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from inspect import isasyncgenfunction, isgeneratorfunction
 from types import MappingProxyType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from servicebus.dsl.commands.effects import SAGA_NAME_BYTES
 from servicebus.dsl.definition import Definition
@@ -22,7 +22,7 @@ from servicebus.dsl.model import (
     TimedOut,
     trimmed,
 )
-from servicebus.dsl.rules import Effects, Handler, Rules
+from servicebus.dsl.rules import Handler, HandlerEffects, Rules
 from servicebus.dsl.state import StateForm
 from servicebus.engine.definition import Default, Upgrade
 from servicebus.errors import ConfigurationError, TerminalError
@@ -62,36 +62,36 @@ class SagaBuilder(Generic[State]):
     def state(
         self, initial: Initial, *, version: int = 1, upgrade: Upgrade | None = None
     ) -> "SagaBuilder[Initial]":
-        """A dataclass instance or a JSON object. Each saga starts with its own copy."""
+        """Set the first state: a dataclass instance or a JSON object. Each saga starts with its own copy."""
         name = self._rules.name
-        self._once("state", self._rules.state)
+        self._check_once("state", self._rules.state)
         if check_count(f"The version of {name}", version) == 1 and upgrade is not None:
-            raise self._wrong("has an upgrade that would never run. Raise its version to 2")
+            raise self._error("has an upgrade that would never run. Raise its version to 2")
         if isinstance(initial, type):
-            raise self._wrong(f"has a class for its state. Pass an instance: {initial.__name__}()")
-        with self._naming():
+            raise self._error(f"has a class for its state. Pass an instance: {initial.__name__}()")
+        with self._naming_the_saga():
             form = StateForm(name, initial)
         return SagaBuilder(replace(self._rules, state=form, version=version, upgrade=upgrade))
 
     def correlate(self, by: str | Callable[[Any], Key | None]) -> Self:
-        """The field that holds a message's key, or a function that finds it. None leaves it to the header."""
-        self._once("correlate", self._rules.correlate_by)
+        """Name the field with a message's key, or give a function. A key of None leaves it to the header."""
+        self._check_once("correlate", self._rules.correlate_by)
         return self._with(correlate_by=self._correlation(by))
 
     def on(
         self,
         message: type[Message],
-        handler: Callable[[Saga[State], Message, Context], Effects],
+        handler: Callable[[Saga[State], Message, Context], HandlerEffects],
         *,
         correlate_by: str | Callable[[Message], Key | None] | None = None,
         can_start: bool = True,
         after_complete: bool = False,
     ) -> Self:
-        """With `after_complete`, it also runs on a saga that has ended, whose status it cannot change."""
+        """Add a handler. With `after_complete` it also runs on an ended saga, whose status then stays."""
         checked = self._handler("on", message, handler, self._rules.forward)
         for other in self._rules.forward:
             if issubclass(message, other) or issubclass(other, message):
-                raise self._wrong(
+                raise self._error(
                     f"handles both {other.__name__} and {message.__name__}, so one message would change it "
                     "twice. Keep the handler of the parent class, and branch in it"
                 )
@@ -100,60 +100,61 @@ class SagaBuilder(Generic[State]):
         return self._with(forward=MappingProxyType({**self._rules.forward, message: rule}))
 
     def compensate(
-        self, message: type[Message], handler: Callable[[Saga[State], Message, Context], Effects]
+        self, message: type[Message], handler: Callable[[Saga[State], Message, Context], HandlerEffects]
     ) -> Self:
-        """An undo handler. It subscribes to nothing: `compensate` and `fail` effects run it."""
+        """Add an undo handler. It subscribes to nothing: `compensate` and `fail` effects run it."""
         rule = self._handler("compensate", message, handler, self._rules.undo)
         return self._with(undo=MappingProxyType({**self._rules.undo, message: rule}))
 
-    def on_signal(self, signal: Signal[Payload], handler: Callable[[Saga[State], Payload], Effects]) -> Self:
+    def on_signal(
+        self, signal: Signal[Payload], handler: Callable[[Saga[State], Payload], HandlerEffects]
+    ) -> Self:
         if not isinstance(signal, Signal):
-            raise self._wrong(f"was given {signal!r} for a signal. Make one with define_signal")
-        self._check(
+            raise self._error(f"was given {signal!r} for a signal. Make one with define_signal")
+        self._check_handler(
             f"the signal {signal.name}", handler, ("saga", "payload"), signal.name in self._rules.signals
         )
 
-        def call(saga: Saga[State], payload: Any, _: Context) -> Effects:
-            given: Any = None if signal.payload is NoPayload else payload
-            return handler(saga, given)
+        def call(saga: Saga[State], payload: Any, _: Context) -> HandlerEffects:
+            return handler(saga, cast(Payload, None if signal.payload is NoPayload else payload))
 
         rule = Handler(f"{self._rules.name}.signal:{signal.name}", call)
         return self._with(signals=MappingProxyType({**self._rules.signals, signal.name: (signal, rule)}))
 
     def on_query(self, query: Query[Answer], handler: Callable[[Saga[State]], Answer]) -> Self:
         if not isinstance(query, Query):
-            raise self._wrong(f"was given {query!r} for a query. Make one with define_query")
-        self._check(f"the query {query.name}", handler, ("saga",), query.name in self._rules.queries)
+            raise self._error(f"was given {query!r} for a query. Make one with define_query")
+        self._check_handler(f"the query {query.name}", handler, ("saga",), query.name in self._rules.queries)
         return self._with(queries=MappingProxyType({**self._rules.queries, query.name: handler}))
 
     def retry(self, policy: RetryPolicy) -> Self:
-        """In place of the bus's. A sender's own stands over both."""
-        self._once("retry", self._rules.retry)
+        """Use this policy in place of the bus's. A sender's own policy overrides both."""
+        self._check_once("retry", self._rules.retry)
         return self._with(retry=check_policy(self._rules.name, policy))
 
     def timeout(self, after: timedelta) -> Self:
         """An instance that is still open this long after its start gets `TimedOut`."""
-        self._once("timeout", self._rules.timeout)
+        self._check_once("timeout", self._rules.timeout)
         if not check_duration(f"The timeout of {self._rules.name}", after):
-            raise self._wrong("has a timeout of zero. Give it time to finish")
+            raise self._error("has a timeout of zero. Give it time to finish")
         return self._with(timeout=after)
 
     def concurrency(self, limit: int, key: Callable[[Any], object] | None = None) -> Self:
         """In each worker, at most `limit` messages with one key are under way. The others wait."""
-        self._once("concurrency", self._rules.concurrency)
-        if key is not None and not callable(key):
-            raise self._wrong(f"has {key!r} for its concurrency key. Pass a function of the message")
+        self._check_once("concurrency", self._rules.concurrency)
         if key is not None:
-            self._plain("the concurrency key", key, ("message",))
+            if not callable(key):
+                raise self._error(f"has {key!r} for its concurrency key. Pass a function of the message")
+            self._check_pure("the concurrency key", key, ("message",))
         return self._with(concurrency=(check_count(f"The concurrency of {self._rules.name}", limit), key))
 
     def retention(self, keep_completed: timedelta | None, *, archive: ISagaStore | str | None = None) -> Self:
-        """How long an instance stays after its end, and the store that then gets a copy."""
-        self._once("retention", None if isinstance(self._rules.keep_completed, Default) else True)
+        """Set how long an instance stays after its end, and the store that then gets a copy."""
+        self._check_once("retention", None if isinstance(self._rules.keep_completed, Default) else True)
         if keep_completed is not None and not check_duration(
             f"The keep_completed of {self._rules.name}", keep_completed
         ):
-            raise self._wrong(
+            raise self._error(
                 "has a keep_completed of zero, so a late message would start it again. Raise it"
             )
         return self._with(keep_completed=keep_completed, archive=archive)
@@ -161,43 +162,43 @@ class SagaBuilder(Generic[State]):
     def durable_worker_commands(self) -> Self:
         """Permit `worker_job` and `worker_task`. The state must then be I-JSON."""
         if len(self._rules.name.encode()) > SAGA_NAME_BYTES:
-            raise self._wrong(f"has worker commands, and a name of over {SAGA_NAME_BYTES} bytes. Shorten it")
+            raise self._error(f"has worker commands, and a name of over {SAGA_NAME_BYTES} bytes. Shorten it")
         return self._with(commands=True)
 
     def build(self) -> Definition[State]:
         rules = self._rules
         if not rules.forward:
-            raise self._wrong("handles no message. Give it a state, and then a handler with .on()")
+            raise self._error("handles no message. Give it a state, and then a handler with .on()")
         if rules.timeout is None and TimedOut in {*rules.forward, *rules.undo}:
-            raise self._wrong("handles TimedOut, which would never come. Give it a .timeout()")
+            raise self._error("handles TimedOut, which would never come. Give it a .timeout()")
         return Definition(rules)
 
     def _handler(
-        self, verb: str, message: type, function: Callable[..., Effects], table: Container[type]
+        self, verb: str, message: type, function: Callable[..., HandlerEffects], table: Container[type]
     ) -> Handler:
-        with self._naming():
+        with self._naming_the_saga():
             name = message_codec(message).name
         what = f"{verb}({name})"
-        _, takes, _ = self._check(what, function, ("saga", "message", "context"), message in table)
+        _, takes, _ = self._check_handler(what, function, ("saga", "message", "context"), message in table)
         if isinstance(takes, type) and is_record(takes) and takes not in message.__mro__:
-            raise self._wrong(f"has a handler for {what} that takes {takes.__name__}. Make the two agree")
+            raise self._error(f"has a handler for {what} that takes {takes.__name__}. Make the two agree")
         own = getattr(function, "__name__", "")
         return Handler(f"{self._rules.name}.{own if own.isidentifier() else f'{verb}:{name}'}", function)
 
-    def _check(
+    def _check_handler(
         self, what: str, function: Callable[..., Any], takes: tuple[str, ...], taken: bool
     ) -> list[Any]:
         if self._rules.state is None:
-            raise self._wrong(f"has a handler for {what} before its state. Call .state() first")
+            raise self._error(f"has a handler for {what} before its state. Call .state() first")
         if taken:
-            raise self._wrong(f"has two handlers for {what}. Merge them")
-        return self._plain(what, function, takes)
+            raise self._error(f"has two handlers for {what}. Merge them")
+        return self._check_pure(what, function, takes)
 
-    def _plain(self, what: str, function: Callable[..., Any], takes: tuple[str, ...]) -> list[Any]:
-        """Gives its annotations."""
+    def _check_pure(self, what: str, function: Callable[..., Any], takes: tuple[str, ...]) -> list[Any]:
+        """Refuse a function that is async or yields, and give its annotations."""
         annotations = annotations_of(function, f"for {what} of {self._rules.name}", takes)
         if any(test(function) for test in (is_async, isgeneratorfunction, isasyncgenfunction)):
-            raise self._wrong(
+            raise self._error(
                 f"has a function for {what} that is async or yields. Make it a plain one that returns "
                 "its result, or write a Process if it needs I/O"
             )
@@ -205,23 +206,23 @@ class SagaBuilder(Generic[State]):
 
     def _correlation(self, by: Any) -> Any:
         if not isinstance(by, str) and not callable(by):
-            raise self._wrong(f"correlates by {by!r}. Pass a field's name, or a function of the message")
+            raise self._error(f"correlates by {by!r}. Pass a field's name, or a function of the message")
         if callable(by):
-            self._plain("the key", by, ("message",))
+            self._check_pure("the key", by, ("message",))
         return by
 
-    def _once(self, verb: str, present: object) -> None:
+    def _check_once(self, verb: str, present: object) -> None:
         if present is not None:
-            raise self._wrong(f"calls .{verb}() twice. Keep one")
+            raise self._error(f"calls .{verb}() twice. Keep one")
 
     def _with(self, **changes: Any) -> Self:
         return replace(self, _rules=replace(self._rules, **changes))
 
-    def _wrong(self, fault: str) -> ConfigurationError:
+    def _error(self, fault: str) -> ConfigurationError:
         return ConfigurationError(f"The saga {self._rules.name} {fault}.")
 
     @contextmanager
-    def _naming(self) -> Iterator[None]:
+    def _naming_the_saga(self) -> Iterator[None]:
         try:
             yield
         except (ConfigurationError, TerminalError) as error:

@@ -6,9 +6,8 @@ from datetime import UTC, datetime
 from typing import Any, Final, Generic, cast
 
 from servicebus.dsl.commands.sinks import BusSink
-from servicebus.dsl.deciding import instance_id
 from servicebus.dsl.effects import Effect, Spawn, check_message
-from servicebus.dsl.machine import Run
+from servicebus.dsl.machine import HandlerChain
 from servicebus.dsl.model import (
     TERMINAL,
     ChildEnded,
@@ -36,11 +35,11 @@ _SOME_TIME: Final = datetime(2030, 1, 1, tzinfo=UTC)
 
 @dataclass(frozen=True, slots=True)
 class Outcome(Generic[State]):
-    """What one input came to, undo handlers included."""
+    """`Definition.apply` gives this: the result of one input, undo handlers included."""
 
     saga: Saga[State]
     effects: list[Effect]
-    """Those that leave the saga. The others show in its status."""
+    """These leave the saga. The other effects show in its status."""
     result: Any = None
     reason: str | None = None
     compensation_error: str | None = None
@@ -48,7 +47,7 @@ class Outcome(Generic[State]):
 
 @dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Definition(Generic[State]):
-    """What `build` gives. Pass it to `Bus.include`."""
+    """`build` gives this. Pass it to `Bus.include`."""
 
     _rules: Rules
     _definition: SagaDefinition = field(init=False)
@@ -82,21 +81,21 @@ class Definition(Generic[State]):
                 )
             found = key_by_rule(rules, handler, message)
             key = "1" if found is None else key_text(found, "The saga key")
-            saga = Saga(rules.form.load(rules.form.initial()), key, instance_id(rules, key, {}), "pending")
+            saga = Saga(rules.form.load(rules.form.initial()), key, rules.instance_id(key, {}), "pending")
         if saga.status in TERMINAL and not handler.after_complete:
             return Outcome(saga, [])
-        run = Run(
+        chain = HandlerChain(
             rules,
             Saga(rules.form.dump(saga.state, {}), saga.key, saga.id, saga.status, saga.version),
             Context(now=now, message_id=f"message-{saga.version + 1}", headers={}, attempt=1),
         )
-        run.forward(handler, message)
-        last = run.moves[-1]
+        chain.forward(handler, message)
+        last = chain.changes[-1]
         return Outcome(
             replace(saga, state=rules.form.load(last.fields), status=last.status, version=last.version),
-            [effect for move in run.moves for _, effect in move.effects],
-            run.result if last.status == "completed" else None,
-            run.reason,
+            [effect for change in chain.changes for _, effect in change.effects],
+            chain.result,
+            chain.reason,
             last.error,
         )
 
@@ -105,7 +104,7 @@ class Definition(Generic[State]):
         if bookkeeping is None:
             raise UsageError(f"Another program wrote the saga {self.name} {key!r}. Read it with bus.find.")
         return Instance(
-            id=instance_id(self._rules, key, bookkeeping.notes),
+            id=self._rules.instance_id(key, bookkeeping.notes),
             key=key,
             state=self._rules.form.load(loaded.fields),
             status=cast(Status, bookkeeping.status),

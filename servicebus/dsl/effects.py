@@ -1,4 +1,4 @@
-"""What a handler asks for. Each is only a value: nothing happens until its transition is saved."""
+"""A handler returns these effects. Each is only a value: nothing happens until its transition is saved."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ _RESULT_BYTES = 64 * 1024
 
 
 class Effect:
-    """The base of what `send`, `complete` and the others give. Equal requests give equal effects."""
+    """`send`, `complete` and the others give these. Equal requests give equal effects."""
 
     __slots__ = ()
 
@@ -78,7 +78,7 @@ def send(
     retry: RetryPolicy | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Effect:
-    """Routed as `Bus.send` is. It carries this saga's key, unless it is given a `correlation_key`."""
+    """Send a message, routed as by `Bus.send`. Its `correlation_key` is by default this saga's key."""
     if not isinstance(to, str | None):
         raise TerminalError(f"send was given to={to!r}. Name one queue, and return a send for each.")
     keys = {
@@ -87,13 +87,12 @@ def send(
         h.CONCURRENCY_KEY: concurrency_key,
     }
     given = {name: key_text(key, f"The {name} of a send") for name, key in keys.items() if key is not None}
-    return Send(
-        check_message("send", message), to, {**(headers or {}), **given}, check_policy("a send", retry)
-    )
+    check_message("send", message)
+    return Send(message, to, {**(headers or {}), **given}, check_policy("a send", retry))
 
 
 def publish(message: object, *, headers: Mapping[str, str] | None = None) -> Effect:
-    """To every endpoint that handles the type."""
+    """Send a message to every endpoint that handles its type."""
     return Publish(check_message("publish", message), dict(headers or {}))
 
 

@@ -1,6 +1,9 @@
-"""One input's way through a saga's handlers: the forward step, and all the undo steps that it asks for.
+"""One input runs its forward handler, and then every undo handler that is asked for. Nothing here does I/O.
 
-Nothing here does I/O or reads a clock.
+- The strongest effect sets the status, wherever it stands: `fail`, then `compensate`, then `complete`.
+- After `fail`, the undo handler of the message in hand runs, unless the handler compensated it already.
+- If the forward handler raises, nothing counts. If an undo handler raises, the saga is saved as failed.
+- A saga that has ended keeps its status, its result and its reason.
 """
 
 from collections.abc import Sequence
@@ -14,12 +17,12 @@ from servicebus.dsl.rules import Handler, Rules
 from servicebus.errors import TerminalError
 from servicebus.formats.record import Fields
 
-_DEEPEST: Final = 64
+_MAX_UNDO_DEPTH: Final = 64
 
 
 @dataclass(slots=True)
-class Move:
-    """One handler's transition."""
+class Change:
+    """This is what one handler did."""
 
     handler: str
     fields: Fields
@@ -27,12 +30,11 @@ class Move:
     version: int
     undoes: bool = False
     effects: list[tuple[int, Effect]] = field(default_factory=list)
-    """Those that leave the saga, each with its place in the handler's whole list."""
+    """These leave the saga. Each has its place in the handler's whole list."""
     error: str | None = None
 
 
 def status_after(effects: Sequence[Effect], otherwise: Status) -> Status:
-    """The strongest effect decides, wherever it stands."""
     kinds = set(map(type, effects))
     if Fail in kinds:
         return "failed"
@@ -41,47 +43,48 @@ def status_after(effects: Sequence[Effect], otherwise: Status) -> Status:
     return "completed" if Complete in kinds else otherwise
 
 
-class Run:
+class HandlerChain:
     def __init__(self, rules: Rules, saga: Saga[Fields], context: Context) -> None:
-        self.moves: list[Move] = []
-        self.result: Any = None
+        self.changes: list[Change] = []
+        self._result: Any = None
         self.reason: str | None = None
         self.failure: Exception | None = None
-        """What an undo handler raised."""
+        """An undo handler raised this."""
         self._rules = rules
         self._saga = saga
         self._context = context
 
+    @property
+    def result(self) -> Any:
+        return self._result if self.changes[-1].status == "completed" else None
+
     def forward(self, handler: Handler, message: object) -> None:
-        """Raises what the handler does, and then nothing of the run counts."""
         was = self._saga.status
         effects = self._call(handler, message, was, "compensating" if was == "compensating" else "running")
-        failing = self.moves[0].status == "failed" and was not in TERMINAL
-        self._carry(effects, depth=0)
+        failing = self.changes[0].status == "failed" and was not in TERMINAL
+        self._follow_effects(effects, depth=0)
         # Or `[compensate(message), fail(...)]` would refund twice.
         undone = any(isinstance(it, Compensate) and it.message == message for it in effects)
         undo = self._rules.undo_for(message) if failing and not undone else None
         if undo is not None and self.failure is None:
             self._undo(undo, message, depth=1)
         elif failing:
-            self.moves[-1].status = "failed"
+            self.changes[-1].status = "failed"
         if was in TERMINAL:
-            self.result = self.reason = None
-            for move in self.moves:
-                move.status = was
+            self._result = self.reason = None
+            for change in self.changes:
+                change.status = was
 
     def _call(self, handler: Handler, message: object, status: Status, otherwise: Status) -> Sequence[Effect]:
         form, start = self._rules.form, self._saga
-        fields, version = (
-            self.moves[-1].fields if self.moves else start.state,
-            start.version + len(self.moves),
-        )
+        fields = self.changes[-1].fields if self.changes else start.state
+        version = start.version + len(self.changes)
         saga = Saga(form.load(fields), start.key, start.id, status, version)
         effects = self._checked(handler, handler.function(saga, message, self._context))
         fields = form.dump(saga.state, fields)
-        check_transition(self._rules, handler.name, effects, fields, undoes=bool(self.moves))
+        check_transition(self._rules, handler.name, effects, fields, undoes=bool(self.changes))
         after = status_after(effects, otherwise)
-        self.moves.append(Move(handler.name, fields, after, version + 1, undoes=bool(self.moves)))
+        self.changes.append(Change(handler.name, fields, after, version + 1, undoes=bool(self.changes)))
         return effects
 
     def _checked(self, handler: Handler, effects: object) -> Sequence[Effect]:
@@ -104,14 +107,14 @@ class Run:
                 )
         return effects
 
-    def _carry(self, effects: Sequence[Effect], depth: int) -> None:
-        move = self.moves[-1]
+    def _follow_effects(self, effects: Sequence[Effect], depth: int) -> None:
+        change = self.changes[-1]
         for place, effect in enumerate(effects):
             if self.failure is not None:
                 return
             if isinstance(effect, Complete):
-                if move.status == "completed":
-                    self.result = effect.result
+                if change.status == "completed":
+                    self._result = effect.result
             elif isinstance(effect, Fail):
                 self.reason = effect.reason
             elif isinstance(effect, Compensate):
@@ -120,19 +123,22 @@ class Run:
                 assert undo is not None
                 self._undo(undo, effect.message, depth + 1)
             else:
-                move.effects.append((place, effect))
+                change.effects.append((place, effect))
 
     def _undo(self, handler: Handler, message: object, depth: int) -> None:
         try:
-            if depth > _DEEPEST:
-                raise TerminalError(f"Undo handlers are nested more than {_DEEPEST} deep. End the cycle.")
+            if depth > _MAX_UNDO_DEPTH:
+                raise TerminalError(
+                    f"Undo handlers are nested more than {_MAX_UNDO_DEPTH} deep. End the cycle."
+                )
             effects = self._call(handler, message, "compensating", "compensated")
         except Exception as error:
-            last, self.failure = self.moves[-1], error
+            last, self.failure = self.changes[-1], error
             text = f"{type(error).__name__}: {short_text(error)}"
-            self.moves.append(Move(handler.name, last.fields, "failed", last.version + 1, True, error=text))
+            failed = Change(handler.name, last.fields, "failed", last.version + 1, undoes=True, error=text)
+            self.changes.append(failed)
             return
-        failing = self.moves[-1].status == "failed"
-        self._carry(effects, depth)
+        failing = self.changes[-1].status == "failed"
+        self._follow_effects(effects, depth)
         if failing:
-            self.moves[-1].status = "failed"
+            self.changes[-1].status = "failed"

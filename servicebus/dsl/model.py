@@ -1,4 +1,4 @@
-"""What handlers are given, and the messages that the bus itself sends them."""
+"""Pure handlers are given these values, and the bus itself sends them these messages."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,19 +22,19 @@ TERMINAL: Final = frozenset({"completed", "failed", "compensated", "cancelled"})
 
 @dataclass(slots=True)
 class Saga(Generic[State]):
-    """A handler's private copy of an instance. Edit or replace `state`; the rest is only there to be read."""
+    """A handler gets this private copy of an instance. Edit or replace `state`, and only read the rest."""
 
     state: State
     key: str
     id: str = ""
     status: Status = "running"
     version: int = 0
-    """How many transitions it has had."""
+    """It counts the instance's transitions."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Context:
-    """All that a handler may know of the world."""
+    """This is all that a handler may know of the world."""
 
     now: datetime
     message_id: str
@@ -76,7 +76,7 @@ class ChildEnded:
 @message("ServiceBus.TimedOut")
 @dataclass(frozen=True)
 class TimedOut:
-    """Comes to an instance that is still open after its `timeout`. Unless it is handled, it fails it."""
+    """An instance gets this if it is still open after its `timeout`. With no handler, the instance fails."""
 
 
 @message("ServiceBus.Cancel")
@@ -106,7 +106,7 @@ def define_signal(name: str) -> Signal[None]: ...
 @overload
 def define_signal(name: str, payload: type[Payload]) -> Signal[Payload]: ...
 def define_signal(name: str, payload: type[Any] = NoPayload) -> Signal[Any]:
-    """A call that changes an open instance. `payload` is a class such as a message has."""
+    """Declare a call that changes an open instance. `payload` is a class such as a message has."""
     return Signal(trimmed("A signal's name", name), message_codec(payload).type)
 
 
@@ -115,7 +115,7 @@ def define_query(name: str) -> Query[Any]: ...
 @overload
 def define_query(name: str, answer: type[Answer]) -> Query[Answer]: ...
 def define_query(name: str, answer: object = None) -> Query[Any]:
-    """A question to an instance. `answer` is only for type checkers."""
+    """Declare a question to an instance. `answer` is only for type checkers."""
     return Query(trimmed("A query's name", name))
 
 

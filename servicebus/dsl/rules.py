@@ -1,27 +1,27 @@
-"""All that a builder has been told."""
+"""The rules of a pure saga are all that its builder has been told."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from servicebus.dsl.effects import Effect
 from servicebus.dsl.model import Signal
 from servicebus.dsl.state import StateForm
 from servicebus.engine.definition import Default, Upgrade
+from servicebus.formats.record import Fields
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.ports.store import ISagaStore
 from servicebus.processes.steps import Correlation
 
-T = TypeVar("T")
-Effects: TypeAlias = Sequence[Effect] | None
+HandlerEffects: TypeAlias = Sequence[Effect] | None
 
 
 @dataclass(frozen=True, slots=True)
 class Handler:
     name: str
-    function: Callable[..., Effects]
-    """Takes the saga, the message and the context."""
+    function: Callable[..., HandlerEffects]
+    """It takes the saga, the message and the context."""
     correlate_by: Correlation | None = None
     can_start: bool = True
     after_complete: bool = False
@@ -53,6 +53,9 @@ class Rules:
         assert self.state is not None
         return self.state
 
+    def instance_id(self, key: str, notes: Fields) -> str:
+        return f"{self.name}:{key}{notes.get('suffix', '')}"
+
     def forward_for(self, message: object) -> Handler | None:
         return _nearest(self.forward, message)
 
@@ -60,5 +63,5 @@ class Rules:
         return _nearest(self.undo, message)
 
 
-def _nearest(table: Mapping[type, T], message: object) -> T | None:
+def _nearest(table: Mapping[type, Handler], message: object) -> Handler | None:
     return next((table[cls] for cls in type(message).__mro__ if cls in table), None)

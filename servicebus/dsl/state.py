@@ -1,24 +1,23 @@
-"""A saga's state, as a dataclass or a JSON object, to its stored fields and back."""
+"""A pure saga's state is a dataclass or a JSON object. This turns it into stored fields, and back."""
 
 import json
 from copy import deepcopy
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from servicebus.dsl.model import State
 from servicebus.errors import InvalidMessageError
 from servicebus.formats.record import BOOKKEEPING, KEY, Fields
 from servicebus.messages import limits
-from servicebus.messages.codec import RecordCodec, document
+from servicebus.messages.codec import StateCodec, document
 
 
 class StateForm(Generic[State]):
-    """It keeps no reference to `initial`, and what it gives shares nothing."""
+    """It keeps no reference to `initial`, and each state or set of fields that it gives is a fresh copy."""
 
     def __init__(self, saga: str, initial: State) -> None:
         self._what = f"The state of {saga}"
-        self._codec: RecordCodec[Any] | None = (
-            None if isinstance(initial, dict) else RecordCodec(type(initial))
-        )
+        cls: type[Any] = type(initial)
+        self._codec = None if isinstance(initial, dict) else StateCodec(cls, holds_key=False)
         self._initial = self.dump(initial, {})
 
     def initial(self) -> Fields:
@@ -26,9 +25,8 @@ class StateForm(Generic[State]):
 
     def load(self, fields: Fields) -> State:
         # A field that was added since the saga began has its initial value.
-        state: Any = deepcopy(fields) if self._codec is None else self._codec.load(self._initial | fields)
-        loaded: State = state
-        return loaded
+        state = deepcopy(fields) if self._codec is None else self._codec.load(self._initial | fields)
+        return cast(State, state)
 
     def dump(self, state: Any, previous: Fields) -> Fields:
         expected = dict if self._codec is None else self._codec.type
@@ -47,7 +45,7 @@ class StateForm(Generic[State]):
 
 
 def plain_json(value: Any, what: str, limit: int, *, exact: bool = True) -> Any:
-    """A copy. With `exact`, what JSON would change, such as a tuple or a key that is no text, is refused."""
+    """Give a copy. `exact` refuses what JSON would change, such as a tuple or a key that is no text."""
     try:
         copy = json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
     except (TypeError, ValueError, RecursionError) as error:

@@ -1,18 +1,18 @@
-"""From a builder's rules to the engine's definition."""
+"""A builder's rules become the definition that the engine runs."""
 
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from servicebus.dsl import deciding
+from servicebus.dsl.canonical import digest
+from servicebus.dsl.concurrency import ConcurrencyLimit
 from servicebus.dsl.deciding import Decider
 from servicebus.dsl.delayed import DelayedMessages
 from servicebus.dsl.effects import fail
-from servicebus.dsl.identity import inbound_mark
 from servicebus.dsl.model import Cancel, ChildEnded, TimedOut
 from servicebus.dsl.rules import Handler, Rules
-from servicebus.dsl.slots import Slots
 from servicebus.engine.definition import Default, SagaDefinition, Step, StoredSaga, Style, StyleDescription
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError, InvalidMessageError
@@ -68,7 +68,7 @@ def engine_definition(rules: Rules) -> SagaDefinition:
         style=_PureStyle(rules, signals, cancel),
         data_type=rules.data_type,
         store=rules.store,
-        # Never the store's default, which may be to delete at once: a late message would start it again.
+        # The store's default may be to delete at once, and a late message would then start it again.
         keep_completed=KEEP_COMPLETED if isinstance(rules.keep_completed, Default) else rules.keep_completed,
         version=rules.version,
         upgrade=rules.upgrade,
@@ -77,9 +77,9 @@ def engine_definition(rules: Rules) -> SagaDefinition:
         archive=rules.archive,
         calls={step.name: step for step in (*signals.values(), cancel)},
     )
-    slots = None if rules.concurrency is None else Slots(*rules.concurrency)
+    limit = None if rules.concurrency is None else ConcurrencyLimit(*rules.concurrency)
     for cls, handler in handlers_of(rules).items():
-        definition.add(_step(rules, cls, handler, slots))
+        definition.add(_step(rules, cls, handler, limit))
     if not any(step.when_missing == "start" for step in definition.steps):
         raise ConfigurationError(f"Nothing starts the saga {rules.name}. Let one of its handlers start it.")
     _check_field(rules, rules.correlate_by, list(rules.forward))
@@ -98,22 +98,21 @@ def key_by_rule(rules: Rules, handler: Handler, message: object) -> object:
     return None if by is None else getattr(message, by, None) if isinstance(by, str) else by(message)
 
 
-def _step(rules: Rules, cls: type, handler: Handler, slots: Slots | None) -> Step:
+def _step(rules: Rules, cls: type, handler: Handler, limit: ConcurrencyLimit | None) -> Step:
     _check_field(rules, handler.correlate_by, [cls])
     addressed = cls in (TimedOut, ChildEnded)
-    # Any message may be a reply, and then goes to the instance that asked.
-    kind: Literal["timeout", "reply"] = "timeout" if cls is TimedOut else "reply"
     return Step(
         name=handler.name,
         codec=message_codec(cls),
-        kind=kind,
+        # Any message may be a reply, and then goes to the instance that asked.
+        kind="timeout" if cls is TimedOut else "reply",
         key_of=None if addressed else partial(_key, rules, handler),
         when_missing="start" if handler.can_start and not addressed else "retry",
         when_closed="apply" if handler.after_complete else "skip",
         retry=rules.retry,
         decide=Decider(rules, handler),
         mark_of=partial(_mark, rules.name),
-        around=None if addressed else slots,
+        around=None if addressed else limit,
     )
 
 
@@ -142,10 +141,12 @@ def _key(rules: Rules, handler: Handler, incoming: Incoming) -> str:
 
 
 def _mark(saga: str, incoming: Incoming, key: str) -> str | None:
-    given = incoming.envelope.text(h.IDEMPOTENCY_KEY)
+    header = h.IDEMPOTENCY_KEY
+    given = incoming.envelope.text(header)
     if not given or given.isspace():
         return None
-    return inbound_mark(saga, key, key_text(given, f"The {h.IDEMPOTENCY_KEY} header"))
+    # The instance's id needs no suffix here: a mark is in its instance's record, and goes with it.
+    return digest("saga-inbound-v1", saga, f"{saga}:{key}", key_text(given, f"The {header} header"))
 
 
 def _check_field(rules: Rules, by: object, classes: list[type]) -> None:

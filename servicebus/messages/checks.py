@@ -15,7 +15,7 @@ def check_name(what: str, value: object) -> str:
 
 
 def check_sent_name(what: str, value: object) -> str:
-    """For a name given at a send. It may come from data, and no retry will make it shorter."""
+    """Check a name given at a send. It may come from data, and no retry will make it shorter."""
     if isinstance(value, str):
         limits.check(what, len(value.encode(errors="replace")), limits.NAME_BYTES, "Shorten it.")
     return check_name(what, value)

@@ -17,7 +17,7 @@ class Envelope(msgspec.Struct, frozen=True):
     content_encoding: str | None = "identity"
 
     def text(self, name: str) -> str | None:
-        """A header as text. Node writes some names with a lower-case first letter."""
+        """Give a header as text. Node writes some names with a lower-case first letter."""
         value = self.headers.get(name)
         if value is None:
             value = self.headers.get(name[0].lower() + name[1:])
@@ -26,7 +26,7 @@ class Envelope(msgspec.Struct, frozen=True):
         return None if value is None else str(value)
 
     def count(self, name: str) -> int:
-        """A header as a count: zero when it is absent or is not one."""
+        """Give a header as a count, or zero when it is absent or is not one."""
         text = str(self.headers.get(name, ""))
         return int(text) if text.isdecimal() and len(text) < 14 else 0
 

@@ -30,7 +30,7 @@ def check(what: str, size: int, limit: int, advice: str, unit: str = "bytes") ->
 
 
 def header_size(headers: Mapping[str, Any]) -> int:
-    """No less than the headers take in an AMQP frame."""
+    """Give at least the bytes that the headers take in an AMQP frame."""
     try:
         text = "".join((*headers, *headers.values()))
     except TypeError:

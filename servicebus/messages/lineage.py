@@ -1,19 +1,18 @@
-"""Which message types a class also counts as."""
+"""A message also counts as each of its base classes."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from servicebus.messages.codec.compiler import is_record
 from servicebus.messages.names import type_name
 
 _LIBRARIES = ("msgspec", "pydantic")
-_ancestors: dict[type, tuple[str, ...]] = {}
 
 
+@cache
 def ancestors(cls: type) -> tuple[str, ...]:
-    """The wire names of its message base classes, nearest first. A private one only lends its fields."""
-    if (known := _ancestors.get(cls)) is not None:
-        return known
-    return _ancestors.setdefault(cls, tuple(dict.fromkeys(map(type_name, message_bases(cls)))))
+    """Give the wire names of its message base classes, nearest first. A private base only lends fields."""
+    return tuple(dict.fromkeys(map(type_name, message_bases(cls))))
 
 
 def message_bases(cls: type) -> Iterator[type]:
@@ -24,7 +23,7 @@ def message_bases(cls: type) -> Iterator[type]:
 
 
 def descendants(cls: type) -> Iterator[type]:
-    """Oldest first, so that a class comes after the draft that `dataclass(slots=True)` leaves behind."""
+    """The oldest come first, so a class comes after the copy that `dataclass(slots=True)` leaves behind."""
     child: type
     for child in type.__subclasses__(cls):
         yield child

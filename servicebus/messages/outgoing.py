@@ -12,7 +12,7 @@ from servicebus.messages.envelope import Envelope
 
 
 class Outgoing(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True):
-    """Part of the stored format. Times are milliseconds since 1970, UTC."""
+    """This is part of the stored format. Times are milliseconds since 1970, UTC."""
 
     id: str
     type: str
@@ -22,10 +22,10 @@ class Outgoing(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True)
     to: str | None = None
     """The queue, or None to publish."""
     headers: dict[str, str] = {}
-    """Only those that `envelope` does not derive."""
+    """These are only the headers that `envelope` does not derive."""
     kind: Literal["message", "timeout", "delayed", "command", "link", "unlink"] = "message"
     due_at: int | None = None
-    """Set on a timeout and on a delayed message."""
+    """A timeout and a delayed message have this."""
     origin: str | None = None
     """On the kind `delayed`: the address of the saga whose retention it ends with."""
     ancestors: list[str] = []
@@ -34,7 +34,7 @@ class Outgoing(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True)
     """The mark of the message whose handler produced this one."""
 
     def size(self) -> int:
-        """About what it adds to a stored record, in bytes."""
+        """Estimate what it adds to a stored record, in bytes."""
         body = len(self.body) if self.body.isascii() else len(self.body.encode())
         names = len(self.type) + len(self.source) + len(self.to or "") + sum(map(len, self.ancestors))
         return body + names + (limits.header_size(self.headers) if self.headers else 0) + 160

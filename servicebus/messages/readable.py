@@ -14,7 +14,7 @@ _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 
 
 def identified(envelope: Envelope) -> tuple[Envelope, str]:
-    """The message with an id, which its retries then keep."""
+    """Give the message an id if it has none. Its retries then keep that."""
     if (message_id := envelope.message_id) is not None and not message_id.isspace():
         return envelope, message_id
     message_id = str(uuid4())

@@ -1,4 +1,4 @@
-"""Messages gathered into batches, by a saga for each key.
+"""An aggregator gathers messages into batches, with a saga for each key.
 
 The save that empties a buffer also holds its batch, as one message to this endpoint. So a message is in
 a buffer or in one batch, never both. The batch then starts a short saga of its own: a repeat of it is
@@ -8,7 +8,7 @@ skipped, and its retries hold up no buffer.
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Final, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar, cast
 from uuid import uuid4
 
 from servicebus.engine.definition import SagaDefinition, SagaState, Transition
@@ -91,11 +91,7 @@ class Aggregator(Generic[Message]):
         self._size = _USUAL_SIZE if size is None else check_count(f"The size of {name}", size, _LARGEST_SIZE)
         self._within = None if within is None else check_duration(f"The within of {name}", within)
         self._codec = message_codec(message)
-        self._options = Options()
-        if policy := check_policy(name, retry):
-            self._options["retry"] = policy
-        if timeout is not None:
-            self._options["timeout"] = timeout
+        self._options = cast(Options, {"retry": check_policy(name, retry), "timeout": timeout})
         self._handler: str | None = None
         self._batch, self._due = _own_type(name, _Batch), _own_type(name, _Due)
         self._process = Process(name, Buffer, store=store, keep_completed=keep_completed, history=False)
@@ -103,10 +99,10 @@ class Aggregator(Generic[Message]):
             _step("gather", message, self._gather),
             correlate_by=(lambda _: _ONLY_KEY) if correlate_by is None else correlate_by,
         )
-        self._shield_last_step(outgoing=True)
-        # Even without `within`, so that taking it away strands no timeout.
+        self._skip_middleware_in_last_step(outgoing=True)
+        # It is registered even without `within`, so that taking that away strands no timeout.
         self._process.on_timeout(_step("flush", self._due, self._flush))
-        self._shield_last_step(incoming=True, outgoing=True)
+        self._skip_middleware_in_last_step(incoming=True, outgoing=True)
 
     def __repr__(self) -> str:
         return f"Aggregator({self.name!r}, {self._codec.type.__name__})"
@@ -128,7 +124,7 @@ class Aggregator(Generic[Message]):
 
         options = self._options | Options(correlate_by=lambda batch: f"batch:{batch.id}")
         self._process.starts_with(_step(name, self._batch, handle), **options)
-        self._shield_last_step(incoming=True)
+        self._skip_middleware_in_last_step(incoming=True)
         self._handler = name
         return function
 
@@ -140,7 +136,7 @@ class Aggregator(Generic[Message]):
             )
         return self._process._definition
 
-    def _shield_last_step(self, *, incoming: bool = False, outgoing: bool = False) -> None:
+    def _skip_middleware_in_last_step(self, *, incoming: bool = False, outgoing: bool = False) -> None:
         """Keep middleware from our own two messages. A filter would drop messages that it had let in."""
         steps = self._process._definition.steps
         inner = steps[-1].decide
@@ -149,9 +145,8 @@ class Aggregator(Generic[Message]):
             if incoming:
                 runtime = replace(runtime, middleware=())
             if outgoing:
-                runtime = replace(
-                    runtime, router=Router(runtime.endpoint, {self._batch: runtime.endpoint}, (), {})
-                )
+                router = Router(runtime.endpoint, {self._batch: runtime.endpoint}, (), {})
+                runtime = replace(runtime, router=router)
             return inner(message, state, runtime)
 
         steps[-1] = replace(steps[-1], decide=decide)
@@ -181,7 +176,7 @@ class Aggregator(Generic[Message]):
 
 
 def _own_type(aggregator: str, base: type) -> Any:
-    """A wire name for each aggregator, so that those of one endpoint never take each other's messages."""
+    """Each aggregator has its own wire names, so that two never take each other's messages."""
     name = base.__name__.removeprefix("_")
     return names.message(f"{aggregator}.{name}")(dataclass(type(name, (base,), {})))
 

@@ -1,4 +1,4 @@
-"""A stream on the wire, in the protocol of ServiceConnect for Node, and the sending of one."""
+"""A stream is sent and read as chunks, in the protocol of ServiceConnect for Node."""
 
 import asyncio
 from collections import deque

@@ -10,11 +10,7 @@ from datetime import timedelta
 from types import UnionType
 from typing import Any, TypeAlias, TypeVar
 
-from servicebus.errors import (
-    InvalidMessageError,
-    RequestFailedError,
-    ServiceBusError,
-)
+from servicebus.errors import InvalidMessageError, RequestFailedError, ServiceBusError
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages import limits
@@ -47,7 +43,7 @@ class Replies(list[T]):
     def __init__(self) -> None:
         super().__init__()
         self.failures: list[RequestFailedError] = []
-        """One for each responder that failed for good, or whose reply could not be read."""
+        """There is one for each responder that failed for good, or whose reply could not be read."""
 
 
 def set_alarm(after: timedelta, ring: Callable[[], None]) -> Callable[[], None]:
@@ -58,13 +54,13 @@ def set_alarm(after: timedelta, ring: Callable[[], None]) -> Callable[[], None]:
 class Question:
     asked: type
     expected: Sequence[type]
-    """Empty if the caller did not say."""
+    """It is empty if the caller did not say."""
     count: int | None
     responders: int | None
     replies: Replies[Any] = field(default_factory=Replies)
     seen: set[str | None] = field(default_factory=set)
     heard: set[object] = field(default_factory=set)
-    """Who has answered. One that answers twice must not stand in for another."""
+    """These responders have answered. One that answers twice must not stand in for another."""
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -100,7 +96,7 @@ class Requester:
         self._pending[id] = question
         cancel = self._alarm(timeout, question.over.set)
         envelopes = [self._addressed(it) for request in requests for it in request.envelopes()]
-        # Beside the wait, so that a broker that does not confirm cannot hold the caller past the deadline.
+        # This runs beside the wait, so a broker that does not confirm cannot keep the caller too long.
         sending = asyncio.create_task(self._send(question, envelopes))
         try:
             await question.over.wait()
@@ -113,7 +109,7 @@ class Requester:
 
     def receive(self, delivery: IDelivery) -> None:
         envelope = delivery.envelope
-        # By this header before all else: the npm client's replies carry the rest of the request's headers.
+        # Only this header is safe to go by: the npm client's replies carry all the request's others.
         id = envelope.text(h.RESPONSE_ID)
         question = self._pending.get(id or "")
         try:
@@ -125,9 +121,8 @@ class Requester:
                 self._take(question, id, envelope)
         except Exception as error:
             if question is not None:
-                failure = RequestFailedError(
-                    f"A reply to {question.asked.__name__} is bad: {reason_of(error)}"
-                )
+                asked = question.asked.__name__
+                failure = RequestFailedError(f"A reply to {asked} is bad: {reason_of(error)}")
                 failure.__cause__ = error
                 question.replies.failures.append(failure)
             task = asyncio.create_task(self._park(delivery, error))

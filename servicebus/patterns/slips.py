@@ -1,6 +1,6 @@
 """Routing slips: a message that has been handled here goes on to its next stop."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -19,17 +19,12 @@ _NODES_SPELLINGS = {"messageId", "messageType", "sourceAddress", "destinationAdd
 _OF_ONE_STOP = h.COUNTS | h.FAILURE | _NODES_SPELLINGS | {h.HANDLED_BY, h.PUBLISHED_AS, h.TIME_DUE}
 
 
-def follow_slip(runtime: Runtime, proceed: Proceed, message: Received) -> Awaitable[Handled]:
-    """This is a step of the pipeline."""
-    if stops := read_slip(message.envelope):
-        return _handle_and_forward(runtime, proceed, message, stops)
-    return proceed(message)
-
-
-async def _handle_and_forward(
-    runtime: Runtime, proceed: Proceed, message: Received, stops: list[str]
-) -> Handled:
+async def follow_slip(runtime: Runtime, proceed: Proceed, message: Received) -> Handled:
+    """This is a step of the pipeline, for messages that have a routing slip."""
+    stops = read_slip(message.envelope)
     handled = await proceed(message)
+    if not stops:
+        return handled
     if handled.filtered:
         # Or the retry of another handler, which knows nothing of the filter, would send the slip on.
         ended = {h.ROUTING_SLIP: write_slip([])}
@@ -47,11 +42,11 @@ async def _handle_and_forward(
 
 
 def _forwarded(envelope: Envelope, stops: Sequence[str], endpoint: str, now: int) -> Envelope:
-    """The same bytes for the next stop. The source stays, so any stop can reply to the originator."""
+    """Address the same bytes to the next stop. The source stays, so any stop can reply to the originator."""
     type_name = envelope.type_name or ""
     headers = {
         h.TYPE_NAME: type_name,
-        # The same after a crash, and new at each stop, so a slip may visit one saga twice.
+        # The id is the same after a crash, and new at each stop, so a slip may visit one saga twice.
         h.MESSAGE_ID: effect_id(endpoint, h.ROUTING_SLIP, envelope.message_id or "", type_name),
         h.OPERATION: "Send",
         h.SOURCE: envelope.text(h.SOURCE) or endpoint,

@@ -1,4 +1,4 @@
-"""Receiving streams.
+"""A worker receives a stream as chunks, and gives them to one run of a handler.
 
 The first chunk to arrive runs the handler and stays unacknowledged until that ends, so a stream that breaks,
 even by a crash, leaves a message to say so. A chunk in order is acknowledged when the handler takes it, which
@@ -138,13 +138,13 @@ class _Stream:
 
 @dataclass(slots=True)
 class Streams:
-    """All that one worker is receiving."""
+    """These are the streams that one worker is receiving."""
 
     most: int
-    """That are still arriving. Each holds a delivery, and must leave room for the chunks."""
+    """So many may be arriving at once. Each holds a delivery, and must leave room for the chunks."""
     open: dict[str, _Stream] = field(default_factory=dict)
     finished: OrderedDict[str, tuple[int, str] | None] = field(default_factory=OrderedDict)
-    """For one that failed, the number of its first chunk to arrive, and the reason."""
+    """A stream that failed has the number of its first chunk to arrive, and the reason."""
 
     @property
     def free_bytes(self) -> int:
@@ -247,9 +247,8 @@ class _StreamHandler:
         runtime = self._runtime
         await stream.wait_for_next()
         incoming.id = id
-        effects = Effects(
-            runtime.router, (runtime.endpoint, self.name, id, self.codec.name), runtime.clock.now()
-        )
+        scope = (runtime.endpoint, self.name, id, self.codec.name)
+        effects = Effects(runtime.router, scope, runtime.clock.now())
         context = ConsumeContext(incoming, effects, runtime.router)
         try:
             await self._function.run(runtime, effects, stream, context)

@@ -1,4 +1,4 @@
-"""What a process's handler can do beyond a plain handler."""
+"""A process's handler can also end its saga, ask for timeouts, and add links."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,6 @@ from uuid import UUID
 from servicebus.engine.definition import SagaState
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.formats.links import Link, link_effect
-from servicebus.formats.record import LiveTimeout
 from servicebus.formats.timers import as_timeout
 from servicebus.messages import headers as h
 from servicebus.messages import limits
@@ -25,40 +24,27 @@ from servicebus.ports.clock import due_millis, to_millis
 
 @dataclass(slots=True)
 class Expectations:
-    """What a process is ready to be sent back."""
+    """A process has handlers for these timeouts, and perhaps for replies."""
 
     process: str
     timeouts: set[str] = field(default_factory=set)
     replies: bool = False
 
 
-@dataclass(slots=True)
-class Plans:
-    """What one run of a handler has asked of its saga so far."""
-
-    timeouts: list[LiveTimeout]
-    complete: bool
-    links: set[tuple[str, str]] = field(default_factory=set)
-
-
 class ProcessContext(ConsumeContext):
     """All that is asked of it is saved with the saga's state, in one write, or not at all."""
 
-    __slots__ = ("_expected", "_plans", "_state")
+    __slots__ = ("_complete", "_expected", "_new_links", "_state", "_timeouts")
 
     def __init__(
-        self,
-        incoming: Incoming,
-        effects: Effects,
-        router: Router,
-        state: SagaState,
-        expected: Expectations,
-        plans: Plans,
+        self, incoming: Incoming, effects: Effects, router: Router, state: SagaState, expected: Expectations
     ) -> None:
         super().__init__(incoming, effects, router)
         self._state = state
         self._expected = expected
-        self._plans = plans
+        self._complete = state.closed
+        self._timeouts = list(state.timeouts)
+        self._new_links: set[tuple[str, str]] = set()
 
     @property
     def is_new(self) -> bool:
@@ -68,12 +54,12 @@ class ProcessContext(ConsumeContext):
     @property
     def is_complete(self) -> bool:
         """Whether the saga has completed, before this message or through `mark_complete`."""
-        return self._plans.complete
+        return self._complete
 
     def mark_complete(self) -> None:
         """End the saga. Its timeouts are cancelled; its messages still leave."""
         self._effects.check_open()
-        self._plans.complete = True
+        self._complete = True
 
     @overload
     def request_timeout(self, message: object, *, after: timedelta, name: str | None = None) -> None: ...
@@ -100,7 +86,7 @@ class ProcessContext(ConsumeContext):
         due_at = self._due_at(after, at)
         if name is not None:
             self.cancel_timeout(check_sent_name("A timeout's name", name))
-        live, address = self._plans.timeouts, self._state.address
+        live, address = self._timeouts, self._state.address
         limits.check(f"This {process}", len(live) + 1, limits.EFFECTS, "Cancel some.", "live timeouts")
         # The instance is in the id, or a key's next saga could take over a row that is being deleted.
         effect = self._effects.add(message, to=self._router.endpoint, headers=None, salt=(address.instance,))
@@ -109,7 +95,7 @@ class ProcessContext(ConsumeContext):
     def cancel_timeout(self, which: str | type) -> None:
         """Cancel the timeout with this name, or all of this type. Having none is not an error."""
         self._effects.check_open()
-        live = self._plans.timeouts
+        live = self._timeouts
         if isinstance(which, str):
             live[:] = [timeout for timeout in live if timeout.name != which]
         elif isinstance(which, type):
@@ -123,7 +109,7 @@ class ProcessContext(ConsumeContext):
         check_sent_name("A link's name", name)
         if value is None or (isinstance(value, str) and not value.strip()):
             return
-        pair, held, new = (name, key_text(value, f"The link {name}")), self._state.links, self._plans.links
+        pair, held, new = (name, key_text(value, f"The link {name}")), self._state.links, self._new_links
         if pair in held or pair in new:
             return
         process = self._expected.process

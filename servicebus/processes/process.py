@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any, Generic, Literal, TypeAlias, TypedDict, Unpack, get_args, overload
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, Unpack, cast, get_args, overload
 
 from servicebus.engine.definition import (
     Default,
@@ -15,7 +15,7 @@ from servicebus.engine.definition import (
 )
 from servicebus.errors import ConfigurationError
 from servicebus.messages.checks import check_count, check_duration, check_name
-from servicebus.messages.codec import message_codec, state_codec
+from servicebus.messages.codec import StateCodec, message_codec
 from servicebus.pipeline.functions import UserFunction
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
     """Run the handler even if the saga has completed."""
     retry: RetryPolicy
     timeout: timedelta
-    """The longest that one run may take."""
+    """One run may take this long at most."""
     transactional: bool
     """Run it inside a transaction of the store, which is `context.transaction`."""
 
@@ -82,13 +82,13 @@ class Process(Generic[Data]):
     """A kind of saga: its state, and what each message does to it. Give it to `Bus.include`."""
 
     starts_with: Registrar[Data]
-    """For a message that starts the saga if there is none with its key."""
+    """Registers a handler whose message starts the saga if there is none with its key."""
     handles: Registrar[Data]
-    """For a message that needs the saga to exist."""
+    """Registers a handler whose message needs the saga to exist."""
     on_timeout: Registrar[Data]
-    """For a message given to `context.request_timeout`."""
+    """Registers a handler for a message given to `context.request_timeout`."""
     on_reply: Registrar[Data]
-    """For the reply to a message that the saga sent."""
+    """Registers a handler for the reply to a message that the saga sent."""
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class Process(Generic[Data]):
             check_duration(f"The keep_completed of {name}", keep_completed)
         if check_count(f"The version of {name}", version) == 1 and upgrade is not None:
             raise ConfigurationError(f"{name} has an upgrade that would never run. Raise its version to 2.")
-        self._state = state_codec(data)
+        self._state = StateCodec(data)
         self._data_class = data
         self._correlate_by = correlate_by
         self._on_missing = _checked_on_missing(name, on_missing)
@@ -162,15 +162,14 @@ class Process(Generic[Data]):
         restarts = role == "starts_with" and self._restart
         function = UserFunction(described.function, name, options.get("timeout"))
         decide = Decider(function, self._state, self._expected)
+        by = None if role == "on_timeout" else correlation
         for message_type in described.message_types:
             codec = message_codec(message_type)
             step = Step(
                 name=name,
                 codec=codec,
                 kind="timeout" if role == "on_timeout" else "reply" if role == "on_reply" else "message",
-                key_of=None
-                if correlation is None or role == "on_timeout"
-                else key_finder(correlation, codec, name),
+                key_of=None if by is None else key_finder(by, codec, name),
                 when_missing="start" if role == "starts_with" else on_missing,
                 when_closed="apply" if options.get("after_complete") else "restart" if restarts else "skip",
                 retry=check_policy(name, options.get("retry")) or self._retry,
@@ -189,5 +188,4 @@ def _checked_on_missing(owner: str, value: Any) -> OnMissing:
         raise ConfigurationError(
             f'The on_missing of {owner} is {value!r}. Use "retry", "discard" or "poison".'
         )
-    checked: OnMissing = value
-    return checked
+    return cast(OnMissing, value)

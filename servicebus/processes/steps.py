@@ -1,4 +1,4 @@
-"""From a user's handler to the engine's steps."""
+"""A user's handler becomes a step that the engine can run."""
 
 import typing
 from collections.abc import Callable, Sequence
@@ -14,21 +14,21 @@ from servicebus.pipeline.context import Effects
 from servicebus.pipeline.functions import UserFunction, annotations_of, message_types_of, name_of
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
-from servicebus.processes.context import Expectations, Plans, ProcessContext
+from servicebus.processes.context import Expectations, ProcessContext
 from servicebus.processes.data import Key, ProcessData, ProcessHandler
 
 Correlation = str | Callable[[Any], Key | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Described:
+class HandlerDescription:
     name: str
     function: Callable[..., Any]
     message_types: Sequence[type[Any]]
     correlate: Correlation | None
 
 
-def describe(handler: object, process: str, data_class: type[ProcessData]) -> Described:
+def describe(handler: object, process: str, data_class: type[ProcessData]) -> HandlerDescription:
     if isinstance(handler, type):
         raise ConfigurationError(
             f"{process} was given the class {handler.__name__}. Pass {handler.__name__}()."
@@ -46,11 +46,11 @@ def describe(handler: object, process: str, data_class: type[ProcessData]) -> De
             f"{name} is written for {data.__name__}, and {process} keeps {data_class.__name__}. "
             "Register it with its own process, or change its annotation."
         )
-    return Described(name, function, message_types_of(message, name), correlate)
+    return HandlerDescription(name, function, message_types_of(message, name), correlate)
 
 
 def _type_arguments(cls: type) -> Sequence[Any]:
-    """The data and message in `ProcessHandler[Data, Message]`, also through generic bases of the user's."""
+    """Find the data and message in `ProcessHandler[Data, Message]`, also through a user's generic bases."""
 
     def resolve(cls: type, given: Sequence[Any]) -> Sequence[Any] | None:
         if cls is ProcessHandler:
@@ -69,7 +69,7 @@ def _type_arguments(cls: type) -> Sequence[Any]:
 
 
 def key_finder(correlation: Correlation, codec: MessageCodec[Any], handler: str) -> Callable[[Incoming], str]:
-    """A function from a message to its saga's key."""
+    """Make the function that finds a message's saga key."""
     cls = codec.type
     if isinstance(correlation, str):
         if correlation not in codec.fields and not hasattr(cls, correlation):
@@ -99,13 +99,12 @@ class Decider:
         _, data_type, key = state.address
         data = self.state.load(state.fields, key)
         effects = Effects(runtime.router, (data_type, key, incoming.id, incoming.codec.name), state.now)
-        plans = Plans(list(state.timeouts), state.closed)
-        context = ProcessContext(incoming, effects, runtime.router, state, self.expected, plans)
+        context = ProcessContext(incoming, effects, runtime.router, state, self.expected)
         await self.function.run(runtime, effects, incoming.take(), data, context)
         if data.correlation_id != key and str(data.correlation_id) != key:
             raise InvalidMessageError(
                 f"{self.function.name} changed correlation_id, which is the saga's key. Use another field."
             )
         fields = self.state.dump(data, state.fields)
-        status = "completed" if plans.complete else "running"
-        return Transition(fields, status, plans.complete, effects.messages, plans.timeouts)
+        status = "completed" if context.is_complete else "running"
+        return Transition(fields, status, context.is_complete, effects.messages, context._timeouts)

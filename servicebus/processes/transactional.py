@@ -1,4 +1,4 @@
-"""A plain handler with `transactional=True`: a saga of one step for each message id."""
+"""A plain handler with `transactional=True` runs as a saga of one step, whose key is the message's id."""
 
 from servicebus.engine.definition import SagaDefinition, SagaState, Step, Style, StyleDescription, Transition
 from servicebus.pipeline.context import ConsumeContext, Effects

@@ -1,4 +1,4 @@
-"""Starting a workflow, waiting for it, and mending it."""
+"""A client starts a workflow, waits for it, and mends it."""
 
 import inspect
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from servicebus.workflows.core.outcomes import Rejected, Succeeded
 from servicebus.workflows.core.payloads import Payload, Sealed
 from servicebus.workflows.core.states import Fact, Status
 from servicebus.workflows.listing import Listing, WorkflowPage, check_time
-from servicebus.workflows.orchestrator import Orchestrator, Order, Start
+from servicebus.workflows.orchestrator import ActionRequest, Orchestrator, Start
 from servicebus.workflows.storing import read
 from servicebus.workflows.waiting import ITime
 
@@ -37,7 +37,7 @@ class ISagas(ITime, Protocol):
 
 
 class Signature(TypedDict):
-    """Who acts and why. Repeating an `operation_id` does nothing more."""
+    """It says who acts, and why. Repeating an `operation_id` does nothing more."""
 
     actor: str
     reason: str
@@ -57,7 +57,7 @@ class AlreadyExists:
 
 
 class WorkflowClient:
-    """What `Bus.workflow` gives. It starts its own version, and reads and mends instances of any."""
+    """`Bus.workflow` gives this. It starts its own version, and reads and mends instances of any."""
 
     def __init__(
         self, definition: WorkflowDefinition, orchestrator: Orchestrator, sagas: Callable[[], ISagas]
@@ -70,7 +70,7 @@ class WorkflowClient:
     async def start(
         self, key: str | int | UUID, payload: object = None, *, deadline: datetime | None = None
     ) -> Started | AlreadyExists:
-        """Once for each key. Another payload, deadline or version for it raises `WorkflowError`."""
+        """Start it, once for each key. Another payload, deadline or version raises `WorkflowError`."""
         key, sealed = _key(key), None
         if payload is not None:
             sealed = Sealed.of(payload, self._workflow.steps[0].payload_contract, "The start's payload")
@@ -82,14 +82,14 @@ class WorkflowClient:
         return Started(read(WorkflowInstance, started.fields, key))
 
     async def get(self, key: str | int | UUID) -> WorkflowInstance | None:
-        """Its status, journal, plan and audit trail."""
+        """Give the instance, with its status, journal, plan and audit trail."""
         loaded = await self._sagas().load(self._saga, key := _key(key))
         return None if loaded is None else read(WorkflowInstance, loaded.fields, key)
 
     async def wait(
         self, key: str | int | UUID, *, timeout: timedelta = timedelta(minutes=1)
     ) -> WorkflowInstance:
-        """Until it has ended or waits for a person. Raises `TimeoutError`, and the workflow goes on."""
+        """Wait until it has ended or needs a person. After a `TimeoutError`, the workflow goes on."""
         key, timeout = _key(key), check_duration("The timeout", timeout)
         return await self._orchestrator.waiters.wait(
             key, partial(self._existing, key), timeout, self._sagas()
@@ -105,18 +105,12 @@ class WorkflowClient:
         after: str | None = None,
         limit: int = 50,
     ) -> WorkflowPage:
-        """In order of key, and without payloads. With `paused`, only the paused ones."""
+        """List instances in order of key, without payloads. `paused` lists only the paused ones."""
         storage = await self._sagas().storage(self._saga)
-        return await Listing(storage.store, storage.data_type).page(
-            status=status,
-            paused=paused,
-            created_after=created_after,
-            created_before=created_before,
-            after=after,
-            limit=limit,
-        )
+        listing = Listing(storage.store, storage.data_type)
+        return await listing.page(status, paused, after, limit, (created_after, created_before))
 
-    # For operators. Each gives the instance as it then is, or raises `WorkflowError` and changes nothing.
+    # These are for operators. Each gives the changed instance, or raises `WorkflowError` and changes nothing.
 
     async def pause(self, key: str | int | UUID, **by: Unpack[Signature]) -> WorkflowInstance:
         """Hold its results and timers, and send nothing new."""
@@ -126,11 +120,11 @@ class WorkflowClient:
         return await self._act(key, "resume", by)
 
     async def retry_compensation(self, key: str | int | UUID, **by: Unpack[Signature]) -> WorkflowInstance:
-        """One more attempt at the plan's first unfinished entry, even if it had halted."""
+        """Try the plan's first unfinished entry once more, even if it had halted."""
         return await self._act(key, "retry_compensation", by)
 
     async def retry_resolution(self, key: str | int | UUID, **by: Unpack[Signature]) -> WorkflowInstance:
-        """A new round of polls."""
+        """Begin a new round of polls."""
         return await self._act(key, "retry_resolution", by)
 
     async def settle(
@@ -163,8 +157,8 @@ class WorkflowClient:
         if (await allowed if inspect.isawaitable(allowed) else allowed) is not True:
             text = f"{by['actor']!r} may not {action} a {self._saga.name}. Ask someone who may."
             raise WorkflowError("action_forbidden", text)
-        order = Order(action, **by, verdict=verdict, output=output)
-        await self._sagas().call(self._saga, key, self._orchestrator.order, order, None)
+        request = ActionRequest(action, **by, verdict=verdict, output=output)
+        await self._sagas().call(self._saga, key, self._orchestrator.action, request, None)
         return await self._existing(key)
 
     async def _existing(self, key: str) -> WorkflowInstance:

@@ -1,4 +1,4 @@
-"""Reading one workflow's instances from their store, which needs no broker."""
+"""One workflow's instances are listed from their store, which needs no broker."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ log = get_logger(__name__)
 
 _BATCH: Final = 250
 _MOST_SCANNED: Final = 10_000
+Span = tuple[datetime | None, datetime | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +55,11 @@ class Listing:
         return None if found is None else self._read(key, found.data)
 
     async def counts(self) -> Mapping[str, int]:
-        """Of open instances, by stored status."""
+        """Count the open instances, by stored status."""
         return await self._listing.count_by_status(self._data_type, OPEN_STATUSES)
 
     async def rows(self, stored: Sequence[str]) -> AsyncIterator[ListedSaga]:
-        """All that have these stored statuses."""
+        """Give all the rows that have these stored statuses."""
         for status in stored:
             after = None
             while rows := await self._rows(status, after, _BATCH):
@@ -67,7 +68,7 @@ class Listing:
                 after = rows[-1].key.correlation_id
 
     def instance_of(self, row: ListedSaga) -> WorkflowInstance | None:
-        """None if it is unreadable, since raising would hide every row behind it."""
+        """Give None if the row is unreadable, since raising would hide every row behind it."""
         try:
             return self._read(row.key.correlation_id, row.data)
         except StoredFormatError as error:
@@ -75,35 +76,24 @@ class Listing:
             return None
 
     async def page(
-        self,
-        *,
-        status: Status | None = None,
-        paused: bool = False,
-        created_after: datetime | None = None,
-        created_before: datetime | None = None,
-        after: str | None = None,
-        limit: int = 50,
+        self, status: Status | None, paused: bool, after: str | None, limit: int, created: Span = (None, None)
     ) -> WorkflowPage:
         check_count("The limit", limit, 1000)
-        earliest, latest = (
-            check_time("created_after", created_after),
-            check_time("created_before", created_before),
-        )
+        earliest, latest = check_time("created_after", created[0]), check_time("created_before", created[1])
         stored, size = _stored(status, paused), max(limit + 1, _BATCH if earliest or latest else 0)
         found: list[WorkflowSummary] = []
         for _ in range(_MOST_SCANNED // size):
-            # By key, since an instance that is paused meanwhile is in two of these.
+            # They are merged by key, since an instance that is paused meanwhile comes twice.
             rows = {row.key: row for each in stored for row in await self._rows(each, after, size)}
             for key in sorted(rows)[:size]:
                 if len(found) == limit:
                     return WorkflowPage(found, after)
                 after, it = key.correlation_id, self.instance_of(rows[key])
-                if (
-                    it
-                    and not (earliest and it.created_at < earliest)
-                    and not (latest and it.created_at >= latest)
-                ):
-                    found.append(summary_of(it))
+                if it is None or (earliest and it.created_at < earliest):
+                    continue
+                if latest is None or it.created_at < latest:
+                    facts = (it.version, it.status, it.paused, it.current_step, it.failure_code)
+                    found.append(WorkflowSummary(it.key, *facts, it.created_at))
             if len(rows) < size:
                 return WorkflowPage(found, None)
         return WorkflowPage(found, after)
@@ -116,12 +106,6 @@ class Listing:
 
     def _read(self, key: str, document: SagaDocument) -> WorkflowInstance:
         return read(WorkflowInstance, record.split(self._data_type, document)[0], key)
-
-
-def summary_of(it: WorkflowInstance) -> WorkflowSummary:
-    return WorkflowSummary(
-        it.key, it.version, it.status, it.paused, it.current_step, it.failure_code, it.created_at
-    )
 
 
 def check_time(what: str, value: object) -> datetime | None:

@@ -1,4 +1,4 @@
-"""What is counted of workflows. Handling time, dead letters and overdue timers are among the bus's own."""
+"""Workflows have these metrics. Handling time, dead letters and overdue timers are among the bus's own."""
 
 from collections import Counter
 from datetime import datetime
@@ -6,7 +6,6 @@ from typing import Final
 
 from servicebus.ports.clock import IClock
 from servicebus.ports.store import ISagaStore
-from servicebus.telemetry import metrics
 from servicebus.telemetry.metrics import SAGA, Metric
 from servicebus.telemetry.recorder import Readings, Telemetry
 from servicebus.workflows.core.instance import WorkflowInstance
@@ -48,7 +47,7 @@ MANUAL_AGE: Final = Metric(
 class Gauges:
     def __init__(self) -> None:
         self._oldest: tuple[datetime, str] | None = None
-        """Since when it waits, and its key. None can pass it, so the rest are read only once it has gone."""
+        """This instance has waited longest. No other can overtake it, so they are read once it has gone."""
 
     async def read(self, store: ISagaStore, data_type: str, clock: IClock) -> Readings:
         listing = Listing(store, data_type)
@@ -73,10 +72,6 @@ def _wait_of(instance: WorkflowInstance | None) -> tuple[datetime, str] | None:
     if instance is None or instance.status != Status.MANUAL_INTERVENTION:
         return None
     return instance.transitions[-1].at, instance.key
-
-
-def count_duplicate(telemetry: Telemetry, data_type: str) -> None:
-    telemetry.count(metrics.DUPLICATES, data_type)
 
 
 def count_changes(

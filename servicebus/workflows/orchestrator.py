@@ -1,15 +1,16 @@
-"""All the versions of one workflow, as one saga of the engine."""
+"""An orchestrator runs all the versions of one workflow as one saga of the engine."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from servicebus.engine.definition import (
+    Decide,
     PlannedStep,
     SagaDefinition,
     SagaState,
@@ -36,6 +37,7 @@ from servicebus.pipeline.retry import check_policy
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import IClock, from_millis, to_millis
 from servicebus.ports.store import ISagaStore
+from servicebus.telemetry.metrics import DUPLICATES
 from servicebus.telemetry.recorder import Readings
 from servicebus.workflows import metrics
 from servicebus.workflows.core import actions, triggers
@@ -58,7 +60,7 @@ _KEEP_THE_VERSION = "Include that version unchanged until its instances have end
 @message("ServiceBus.Workflow.Ended")
 @dataclass(frozen=True)
 class WorkflowEnded:
-    """Published when an instance reaches a terminal status."""
+    """This is published when an instance reaches a terminal status."""
 
     workflow: str
     key: str
@@ -68,7 +70,7 @@ class WorkflowEnded:
 @message("ServiceBus.Workflow.Escalated")
 @dataclass(frozen=True)
 class WorkflowEscalated:
-    """Published when an instance begins to wait for a person."""
+    """This is published when an instance begins to wait for a person."""
 
     workflow: str
     key: str
@@ -84,7 +86,7 @@ class Start(msgspec.Struct, frozen=True, rename="camel"):
 
 
 @message("ServiceBus.Workflow.Action")
-class Order(msgspec.Struct, frozen=True, rename="camel"):
+class ActionRequest(msgspec.Struct, frozen=True, rename="camel"):
     action: ActionName
     actor: str
     reason: str
@@ -144,50 +146,34 @@ class Orchestrator(Style):
             for it in definition.steps
         ]
         saga, newest = self.saga, self.newest
-        saga.keep_completed, saga.archive, saga.history = (
-            newest.keep_completed,
-            newest.archive,
-            newest.history,
-        )
-        self.start = self._step("start", Start, "call", self._start, starts=True)
-        self.order = self._step("action", Order, "call", self._order)
-        saga.calls = {step.name: step for step in (self.start, self.order)}
+        saga.keep_completed, saga.archive = newest.keep_completed, newest.archive
+        saga.history = newest.history
+        self.start = replace(self._step("start", Start, "call", self._start), when_missing="start")
+        self.action = self._step("action", ActionRequest, "call", self._action)
+        result = self._step("result", Result, "message", self._result)
+        saga.calls = {step.name: step for step in (self.start, self.action)}
         saga.steps = [
-            self._step("result", Result, "message", self._result),
+            replace(result, key_of=_key_of_result, mark_of=_mark_of_result),
             self._step("timer", Due, "timeout", self._timer),
         ]
 
-    def _step(
-        self,
-        name: str,
-        takes: type,
-        kind: Literal["message", "timeout", "call"],
-        decide: Callable[..., Any],
-        *,
-        starts: bool = False,
-    ) -> Step:
+    def _step(self, name: str, takes: type, kind: Literal["message", "timeout", "call"], do: Decide) -> Step:
         return Step(
             name=f"{self.name}.{name}",
             codec=message_codec(takes),
             kind=kind,
-            key_of=_key_of_result if takes is Result else None,
-            when_missing="start" if starts else "poison",
+            key_of=None,
+            when_missing="poison",
             when_closed="apply",
             retry=self.newest.retry,
-            decide=decide,
-            # Not the message's id, which a forgery could borrow from the genuine result.
-            mark_of=(lambda incoming, _: mark_of(incoming.peek().id, name)) if takes is Result else None,
+            decide=do,
         )
 
     async def _start(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition | None:
         start: Start = incoming.take()
         definition, key = self.versions[start.version], state.address.key
-        request = (
-            definition,
-            key,
-            start.payload,
-            None if start.deadline is None else from_millis(start.deadline),
-        )
+        deadline = None if start.deadline is None else from_millis(start.deadline)
+        request = (definition, key, start.payload, deadline)
         if state.status is not None:
             if state.fields["requestDigest"] == triggers.request_digest(*request):
                 return None
@@ -208,12 +194,12 @@ class Orchestrator(Style):
         async def receive(result: Result, _: object) -> None:
             news.append(triggers.receive(moves, result, incoming.envelope.text(h.SOURCE)))
 
-        # Through the middleware, which is where a service checks who its messages come from.
+        # The result passes the middleware, which is where a service checks who its messages come from.
         effects = Effects(runtime.router, (*state.address[1:], incoming.id, incoming.codec.name), state.now)
         context = ConsumeContext(incoming, effects, runtime.router)
         await UserFunction(receive, f"{self.name}.result").run(runtime, effects, incoming.take(), context)
         if not news[0]:
-            metrics.count_duplicate(runtime.telemetry, state.address.data_type)
+            runtime.telemetry.count(DUPLICATES, state.address.data_type)
             return None
         transition = self._after(moves, state, runtime)
         transition.effects += effects.messages
@@ -223,14 +209,12 @@ class Orchestrator(Style):
         moves = self._moves(state)
         return self._after(moves, state, runtime) if triggers.fire(moves, incoming.id) else None
 
-    async def _order(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition | None:
-        moves, order = self._moves(state), incoming.take()
-        action = Action(order.action, order.actor, order.reason, order.operation_id, moves.now, order.verdict)
-        if order.output is not None:
-            Sealed.of(
-                order.output.open(), moves.step.output_contract, f"The output for step {moves.step.name}"
-            )
-        return self._after(moves, state, runtime) if actions.act(moves, action, order.output) else None
+    async def _action(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition | None:
+        moves, asked = self._moves(state), incoming.take()
+        action = Action(asked.action, asked.actor, asked.reason, asked.operation_id, moves.now, asked.verdict)
+        if (output := asked.output) is not None:
+            Sealed.of(output.open(), moves.step.output_contract, f"The output for step {moves.step.name}")
+        return self._after(moves, state, runtime) if actions.act(moves, action, output) else None
 
     def _moves(self, state: SagaState) -> Moves:
         instance = read(WorkflowInstance, state.fields, state.address.key)
@@ -280,8 +264,13 @@ def _key_of_result(incoming: Incoming) -> str:
     return key_text(incoming.peek().identity.business_key, "The result's business key")
 
 
+def _mark_of_result(incoming: Incoming, _: str) -> str:
+    """The message's id is not used, since a forgery could borrow that from the genuine result."""
+    return mark_of(incoming.peek().id, "result")
+
+
 def _now(state: SagaState) -> datetime:
-    """In whole milliseconds, as the history keeps it, so that a replay comes to the same record."""
+    """The time is in whole milliseconds, as in the history, so that a replay gives the same record."""
     return from_millis(to_millis(state.now))
 
 

@@ -1,8 +1,12 @@
-"""The owner's side of a step: its handler, behind the gate."""
+"""A participant runs one step's handler on the step's owner, behind that step's gate.
+
+- A local step has one save, which holds the gate, the handler's sends and the result.
+- An external step saves its intent, makes its call, and then saves the outcome. The call holds no lane, so a
+  cancel can pass it.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, ClassVar
 
@@ -66,22 +70,22 @@ class StepContext(ConsumeContext):
 
     @property
     def effect_id(self) -> str:
-        """The same for every attempt at this phase of this step: the idempotency key for other systems."""
+        """It is the same for every attempt at this phase, so other systems can deduplicate by it."""
         return self.identity.effect_id
 
     @property
     def target_phase(self) -> Phase:
-        """In `resolve`: whether the question is about the execute or the compensation."""
+        """In `resolve`, it says whether the question is about the execute or the compensation."""
         return self.identity.target_phase
 
     @property
     def target_effect_id(self) -> str:
-        """In `cancel` and `resolve`: the `effect_id` of the operation in question."""
+        """In `cancel` and `resolve`, it is the `effect_id` of the operation in question."""
         return self.identity.target_effect_id
 
     @property
     def payload(self) -> Payload:
-        """In `execute`: what the workflow was started with."""
+        """In `execute`, it is what the workflow was started with."""
         if (sealed := self._command.payload or self._command.start) is None:
             raise WorkflowError(
                 "payload_missing",
@@ -93,14 +97,14 @@ class StepContext(ConsumeContext):
 
     @property
     def outputs(self) -> Mapping[str, Payload]:
-        """By step. In `execute`, the earlier steps'. In `compensate`, and a `resolve` about it, its own."""
+        """`execute` gets the earlier steps' outputs. `compensate`, and a `resolve` about it, get its own."""
         return {step: output.open() for step, output in self._command.outputs.items()}
 
 
 class StepHandler:
     """Override what the step needs. Any method may run more than once for one `effect_id`."""
 
-    # What the code was written for. Each that is set must agree with the definition.
+    # These say what the code was written for. Each that is set must agree with the definition.
     compensation: ClassVar[Compensation | None] = None
     cancel_mode: ClassVar[CancelMode | None] = None
     resolution_mode: ClassVar[ResolutionMode | None] = None
@@ -147,7 +151,7 @@ class Participant:
             raise DefinitionError(fault[0], text, step)
         name = gate_name(workflow, step)
         self._workflow, self._step, self._handler = workflow, found, handler
-        self._engine_step = Step(
+        engine_step = Step(
             name=name,
             codec=message_codec(Command),
             kind="message",
@@ -155,10 +159,10 @@ class Participant:
             when_missing="start",
             when_closed="apply",
             retry=check_policy(name, retry),
-            decide=self._admit if found.external else self._decide,
+            decide=self._admit if found.external else self._run_local_step,
             transactional=transactional,
             mark_of=_mark,
-            around=self._call_between_saves if found.external else None,
+            around=self._run_external_step if found.external else None,
         )
         self._definition = SagaDefinition(
             name=name,
@@ -166,7 +170,7 @@ class Participant:
             store=store,
             keep_completed=check_retention(repr(self), keep_completed),
             read=partial(read, Gate),
-            steps=[self._engine_step],
+            steps=[engine_step],
         )
 
     def __repr__(self) -> str:
@@ -181,21 +185,19 @@ class Participant:
         check_sent_name(f"The {h.SOURCE} header", source)
         return command.identity.business_key
 
-    async def _decide(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
-        """A local step's one save, which its handler's work shares."""
+    async def _run_local_step(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
         gate, command = self._gate(state), incoming.peek()
-        answers: list[Result | None] = []
+        answers: list[Result | bool] = []
 
         async def handle(_: Command, context: StepContext) -> None:
             if (answer := gate.admit(self._step, command)) is True:
                 answer = gate.record(self._step, command, await self._call(context))
-            answers.append(answer or None)
+            answers.append(answer)
 
         sent = await self._through_middleware(handle, incoming, runtime)
-        return self._saved(gate, answers[0], sent, incoming, state, runtime)
+        return _transition(gate, sent + self._reply(answers[0], incoming, runtime.router, state.now))
 
-    async def _call_between_saves(self, incoming: Incoming, saga: SagaHandle) -> None:
-        """An external step's two saves, around a call that holds no lane, so that a cancel can pass it."""
+    async def _run_external_step(self, incoming: Incoming, saga: SagaHandle) -> None:
         outcomes = []
 
         async def handle(_: Command, context: StepContext) -> None:
@@ -206,7 +208,7 @@ class Participant:
         async def merge(incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
             gate = self._gate(state)
             result = gate.record(self._step, incoming.peek(), outcomes[0])
-            return self._saved(gate, result, sent, incoming, state, runtime)
+            return _transition(gate, sent + self._reply(result, incoming, runtime.router, state.now))
 
         sent = await self._through_middleware(handle, incoming, saga.runtime)
         if outcomes:
@@ -216,17 +218,17 @@ class Participant:
 
     async def _admit(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
         gate = self._gate(state)
-        if (answer := gate.admit(self._step, incoming.peek())) is not True:
-            return self._saved(gate, answer or None, [], incoming, state, runtime)
-        # Only the intent. With no mark, a crash during the call brings the command back to the handler.
-        return replace(self._saved(gate, None, [], incoming, state, runtime), marked=False)
+        answer = gate.admit(self._step, incoming.peek())
+        # An intent leaves no mark, so a crash during the call brings the command back to the handler.
+        sent = self._reply(answer, incoming, runtime.router, state.now)
+        return _transition(gate, sent, marked=answer is not True)
 
     async def _through_middleware(
         self, handle: Callable[[Command, StepContext], Awaitable[None]], incoming: Incoming, runtime: Runtime
     ) -> list[Outgoing]:
-        """The gate is inside it too, or a cancel that middleware would refuse could still fence the step."""
+        """The gate runs inside the middleware, or a cancel that this refuses could still fence the step."""
         command: Command = incoming.peek()
-        identity, name = command.identity, self._engine_step.name
+        identity, name = command.identity, self._definition.name
         scope = (name, identity.business_key, identity.command_id, incoming.codec.name)
         effects = Effects(runtime.router, scope, runtime.clock.now())
         context = StepContext(incoming, effects, runtime.router, command)
@@ -247,25 +249,20 @@ class Participant:
             )
         return gate
 
-    def _saved(
-        self,
-        gate: Gate,
-        result: Result | None,
-        sent: list[Outgoing],
-        incoming: Incoming,
-        state: SagaState,
-        runtime: Runtime,
-    ) -> Transition:
-        effects = list(sent)
-        if result is not None:
-            to = incoming.envelope.text(h.SOURCE)
-            answer = runtime.router.compose(
-                result, id=result.id, to=to, headers=None, now=to_millis(state.now)
-            )
-            answer.headers[h.FOR_SAGA] = self._workflow.name
-            effects.append(answer)
-        status = "completed" if gate.settled else "running"
-        return Transition(msgspec.to_builtins(gate), status, gate.settled, effects, ())
+    def _reply(
+        self, answer: Result | bool, incoming: Incoming, router: Router, now: datetime
+    ) -> list[Outgoing]:
+        if isinstance(answer, bool):
+            return []
+        to = incoming.envelope.text(h.SOURCE)
+        reply = router.compose(answer, id=answer.id, to=to, headers=None, now=to_millis(now))
+        reply.headers[h.FOR_SAGA] = self._workflow.name
+        return [reply]
+
+
+def _transition(gate: Gate, sent: list[Outgoing], *, marked: bool = True) -> Transition:
+    status = "completed" if gate.settled else "running"
+    return Transition(msgspec.to_builtins(gate), status, gate.settled, sent, (), marked=marked)
 
 
 def _mark(incoming: Incoming, _: str) -> str:

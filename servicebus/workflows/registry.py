@@ -15,7 +15,7 @@ class Workflows:
         self._participants: dict[str, Participant] = {}
 
     def add(self, part: WorkflowDefinition | Participant) -> SagaDefinition | None:
-        """The saga that the engine must now run too, if there is one."""
+        """Register the part, and give the saga that the engine must now run too, if there is one."""
         if isinstance(part, Participant):
             if self._participants.setdefault(part._definition.name, part) is not part:
                 text = f"Step {part._step.name!r} of {part._workflow!r} has two handlers. Keep one."

@@ -1,4 +1,4 @@
-"""How instances and gates are named and read in a store."""
+"""Instances and gates are named and read in a store through these functions."""
 
 from datetime import timedelta
 from typing import Final, TypeVar
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def stored_status(status: Status, paused: bool) -> str:
-    """What stores index, so that paused instances can be listed and counted."""
+    """Stores index this, so that paused instances can be listed and counted."""
     return f"{status}:paused" if paused else status.value
 
 

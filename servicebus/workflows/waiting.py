@@ -1,4 +1,4 @@
-"""Waiting for an instance that any worker may be driving."""
+"""A caller can wait for an instance, whichever worker is driving it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,7 +21,7 @@ class ITime(Protocol):
 
 
 class Waiters:
-    """They poll the store. A worker in the same process also wakes them."""
+    """Waiters poll the store. A worker in the same process also wakes them."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, set[asyncio.Event]] = {}

@@ -21,7 +21,7 @@ from servicebus.dsl import (
     worker_job,
     worker_task,
 )
-from servicebus.dsl.identity import digest
+from servicebus.dsl.canonical import digest
 from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 from tests.dsl.commands import LINE, Media, Placed, Resize, job, order_saga, receipt, resize, shop

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servicebus.errors import InvalidMessageError
-from servicebus.messages.codec import message_codec, state_codec
+from servicebus.messages.codec import StateCodec, message_codec
 from tests.messages.everything import Everything, everything, plain, seeded
 
 
@@ -33,7 +33,7 @@ def test_a_message_survives_the_wire_in_any_spelling(message, respell):
 @seeded
 @given(everything)
 def test_state_survives_a_json_store(value):
-    codec = state_codec(Data)
+    codec = StateCodec(Data)
     stored = json.loads(json.dumps(codec.dump(Data("7", value), {}), allow_nan=False))
     loaded = codec.load(stored, "7")
     assert loaded == Data("7", value)

@@ -11,7 +11,7 @@ import pytest
 
 from servicebus.errors import ConfigurationError, InvalidMessageError, LimitExceededError
 from servicebus.messages import limits
-from servicebus.messages.codec import state_codec
+from servicebus.messages.codec import StateCodec
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Order(Base):
     saga: str | UUID = ""
 
 
-codec = state_codec(Order)
+codec = StateCodec(Order)
 
 
 def saved(previous, change):
@@ -139,10 +139,10 @@ def test_state_that_breaks_its_own_check_cannot_be_saved():
             if self.balance < 0:
                 raise ValueError(f"{self.correlation_id} is overdrawn")
 
-    data = state_codec(Account).load({}, "ada")
+    data = StateCodec(Account).load({}, "ada")
     data.balance -= 1
     with pytest.raises(InvalidMessageError, match="ada is overdrawn"):
-        state_codec(Account).dump(data, {})
+        StateCodec(Account).dump(data, {})
 
 
 def test_state_of_another_shape_is_refused_on_load():
@@ -170,4 +170,4 @@ def test_state_has_limits():
 )
 def test_a_field_without_a_default_or_with_a_reserved_name_is_refused(spec, cause):
     with pytest.raises(ConfigurationError, match=cause):
-        state_codec(make_dataclass("Data", [spec], bases=(Base,)))
+        StateCodec(make_dataclass("Data", [spec], bases=(Base,)))

@@ -1,1 +1,1 @@
-"""Durable worker commands: saved with a transition, then relayed to a sink until it gives a receipt."""
+"""A worker command is saved with its transition, and then handed to a sink until that gives a receipt."""

@@ -1,4 +1,4 @@
-"""Declaring a command, and all that is checked before its transition is saved."""
+"""A handler declares a command with these, and it is checked before its transition is saved."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar
 from uuid import UUID
 
-from servicebus.dsl.commands.canonical import BYTES, canonical
+from servicebus.dsl.canonical import BYTES, canonical
 from servicebus.dsl.effects import Effect
 from servicebus.dsl.rules import Rules
 from servicebus.errors import ConfigurationError, InvalidMessageError, TerminalError
@@ -26,7 +26,7 @@ _EFFECTS: Final = 256
 
 @dataclass(frozen=True, slots=True)
 class Worker(Generic[Schema]):
-    """What `define_worker` gives."""
+    """`define_worker` gives this."""
 
     id: str
     schema: type[Schema]
@@ -37,14 +37,14 @@ class WorkerEffect(Effect):
     kind: Kind
     worker: Worker[Any]
     payload: str
-    """As canonical JSON."""
+    """It is canonical JSON."""
     destination: str
     topic: str
     correlation_key: str | None
 
 
 def define_worker(id: str, schema: type[Schema]) -> Worker[Schema]:
-    """A job or task that runs elsewhere. `schema` is its payload's class, such as a message has."""
+    """Declare a job or task that runs elsewhere. `schema` is its payload's class, such as a message has."""
     return Worker(check_name("A worker's id", id), message_codec(schema).type)
 
 
@@ -68,7 +68,7 @@ def worker_task(
     topic: str | None = None,
     correlation_key: str | int | UUID | None = None,
 ) -> Effect:
-    """As `worker_job`, for a sink that tells tasks from jobs."""
+    """This works like `worker_job`, for a sink that tells tasks from jobs."""
     return _effect("task", worker, payload, destination, topic, correlation_key)
 
 
@@ -123,7 +123,7 @@ def _effect(
 
 
 def _payload(schema: type[Any], payload: object, what: str) -> str:
-    """Its canonical text, if the worker will read from that just what was given."""
+    """Give its canonical text, unless the worker would read something else from that."""
     codec = message_codec(schema)
     if type(payload) is schema:
         text = canonical(json.loads(codec.encode(payload)), what)
@@ -143,7 +143,7 @@ def _payload(schema: type[Any], payload: object, what: str) -> str:
 
 
 def _difference(given: Any, read: Any) -> str | None:
-    """The path to the first one."""
+    """Give the path to the first difference, or None if there is none."""
     if type(given) is type(read):
         given, read = _parts(given), _parts(read)
     if not (type(given) is type(read) is dict):

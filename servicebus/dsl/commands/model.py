@@ -1,4 +1,4 @@
-"""What a sink is given, and what it answers."""
+"""A sink is given a `Command`, and answers with a `Receipt`."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -16,22 +16,22 @@ FailureClass: TypeAlias = Literal[
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Command:
     id: str
-    """The same on every delivery, which makes it the key to deduplicate by."""
+    """It is the same on every attempt, so a sink can deduplicate by it."""
     kind: Kind
     worker: str
     topic: str
     payload: str
-    """As canonical JSON."""
+    """It is canonical JSON."""
     correlation_key: str
     execution_id: str
-    """Shared by the commands of one transition."""
+    """The commands of one transition share it."""
     headers: Mapping[str, str]
     attempt: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Receipt:
-    """The word of whoever runs the work that it has taken the command for good."""
+    """Whoever runs the work confirms with this that it has taken the command for good."""
 
     kind: Kind
     worker: str

@@ -1,11 +1,11 @@
-"""A command as it is stored: an effect in its saga's record, and then a row of the timeout store."""
+"""A command is stored as an effect in its saga's record, and then as a row of the timeout store."""
 
 import re
 from dataclasses import dataclass
 from typing import Final
 
+from servicebus.dsl.canonical import digest
 from servicebus.dsl.commands.effects import WorkerEffect, identifier
-from servicebus.dsl.identity import digest
 from servicebus.errors import InvalidMessageError
 from servicebus.messages import headers as h
 from servicebus.messages.codec import message_codec
@@ -21,7 +21,7 @@ _TRACEPARENT: Final = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{
 @message("ServiceBus.Command")
 @dataclass(frozen=True)
 class StoredCommand:
-    """The effect's body, and that of the message that stands for it in the poison queue."""
+    """This is the body of the effect, and of the message that stands for it in the poison queue."""
 
     name: str
     version: int
@@ -41,7 +41,7 @@ def command_effect(
     """`place` is the saga, the instance, its next version and the effect's place in the list."""
     id, worker = f"sgwc-v1:{digest(*place)}", effect.worker
     key = effect.correlation_key or identifier(headers[h.CORRELATION_KEY], "The key of a saga with commands")
-    # As a send of the payload, so that it gets the trace, and outgoing middleware has its say.
+    # The payload is composed as a send, so that it gets the trace and passes outgoing middleware.
     payload = message_codec(worker.schema).decode(effect.payload.encode())
     headers = {**headers, h.CORRELATION_KEY: key, h.IDEMPOTENCY_KEY: id}
     sent = router.compose(payload, id=id, to=effect.destination, headers=headers, now=now)
@@ -60,13 +60,10 @@ def command_effect(
         correlation_key=key,
         execution_id=f"sgtx-v1:{digest(*place[:3])}",
     )
-    return Outgoing(
-        id=id,
-        type=CODEC.name,
-        body=CODEC.encode(stored),
-        source=router.endpoint,
-        created_at=now,
-        to=router.endpoint,
-        headers=sent.headers,
-        kind="command",
-    )
+    return as_effect(id, stored, sent.headers, router.endpoint, now)
+
+
+def as_effect(id: str, stored: StoredCommand, headers: dict[str, str], endpoint: str, now: int) -> Outgoing:
+    effect = Outgoing(id=id, type=CODEC.name, body=CODEC.encode(stored), source=endpoint, created_at=now)
+    effect.kind, effect.to, effect.headers = "command", endpoint, headers
+    return effect

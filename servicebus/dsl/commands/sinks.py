@@ -1,4 +1,4 @@
-"""Where commands go: an endpoint's table of sinks, and the two that are shipped."""
+"""Commands go to sinks. An endpoint has a table of them, and one that sends over the bus is shipped."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _ID_BYTES: Final = 256
 
 @dataclass(frozen=True, slots=True)
 class BusSink:
-    """What `endpoint_sink` and `saga_sink` give. The broker's confirm is its receipt."""
+    """`endpoint_sink` and `saga_sink` give this. The broker's confirm is its receipt."""
 
     queue: str | None
     saga: SagaDefinition | None = None
@@ -58,7 +58,7 @@ class BusSink:
 
 
 def endpoint_sink(queue: str) -> BusSink:
-    """Sends each command to this queue, as a message whose type is its topic."""
+    """Make a sink that sends each command to this queue, as a message whose type is its topic."""
     return BusSink(check_name("The queue of an endpoint_sink", queue))
 
 
@@ -126,9 +126,9 @@ class Sinks:
         self.by_name[name] = destination
 
     def check(self, endpoint: str, sagas: list[SagaDefinition]) -> None:
-        if not self.by_name and (needy := [saga.name for saga in sagas if "command" in saga.timer_kinds]):
+        if not self.by_name and (names := [saga.name for saga in sagas if "command" in saga.timer_kinds]):
             raise ConfigurationError(
-                f"The saga {needy[0]} has durable worker commands, and endpoint {endpoint!r} has no sink to "
+                f"The saga {names[0]} has durable worker commands, and endpoint {endpoint!r} has no sink to "
                 "hand them to. Add one with bus.command_sink."
             )
         for name, destination in self.by_name.items():

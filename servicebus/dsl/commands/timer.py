@@ -1,4 +1,9 @@
-"""Handing a leased command to its sink, and deciding what follows."""
+"""The kind of timer that hands a worker command to its sink.
+
+- Only a valid receipt, or parking, removes a command's row. So a sink may get a command twice.
+- A sink's timeout is shorter than the lease, so the call ends while this worker still holds the row.
+- Giving up is saved under the claim, like any other outcome. The next claim then parks the row.
+"""
 
 import asyncio
 import json
@@ -6,10 +11,10 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Final, cast
 
-from servicebus.dsl.commands.canonical import canonical
+from servicebus.dsl.canonical import canonical
 from servicebus.dsl.commands.effects import Kind
 from servicebus.dsl.commands.model import Command, CommandError, FailureClass, Receipt, Sink
-from servicebus.dsl.commands.rows import CODEC, NAME_PREFIX, VERSION, StoredCommand
+from servicebus.dsl.commands.rows import CODEC, NAME_PREFIX, VERSION, StoredCommand, as_effect
 from servicebus.dsl.commands.sinks import LEASE, BusSink, Destination, Sinks, is_id
 from servicebus.errors import (
     MessageRefusedError,
@@ -41,9 +46,9 @@ _MILLISECOND: Final = timedelta(milliseconds=1)
 _LONGEST_WAIT: Final = timedelta(hours=24)
 _FAILURE: Final = "CommandFailure"
 _PROGRESS: Final = frozenset({h.RETRY_COUNT, h.ATTEMPTS, _FAILURE})
-"""The headers of a row that the relay writes. `ATTEMPTS` is there once it has given up."""
+"""A failed attempt writes these headers into the row. `ATTEMPTS` is there once the last has failed."""
 _NOT_REVIVED: Final = h.RESERVED | {h.LANGUAGE, h.CONSUMER_TYPE, _FAILURE}
-_CLASSES: Final[dict[type[Exception], FailureClass]] = {
+_FAILURE_CLASSES: Final[dict[type[Exception], FailureClass]] = {
     RetryLater: "rate_limited",
     TimeoutError: "timeout",
     QueueNotFoundError: "misconfigured",
@@ -53,7 +58,7 @@ _CLASSES: Final[dict[type[Exception], FailureClass]] = {
 
 
 class CommandFailedError(TerminalError):
-    """What the poison queue shows in place of a sink's own error, whose text may hold a secret."""
+    """The poison queue shows this in place of a sink's own error, whose text may hold a secret."""
 
 
 class CommandInbox:
@@ -73,18 +78,10 @@ class CommandInbox:
     async def handle(self, incoming: Incoming) -> None:
         envelope, runtime = incoming.envelope, self._runtime
         texts = {name: envelope.text(name) for name in envelope.headers if name not in _NOT_REVIVED}
-        effect = Outgoing(
-            id=incoming.id,
-            type=CODEC.name,
-            body=CODEC.encode(incoming.take()),
-            source=runtime.endpoint,
-            created_at=to_millis(runtime.clock.now()),
-            to=runtime.endpoint,
-            headers={name: text for name, text in texts.items() if text is not None},
-            kind="command",
-        )
-        # In a row of its own: the one that was parked may not be settled yet, and would take this with it.
-        row = row_of(effect)
+        headers = {name: text for name, text in texts.items() if text is not None}
+        now = to_millis(runtime.clock.now())
+        # It gets a row of its own, since the parked one may not be settled yet, and would take this with it.
+        row = row_of(as_effect(incoming.id, incoming.take(), headers, runtime.endpoint, now))
         await self._store.schedule(replace(row, id=f"{row.id}:{runtime.random.getrandbits(64):016x}"))
 
 
@@ -107,36 +104,33 @@ class WorkerCommands(TimerKind):
         if h.ATTEMPTS in effect.headers:
             await self._park(envelope, command, stored.destination)
             return None
-        destination = self._sinks.get(stored.destination)
         try:
-            await self._deliver(destination, command)
+            await self._hand_over(self._sinks.get(stored.destination), command)
         except ExceptionGroup as group:
-            return self._after(cast(Exception, representative_error(group)), effect, stored)
+            return self._after_failure(cast(Exception, representative_error(group)), effect, stored)
         except Exception as error:
-            return self._after(error, effect, stored)
+            return self._after_failure(error, effect, stored)
         return None
 
-    async def _deliver(self, destination: Destination | None, command: Command) -> None:
+    async def _hand_over(self, destination: Destination | None, command: Command) -> None:
         if destination is None or not destination.takes(command):
             raise CommandError("misconfigured")
         try:
-            # In a task of its own, so that nothing it sets or cancels reaches the relay or another command.
-            call = asyncio.create_task(
-                self._call(destination.sink, command), context=self._runtime.context.copy()
-            )
+            # The sink has its own task, so nothing that it sets or cancels reaches the pump or a command.
+            context = self._runtime.context.copy()
+            call = asyncio.create_task(self._call(destination.sink, command), context=context)
             receipt = await asyncio.wait_for(call, destination.timeout.total_seconds())
         except asyncio.CancelledError:
             if being_cancelled():
                 raise
             raise CommandError("timeout") from None
-        if not _answers(receipt, command):
+        if not _is_receipt_for(receipt, command):
             raise CommandError("invalid_response")
 
     async def _call(self, sink: Sink | BusSink, command: Command) -> object:
         return await (sink.send(command, self._runtime) if isinstance(sink, BusSink) else sink(command))
 
-    def _after(self, error: Exception, effect: Outgoing, stored: StoredCommand) -> Reschedule:
-        """Giving up is an outcome too, saved under the claim. The next claim then parks the row."""
+    def _after_failure(self, error: Exception, effect: Outgoing, stored: StoredCommand) -> Reschedule:
         destination, envelope = self._sinks.get(stored.destination), effect.envelope()
         policy = (destination and destination.retry) or self._runtime.retry
         failure, cause = _class_of(error), error
@@ -174,7 +168,7 @@ def _command(effect: Outgoing, stored: StoredCommand, attempt: int) -> Command:
     if stored.version > VERSION:
         raise NewerStateError(f"A newer release saved the command {effect.id}. It waits for a newer worker.")
     kind, _, worker = stored.name.removeprefix(NAME_PREFIX).partition(":")
-    # As floats, since RFC 8785 spells 1e20 in full.
+    # Integers are read as floats, since RFC 8785 spells 1e20 in full.
     payload = canonical(json.loads(stored.payload, parse_int=float), "A stored payload")
     if stored.version != VERSION or kind not in ("job", "task") or payload != stored.payload:
         raise ValueError(effect.id)
@@ -191,7 +185,7 @@ def _command(effect: Outgoing, stored: StoredCommand, attempt: int) -> Command:
     )
 
 
-def _answers(receipt: object, command: Command) -> bool:
+def _is_receipt_for(receipt: object, command: Command) -> bool:
     return (
         isinstance(receipt, Receipt)
         and (receipt.kind, receipt.worker) == (command.kind, command.worker)
@@ -204,4 +198,4 @@ def _answers(receipt: object, command: Command) -> bool:
 def _class_of(error: Exception) -> FailureClass:
     if isinstance(error, CommandError):
         return error.failure
-    return next((name for cls, name in _CLASSES.items() if isinstance(error, cls)), "unavailable")
+    return next((name for cls, name in _FAILURE_CLASSES.items() if isinstance(error, cls)), "unavailable")

@@ -118,7 +118,7 @@ class Compiler:
         if in_model and not args:
             from servicebus.messages.codec import models
 
-            return models.other_shape(cls, shape_of)
+            return shape_of(models.STAND_INS[cls]) if cls in models.STAND_INS else models.Delegated(cls)
         raise Unsupported(
             f"{cls.__name__} is not a type that JSON can carry. Use a dataclass or a plain type"
         )

@@ -21,19 +21,13 @@ class Array(Shape):
         self.holds_records = item.holds_records
 
     def shapes(self, value: Any) -> Any:
-        """The shape of each item in turn."""
+        """Give the shape of each item in turn."""
         return repeat(self.item)
 
     def read(self, value: Any) -> Any:
         if type(value) is not list:
             raise self.refuse(value)
-        items: list[Any] = []
-        shapes = self.shapes(value)
-        try:
-            for shape, item in zip(shapes, value, strict=False):
-                items.append(shape.read(item))
-        except Mismatch as error:
-            raise error.at(len(items)) from error.__cause__
+        items = self._convert_items(value, "read")
         try:
             return items if self.build is list else self.build(items)
         except TypeError as error:
@@ -42,15 +36,19 @@ class Array(Shape):
     def write(self, value: Any) -> list[Any]:
         if not isinstance(value, list | tuple | set | frozenset | deque):
             raise self.wrong_type(value)
+        items = self._convert_items(value, "write")
+        if isinstance(value, set | frozenset):  # The same set gives the same JSON in every process.
+            items.sort(key=lambda item: (0, item) if type(item) is int else (1, str(item)))
+        return items
+
+    def _convert_items(self, value: Any, method: str) -> list[Any]:
         items: list[Any] = []
         shapes = self.shapes(value)
         try:
             for shape, item in zip(shapes, value, strict=False):
-                items.append(shape.write(item))
+                items.append(getattr(shape, method)(item))
         except Mismatch as error:
             raise error.at(len(items)) from error.__cause__
-        if isinstance(value, set | frozenset):  # The same set gives the same JSON in every process.
-            items.sort(key=lambda item: (0, item) if type(item) is int else (1, str(item)))
         return items
 
     def keep_unknown(self, new: Any, old: Any) -> Any:
@@ -151,7 +149,7 @@ def _map(
 
 
 class Anything(Shape):
-    """`Any`. It reads plain JSON; `shape_of`, if given, lets it write other types too."""
+    """This is the shape of `Any`. It reads plain JSON, and with `shape_of` it writes other types too."""
 
     expected = "a JSON value"
     written_as = (str, int, bool, Decimal, float, list, dict)

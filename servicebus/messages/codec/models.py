@@ -11,7 +11,7 @@ from servicebus.messages.codec.containers import PLAIN
 from servicebus.messages.codec.records import Field, Record, pascal_case, rejected
 from servicebus.messages.codec.shape import Mismatch, Shape, Unsupported, Wrapper
 
-_STAND_INS: dict[Any, type] = {
+STAND_INS: dict[Any, type] = {
     **dict.fromkeys([pydantic.AwareDatetime, pydantic.NaiveDatetime], datetime),
     **dict.fromkeys([pydantic.PastDatetime, pydantic.FutureDatetime], datetime),
     **dict.fromkeys([pydantic.PastDate, pydantic.FutureDate], date),
@@ -172,10 +172,6 @@ class Delegated(Shape):
 
     def write(self, value: Any) -> Any:
         return PLAIN.write(_dump(self.cls, self.adapter.dump_python, value))
-
-
-def other_shape(cls: type, shape_of: Callable[[Any], Shape]) -> Shape:
-    return shape_of(_STAND_INS[cls]) if cls in _STAND_INS else Delegated(cls)
 
 
 def _mentions(parts: Iterable[Any], kinds: Any) -> bool:

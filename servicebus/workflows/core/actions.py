@@ -1,4 +1,4 @@
-"""What an operator may do to an instance. Each accepted action has one entry in the audit trail."""
+"""An operator may take these actions. Each accepted action has one entry in the audit trail."""
 
 from typing import NoReturn
 
@@ -17,16 +17,13 @@ def check_signature(actor: object, reason: object, operation_id: object) -> None
 
 
 def act(moves: Moves, action: Action, output: Sealed | None = None) -> bool:
-    """False if it had been done already. `output` goes with a verdict of success."""
+    """Take the action, or give False if it was taken already. `output` goes with a verdict of success."""
     instance = moves.instance
     for done in instance.actions:
         if done.operation_id == action.operation_id:
             if _gist(done) != _gist(action):
-                _refuse(
-                    moves,
-                    "operation_id_reused",
-                    "has had that operation_id for another action. Use a new one",
-                )
+                text = "has had that operation_id for another action. Use a new one"
+                _refuse(moves, "operation_id_reused", text)
             return False
     instance.actions.append(action)
     moves.trigger = ("admin", action.operation_id)
@@ -84,9 +81,8 @@ def _retry_resolution(moves: Moves, operation_id: str) -> None:
 
 def _settle(moves: Moves, verdict: Fact | None, output: Sealed | None) -> None:
     instance, entry = moves.instance, moves.entry
-    if verdict not in (Fact.SUCCEEDED, Fact.REJECTED):
+    if verdict is None or verdict not in (Fact.SUCCEEDED, Fact.REJECTED):
         _refuse(moves, "verdict_invalid", "needs a verdict. Pass Succeeded() or Rejected()")
-    assert verdict is not None
     if instance.direction != "forward":
         _refuse(moves, "already_compensating", "is being undone. Retry its compensation, or close it")
     if instance.conflicts:

@@ -17,7 +17,7 @@ _LONGEST: Final = timedelta(days=36_500)
 _JSON: Final = PayloadContract()
 
 Authorize: TypeAlias = Callable[[str, str], bool | Awaitable[bool]]
-"""Given the actor and the action's name."""
+"""It is given the actor and the action's name."""
 
 
 class Compensation(StrEnum):
@@ -31,7 +31,7 @@ class CancelMode(StrEnum):
     """All its effects commit with its gate: messages, and writes through `context.transaction`."""
     EXTERNALLY_CANCELLABLE = "externally_cancellable"
     RESOLVE_ONLY = "resolve_only"
-    """An effect elsewhere that can only be asked about."""
+    """Its effect is in another system, which can only be asked about it."""
 
 
 class TimeoutPolicy(StrEnum):
@@ -66,11 +66,11 @@ class StepDefinition:
     compensation: Compensation = Compensation.COMPENSABLE
     cancel_mode: CancelMode = CancelMode.LOCAL_FENCEABLE
     resolution: ResolutionSpec | None = None
-    """By default forbidden for a local step, and `ResolutionSpec()` for the others."""
+    """By default it is forbidden for a local step, and `ResolutionSpec()` for the others."""
     timeout: timedelta = timedelta(seconds=30)
     timeout_policy: TimeoutPolicy = TimeoutPolicy.ACCEPT_LATE_SUCCESS
     payload_contract: PayloadContract = _JSON
-    """On the first step, that of the payload that starts the workflow."""
+    """On the first step, this is the contract of the payload that starts the workflow."""
     output_contract: PayloadContract = _JSON
 
     @property
@@ -108,7 +108,7 @@ class WorkflowDefinition:
     cancel_max_attempts: int = 5
     compensate_max_attempts: int = 5
     resolve_max_attempts: int = 10
-    """In each round of polls."""
+    """This limit is for each round of polls."""
     data_type: str | None = None
     store: ISagaStore | str | None = None
     """These two say where its instances are, so all its versions must agree on them."""

@@ -1,4 +1,9 @@
-"""What a step's owner remembers of it, and so whether a command runs a handler or is answered from memory."""
+"""A gate is what a step's owner remembers of the step. It runs a handler, or answers from memory.
+
+- A cancel, poll or compensation that comes before the execute fences it: that execute never runs.
+- Once the execute's outcome is definite it never changes, and a repeated command is answered with it.
+- A compensation runs only after a success. Once it has halted, only an operator can run it again.
+"""
 
 import msgspec
 
@@ -19,7 +24,7 @@ from servicebus.workflows.core.states import ANSWERS, FATES, Fact, Phase, fate_o
 
 
 class Gate(msgspec.Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
-    """One step of one instance. Its methods change it in place."""
+    """A gate belongs to one step of one instance. Its methods change it in place."""
 
     digest: str
     forward: Fact = Fact.NONE
@@ -34,7 +39,7 @@ class Gate(msgspec.Struct, rename="camel", omit_defaults=True, forbid_unknown_fi
         return not {Fact.PENDING, Fact.UNKNOWN} & {self.forward, self.compensation}
 
     def admit(self, step: StepDefinition, command: Command) -> Result | bool:
-        """The answer; or True if the handler must run, with its intent noted; or False to stay silent."""
+        """Give the answer, or False to stay silent. True means that the handler must run."""
         match command.identity.phase:
             case Phase.EXECUTE:
                 return self._execute(command)

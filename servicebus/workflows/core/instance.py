@@ -40,7 +40,7 @@ class Attempt(_Stored):
     round: int = 0
     recovery_operation_id: str | None = None
     outcome: Fact | None = None
-    """None while it is only started."""
+    """It is None until an answer comes."""
     terminal_status: Fact | None = None
     reason: str | None = None
     answered_at: datetime | None = None
@@ -50,7 +50,7 @@ class Timer(_Stored):
     id: str
     due_at: datetime
     fired: bool = False
-    """During a pause."""
+    """It is True if the timer fell due during a pause."""
 
 
 class Plan(_Stored):
@@ -105,7 +105,7 @@ class WorkflowInstance(_Stored):
     direction: Literal["forward", "compensating"] = "forward"
     paused: bool = False
     failure_code: str | None = None
-    """Why it last called a person."""
+    """It says why the instance last called a person."""
     plan: Plan | None = None
     rounds: int = 0
     timers: dict[TimerKind, Timer] = {}
@@ -114,7 +114,7 @@ class WorkflowInstance(_Stored):
     conflicts: list[Conflict] = []
     actions: list[Action] = []
     held: list[Result] = []
-    """Results that came during a pause."""
+    """These results came during a pause."""
 
     @property
     def payload(self) -> Payload | None:

@@ -14,7 +14,7 @@ LARGEST_COUNTER: Final = 2**32 - 1
 
 
 def identifier_fault(value: object, most: int, alphabet: re.Pattern[str]) -> tuple[str, str] | None:
-    """A code, and what to say after the thing's name."""
+    """Give an error's code, and what to say after the thing's name."""
     if not isinstance(value, str):
         return "identifier_charset", f"is a {type(value).__name__}. Pass a str"
     if value != value.strip():
@@ -66,6 +66,6 @@ def _uuid(*fields: str | int) -> str:
 
 
 def _framed(fields: tuple[str | int | bytes, ...]) -> bytes:
-    """Each behind its length, so that no two lists give the same bytes."""
+    """Each field follows its length, so that no two lists give the same bytes."""
     parts = (it if isinstance(it, bytes) else str(it).encode(errors="surrogatepass") for it in fields)
     return b"".join(len(part).to_bytes(8, "big") + part for part in parts)

@@ -1,4 +1,4 @@
-"""Bytes under a contract. They are never encoded anew, and never quoted in an error."""
+"""A payload is bytes under a contract. They are never encoded anew, and never quoted in an error."""
 
 import base64
 import re
@@ -51,7 +51,7 @@ class Sealed(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
     @classmethod
     def of(cls, value: object, contract: PayloadContract, what: str) -> Self:
-        """Of whatever `Payload.of` takes, if it has this contract."""
+        """Seal whatever `Payload.of` takes, if it has this contract."""
         payload = Payload.of(value)
         if payload.contract != contract:
             raise WorkflowError(
@@ -88,7 +88,7 @@ class Payload:
 
     @classmethod
     def of(cls, value: object) -> Self:
-        """A JSON value or a dataclass, written with sorted keys. A `Payload` is taken as it is."""
+        """Write a JSON value or a dataclass, with sorted keys. A `Payload` is taken as it is."""
         if isinstance(value, cls):
             return value
         if isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""The commands and results between an orchestrator and its steps' owners, and how a forged one is told."""
+"""An orchestrator sends commands, and a step's owner answers with results. Each side refuses forgeries."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from servicebus.workflows.core.states import ANSWERS, FATES, Fact, Phase
 
 
 class Identity(msgspec.Struct, frozen=True, rename="camel"):
-    """Which attempt at what. It says of itself enough for any receiver to work its ids out again."""
+    """It names one attempt at one phase of a step, with enough for a receiver to work its ids out again."""
 
     workflow: str
     version: int
@@ -26,7 +26,7 @@ class Identity(msgspec.Struct, frozen=True, rename="camel"):
     phase: Phase
     attempt: int
     effect_id: str
-    """The same for every attempt: the idempotency key to give other systems."""
+    """It is the same for every attempt, so other systems can deduplicate by it."""
     command_id: str
     target_phase: Phase
     target_effect_id: str
@@ -52,11 +52,11 @@ class Command(msgspec.Struct, frozen=True, rename="camel"):
 
     identity: Identity
     payload: Sealed | None = None
-    """The start's, on the first step's execute."""
+    """The first step's execute has the start's payload here."""
     start: Sealed | None = None
-    """The same, on a later step's."""
+    """A later step's execute has the start's payload here."""
     outputs: dict[str, Sealed] = {}
-    """On an execute, the earlier steps'. On a compensate or a poll about one, its own step's."""
+    """An execute has the earlier steps' outputs. A compensate, or a poll about one, has its own step's."""
     recovery_operation_id: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""What a start, a result and a timer do to an instance.
+"""A start, a result or a timer triggers an instance's next move.
 
 Silence proves nothing, so no timer leads straight to compensation: a cancel or a poll comes first.
 """
@@ -50,7 +50,7 @@ def start(
 
 
 def receive(moves: Moves, result: Result, sender: str | None) -> bool:
-    """Whether it was news. Raises `InvalidMessageError` for a result that no honest owner could send."""
+    """Say whether it was news. Raises `InvalidMessageError` if no honest owner could have sent it."""
     check_result(moves.definition, result, sender)
     instance, attempt = moves.instance, _attempt_of(moves.instance, result)
     known = [*(it.result_id for it in instance.conflicts), *(it.id for it in instance.held)]
@@ -88,7 +88,7 @@ def apply(moves: Moves, result: Result) -> None:
 
 
 def fire(moves: Moves, timer_id: str) -> bool:
-    """Whether the timer was armed."""
+    """Say whether the timer was armed."""
     instance = moves.instance
     kind = next((kind for kind, timer in instance.timers.items() if timer.id == timer_id), None)
     if kind is None:
@@ -148,7 +148,7 @@ def _act(moves: Moves, attempt: Attempt, fate: Fact) -> None:
 
 
 def _merge(moves: Moves, attempt: Attempt, result: Result) -> bool:
-    """False if the journal contradicts it."""
+    """Write the result into the journal, or give False if the journal contradicts it."""
     entry, fate = moves.instance.entry(attempt.step), _says(result)
     undoing = attempt.target == Phase.COMPENSATE
     verdicts = (Fact.SUCCEEDED,) if undoing else (Fact.SUCCEEDED, Fact.REJECTED)

@@ -1,5 +1,6 @@
-"""Canonical I-JSON (RFC 8785): one spelling for each value, which every language reads alike."""
+"""Canonical I-JSON (RFC 8785) has one spelling for each value, which every language reads alike."""
 
+import hashlib
 from typing import Final
 
 import rfc8785
@@ -26,6 +27,11 @@ def canonical(value: object, what: str) -> str:
         raise _not_json(what, "half a surrogate pair", "Use ordinary text") from None
     limits.check(what, len(data), BYTES, _TOO_LARGE)
     return data.decode()
+
+
+def digest(*parts: str | int) -> str:
+    """Ids and marks are made of this and then stored, so what it gives may never change."""
+    return hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
 
 
 def _check_shape(value: object, what: str) -> None:

@@ -1,4 +1,4 @@
-"""A saga's concurrency policy."""
+"""A pure saga may limit how many of its messages are under way at once."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,14 +15,14 @@ THROTTLED: Final = Metric(
 )
 
 
-class Slots:
+class ConcurrencyLimit:
     """Slots belong to a worker, and exist only while a message holds or wants one."""
 
     def __init__(self, limit: int, key: Callable[[Any], object] | None) -> None:
         self._limit = limit
         self._key = key
         self._slots: WeakValueDictionary[tuple[int, str], asyncio.Semaphore] = WeakValueDictionary()
-        self._turns: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+        self._lines: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
     async def __call__(self, incoming: Incoming, saga: SagaHandle) -> HandlerResult:
         key: object = incoming.envelope.text(h.CONCURRENCY_KEY) or None
@@ -32,11 +32,11 @@ class Slots:
         slot = self._slots.setdefault(
             (worker, "" if key is None else str(key)), asyncio.Semaphore(self._limit)
         )
-        turn = self._turns.setdefault((worker, saga.key), asyncio.Lock())
+        line = self._lines.setdefault((worker, saga.key), asyncio.Lock())
         if slot.locked():
             saga.runtime.telemetry.count(THROTTLED, saga.data_type)
         # One saga's messages ask in turn, or one with a free slot would overtake one that waits.
-        async with turn:
+        async with line:
             await slot.acquire()
         try:
             return await saga.apply()
