@@ -1,4 +1,4 @@
-"""The transports that ship with servicebus. Each loads its driver when it is first named."""
+"""These transports ship with servicebus. Each loads its driver when it is first named."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -30,7 +30,7 @@ else:
 
 
 def transport_from_url(url: str) -> ITransport:
-    """A new transport, without any I/O. Two `memory://` URLs share nothing."""
+    """Make a new transport, without any I/O. Two `memory://` URLs share nothing."""
     scheme, url = read_url(url)
     match scheme:
         case "memory":

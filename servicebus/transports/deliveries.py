@@ -1,4 +1,4 @@
-"""Deliveries and browsing, for the transports that keep each message under an id."""
+"""The transports share these parts, which hand messages out: a delivery, a consumer's base and a browser."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, Protocol
 
 from servicebus.messages.envelope import Envelope
+from servicebus.ports.transport import IDelivery
 
 PAGE_SIZE = 64
 """A browser reads this many messages at a time."""
@@ -44,6 +45,35 @@ class Delivery:
         if self.held:
             self._acked = True
             self._owner.acknowledge(self)
+
+
+class BaseConsumer:
+    """A consumer feeds its receiver on the event loop, until it is stopped or its intake fails for good."""
+
+    def __init__(self, receive: Callable[[IDelivery], None]) -> None:
+        self.stopped = False
+        self._connected = True
+        self._receive = receive
+        self._loop = asyncio.get_running_loop()
+        self._failure: asyncio.Future[BaseException] = self._loop.create_future()
+
+    @property
+    def active(self) -> bool:
+        return self._connected and not self._failure.done()
+
+    async def stop(self) -> None:
+        self._stop()
+
+    async def failure(self) -> BaseException:
+        return await asyncio.shield(self._failure)
+
+    def _stop(self) -> None:
+        self.stopped = True
+
+    def _fail(self, error: Exception) -> None:
+        self._stop()
+        if not self._failure.done():
+            self._failure.set_result(error)
 
 
 class Browser:

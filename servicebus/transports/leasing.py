@@ -1,4 +1,4 @@
-"""The shell of a consumer that claims messages under a lease. A transport adds what it says to its server.
+"""This is the shell of a consumer that claims messages under a lease. A transport adds its server's calls.
 
 - Each consumer has a thread, so its lease is renewed even while a handler blocks the event loop.
 - One round trip acknowledges, gives back, claims and renews. Messages reach the loop in one wake-up.
@@ -20,7 +20,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from servicebus.logs import get_logger
 from servicebus.ports.transport import IConsumer, IDelivery
-from servicebus.transports.deliveries import Delivery, Message
+from servicebus.transports.deliveries import BaseConsumer, Delivery, Message
 
 log = get_logger(__name__)
 
@@ -35,28 +35,25 @@ class Request(NamedTuple):
     closing: bool
 
 
-class LeasingConsumer(ABC):
+class LeasingConsumer(BaseConsumer, ABC):
     _NAME: ClassVar[str]
     _OUTAGES: ClassVar[tuple[type[Exception], ...]]
     """The consumer waits these errors out. Any other ends its intake for good."""
     _OUTAGE_PAUSE: ClassVar[float]
 
     def __init__(self, queue: str, receive: Callable[[IDelivery], None], prefetch: int) -> None:
+        super().__init__(receive)
         self._queue = queue
-        self._receive = receive
         self._prefetch = prefetch
-        self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
-        self._failure: asyncio.Future[BaseException] = self._loop.create_future()
-        self._connected = True
-        self._stopped = False
+        self._news = threading.Event()
         self._closing = threading.Event()
         self._ended = asyncio.Event()
         self._held: dict[Any, Delivery] = {}
         self._new_acks: deque[Delivery] = deque()
         self._unwritten_acks: list[Delivery] = []
 
-    # What a transport adds. Only `_wake` is called outside the thread.
+    # What a transport adds. These run on the thread.
 
     @abstractmethod
     def _resources(self) -> AbstractContextManager[object]:
@@ -69,12 +66,10 @@ class LeasingConsumer(ABC):
         The result is the seconds until the next round trip, or None if the request must be made again.
         """
 
-    @abstractmethod
     def _wait(self, seconds: float) -> None:
-        """Sleep, but not past a `_wake` that came since the last wait, or news of a message."""
-
-    @abstractmethod
-    def _wake(self) -> None: ...
+        """Sleep until `_news` is set. The transport sets it too, when it hears of a message."""
+        self._news.wait(seconds)
+        self._news.clear()
 
     @abstractmethod
     def _on_outage(self, error: Exception, *, first: bool) -> None:
@@ -93,16 +88,6 @@ class LeasingConsumer(ABC):
                 self._stop(closing=True)
                 await self._ended.wait()
 
-    @property
-    def active(self) -> bool:
-        return self._connected and not self._failure.done()
-
-    async def stop(self) -> None:
-        self._stop()
-
-    async def failure(self) -> BaseException:
-        return await asyncio.shield(self._failure)
-
     def holds(self, delivery: Delivery) -> bool:
         # The same message may since have been taken back, and delivered here anew.
         return self._held.get(delivery.id) is delivery
@@ -112,24 +97,23 @@ class LeasingConsumer(ABC):
         self._wake()
 
     def _stop(self, *, closing: bool = False) -> None:
-        self._stopped = True
+        self.stopped = True
         if closing:
             self._closing.set()
         self._wake()
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
-            if not self._stopped and self.holds(delivery):
+            if not self.stopped and self.holds(delivery):
                 delivery.seen = True
                 try:
                     self._receive(delivery)
                 except Exception as error:
                     self._fail(error)
 
-    def _fail(self, error: Exception) -> None:
-        self._stop()
-        if not self._failure.done():
-            self._failure.set_result(error)
+    def _wake(self) -> None:
+        if not self._news.is_set():
+            self._news.set()
 
     # On the thread.
 
@@ -163,7 +147,7 @@ class LeasingConsumer(ABC):
 
     def _next_request(self) -> Request:
         # These are read before the acknowledgements, so that none made before the stop is missed.
-        closing, stopped = self._closing.is_set(), self._stopped
+        closing, stopped = self._closing.is_set(), self.stopped
         while self._new_acks:
             self._unwritten_acks.append(self._new_acks.popleft())
         acks = [delivery.id for delivery in self._unwritten_acks if self.holds(delivery)]

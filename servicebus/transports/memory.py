@@ -1,4 +1,4 @@
-"""Queues in this process's memory, for tests. They last as long as the transport object."""
+"""These queues are for tests. They live in this process's memory, as long as the transport object."""
 
 import asyncio
 import contextvars
@@ -15,7 +15,7 @@ from servicebus.errors import QueueNotFoundError, UsageError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.clock import IClock, SystemClock
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
-from servicebus.transports.deliveries import Delivery, Message
+from servicebus.transports.deliveries import BaseConsumer, Delivery, Message
 
 _SHORTEST_WAIT = 0.001
 _WAIT_ON_A_STOPPED_CLOCK = 1.0
@@ -63,7 +63,7 @@ class InMemoryTransport:
 
     def __init__(self, *, clock: IClock | None = None, create_queues: bool = False) -> None:
         self.observer: Callable[[str | None, Envelope, timedelta | None], None] | None = None
-        """Told of each accepted send and publish: the queue (None for a publish), envelope and delay."""
+        """It gets each accepted send and publish: the queue (None for a publish), envelope and delay."""
         self._clock = clock or SystemClock()
         self._create_queues = create_queues
         self._lock = threading.RLock()
@@ -88,12 +88,12 @@ class InMemoryTransport:
                 queue.put(Message(next(self._ids), envelope))
 
     def next_due(self) -> datetime | None:
-        """When the first delayed message is due."""
+        """The first delayed message is due at this time."""
         with self._lock:
             return self._delayed[0][0] if self._delayed else None
 
     def busy(self) -> bool:
-        """Whether a queue that is being consumed has a waiting or held message."""
+        """The transport is busy while a queue that is being consumed has a waiting or held message."""
         with self._lock:
             return any(
                 consumer.holding or (queue.waiting and not consumer.stopped)
@@ -102,7 +102,7 @@ class InMemoryTransport:
             )
 
     def peek(self, queue: str) -> list[Envelope]:
-        """The messages waiting in the queue, oldest first. An unknown queue has none."""
+        """List the messages waiting in the queue, oldest first. An unknown queue has none."""
         with self._lock:
             return [message.envelope for message in self._queues.get(queue, _Queue()).snapshot()]
 
@@ -209,7 +209,7 @@ class _Connection:
             self._transport.release_due()
             browser = _Browser(self._lock, self._transport._queue(queue))
         try:
-            yield browser
+            yield browser.read()
         finally:
             browser.closed = True
 
@@ -220,22 +220,18 @@ class _Connection:
 
 
 class _Browser:
-    """Looks at messages where they lie, so consumers and other browsers still see them."""
+    """A browser looks at messages where they lie, so consumers and other browsers still see them."""
 
     def __init__(self, lock: threading.RLock, queue: _Queue) -> None:
         self._lock = lock
         self._queue = queue
-        self._unseen = iter(queue.snapshot())
+        self._snapshot = queue.snapshot()
         self.closed = False
 
-    def __aiter__(self) -> "_Browser":
-        return self
-
-    async def __anext__(self) -> IDelivery:
-        for message in self._unseen:
+    async def read(self) -> AsyncIterator[IDelivery]:
+        for message in self._snapshot:
             if (delivery := Delivery(self, message)).held:
-                return delivery
-        raise StopAsyncIteration
+                yield delivery
 
     def holds(self, delivery: Delivery) -> bool:
         return not self.closed and delivery.id in self._queue.waiting
@@ -245,37 +241,28 @@ class _Browser:
             self._queue.waiting.pop(delivery.id, None)
 
 
-class _Consumer:
+class _Consumer(BaseConsumer):
     active = True
 
     def __init__(
         self, transport: InMemoryTransport, queue: _Queue, receive: Callable[[IDelivery], None], prefetch: int
     ) -> None:
+        super().__init__(receive)
         self._transport = transport
         self._lock = transport._lock
         self._queue = queue
-        self._receive = receive
         self._prefetch = prefetch
-        self._loop = asyncio.get_running_loop()
         # Or deliveries would run in the context of whoever sent the message.
         self._context = contextvars.copy_context()
         self._arriving: deque[Message] = deque()
         self._timer: asyncio.TimerHandle | None = None
-        self._failure: asyncio.Future[BaseException] = self._loop.create_future()
         self.holding: dict[int, Message] = {}
-        self.stopped = False
 
     def start(self) -> None:
         with self._lock:
             self._queue.consumers.append(self)
             self._queue.deal()
             self.watch_delays()
-
-    async def stop(self) -> None:
-        self._stop()
-
-    async def failure(self) -> BaseException:
-        return await asyncio.shield(self._failure)
 
     def close(self) -> None:
         with self._lock:
@@ -328,8 +315,7 @@ class _Consumer:
             while arrived:
                 self._receive(Delivery(self, arrived.popleft()))
         except Exception as error:
-            self._stop()
-            self._failure.set_result(error)
+            self._fail(error)
 
     def _stop(self) -> None:
         with self._lock:

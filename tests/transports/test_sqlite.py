@@ -11,6 +11,7 @@ from servicebus.errors import MessageRefusedError, QueueNotFoundError
 from servicebus.messages.envelope import Envelope
 from servicebus.testing.transport_contract import TransportContract
 from servicebus.transports import SqliteTransport, transport_from_url
+from servicebus.transports.packing import pack_fields
 from servicebus.transports.sqlite import consumer as polling
 from servicebus.transports.sqlite import leases, tables
 from tests.drivers.sqlite_probes import one_commit, sql, traced
@@ -177,7 +178,7 @@ async def test_the_work_of_a_claim_does_not_grow_with_the_backlog(connection, pa
         steps = []
         with closing(sqlite3.connect(path)) as db:
             for moment in (0, due_at):
-                post = tables.Post(("queue", "q"), moment, tables.pack(EMPTY), b"")
+                post = tables.Post(("queue", "q"), moment, pack_fields(EMPTY), b"")
                 tables.enqueue(db, [post] * (backlog if moment == due_at else 100))
             db.set_progress_handler(lambda: steps.append(1), 1)
             leases.look(db, "q", 10)
@@ -208,7 +209,7 @@ async def test_a_quiet_consumer_wakes_for_each_commit_from_outside(quiet, path):
     insert = "INSERT INTO servicebus_messages (queue, due_at, published, properties, body) VALUES (?,0,0,?,?)"
     for body in (b"first", b"second", b"third"):
         with closing(sqlite3.connect(path)) as outsider, outsider:
-            outsider.execute(insert, ("q", tables.pack(EMPTY), body))
+            outsider.execute(insert, ("q", pack_fields(EMPTY), body))
         await eventually(lambda: quiet)
         delivery = quiet.pop()
         assert delivery.envelope.body == body

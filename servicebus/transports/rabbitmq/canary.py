@@ -1,4 +1,4 @@
-"""A queue that nobody uses, holding one message. AMQP does not show policies, but it shows what they do.
+"""The canary is an unused queue with one message. AMQP does not show policies, but it shows what they do.
 
 An exchange of the same name, which no policy removes, says that the queue and its message were there.
 """
@@ -9,8 +9,8 @@ from servicebus.errors import QueueNotFoundError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Remark
 from servicebus.transports.rabbitmq import delays, topology
+from servicebus.transports.rabbitmq.connection import AmqpConnection
 from servicebus.transports.rabbitmq.publishing import Publisher
-from servicebus.transports.rabbitmq.session import Session
 
 State: TypeAlias = Literal["absent", "well", "deleted", "emptied"]
 
@@ -37,24 +37,24 @@ FINDINGS: Final[dict[State, Remark]] = {
 }
 
 
-def look(session: Session) -> State:
-    """On an I/O thread."""
+def look(broker: AmqpConnection) -> State:
+    """This runs on an I/O thread."""
     state: State = "emptied"
     try:
         # A quorum queue that is slow to answer counts as empty, so it is asked more than once.
         for _ in range(3):
-            if topology.depth(session, NAME):
+            if topology.depth(broker, NAME):
                 return "well"
     except QueueNotFoundError:
         state = "deleted"
-    return state if topology.has_exchange(session, NAME) else "absent"
+    return state if topology.has_exchange(broker, NAME) else "absent"
 
 
 async def place(publisher: Publisher) -> None:
-    def prepare(session: Session) -> None:
-        session.spare.exchange_delete(NAME)
-        topology.declare_queue(session, NAME, topology.arguments_for(session, "quorum"))
+    def prepare(broker: AmqpConnection) -> None:
+        broker.spare.exchange_delete(NAME)
+        topology.declare_queue(broker, NAME, topology.arguments_for(broker, "quorum"))
 
-    await publisher.link.call(prepare)
+    await publisher.io.call(prepare)
     await publisher.send(NAME, Envelope(b'"Leave this here. It shows whether a policy drops it."', {}), None)
-    await publisher.link.call(lambda session: topology.declare_exchange(session, NAME, "fanout"))
+    await publisher.io.call(lambda broker: topology.declare_exchange(broker, NAME, "fanout"))

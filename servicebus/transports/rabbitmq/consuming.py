@@ -1,4 +1,4 @@
-"""A consumer that outlives its channel, its connection and even its queue."""
+"""A consumer outlives its channel, its connection and even its queue."""
 
 import asyncio
 import contextvars
@@ -18,13 +18,14 @@ from servicebus.errors import (
     QueueNotFoundError,
     UsageError,
 )
-from servicebus.ports.transport import IDelivery
+from servicebus.ports.transport import IConsumer, IDelivery
+from servicebus.transports.deliveries import BaseConsumer
 from servicebus.transports.rabbitmq import delays, topology
-from servicebus.transports.rabbitmq.deliveries import Delivery, Inbox
+from servicebus.transports.rabbitmq.connection import AmqpConnection
+from servicebus.transports.rabbitmq.deliveries import Delivery, DeliveryChannel
 from servicebus.transports.rabbitmq.dialing import reason_of
-from servicebus.transports.rabbitmq.link import Link, log
+from servicebus.transports.rabbitmq.io_thread import IoThread, log
 from servicebus.transports.rabbitmq.publishing import Publisher
-from servicebus.transports.rabbitmq.session import Session
 from servicebus.transports.rabbitmq.topology import Endpoint
 
 _TAG = "servicebus"
@@ -32,59 +33,50 @@ _BREATHER = 1.0
 _LOG_EVERY = 30.0
 
 
-class Consumer:
+class RabbitMqConsumer(BaseConsumer):
     def __init__(
         self,
-        link: Link,
+        io: IoThread,
         publisher: Publisher,
         queue: str,
         receive: Callable[[IDelivery], None],
         prefetch: int,
     ) -> None:
-        self._link = link
+        super().__init__(receive)
+        self._io = io
         self._publisher = publisher
         self._queue = queue
-        self._receive = receive
         self._prefetch = max(prefetch, 1)  # AMQP reads 0 as "no limit"
-        self._inbox: Inbox | None = None
-        self._subscribed = False
-        self._stopped = False
-        self._keeper: asyncio.Task[None] | None = None
+        self._deliveries: DeliveryChannel | None = None
+        self._connected = False
+        self._resubscriber: asyncio.Task[None] | None = None
         self._early: set[asyncio.Task[None]] = set()
         self._warned_at: dict[str, float] = {}
         self._interrupted = asyncio.Event()
-        self._failure: asyncio.Future[BaseException] = link.loop.create_future()
 
     # On the event loop.
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["Consumer"]:
+    async def running(self) -> AsyncIterator[IConsumer]:
         try:
-            await self._link.call(self._subscribe)
-            self._keeper = asyncio.create_task(
+            await self._io.call(self._subscribe)
+            self._resubscriber = asyncio.create_task(
                 self._keep_subscribed(), name=f"consume {self._queue}", context=contextvars.Context()
             )
             yield self
         finally:
-            self._stopped = True
-            if self._keeper is not None and not self._link.inherited:
-                self._keeper.cancel()
+            self.stopped = True
+            if self._resubscriber is not None and not self._io.inherited:
+                self._resubscriber.cancel()
                 await self._finish_early()
-            await self._link.finish_chore(self._close)
-
-    @property
-    def active(self) -> bool:
-        return self._subscribed and not self._failure.done()
+            await self._io.finish_chore(self._close)
 
     async def stop(self) -> None:
-        self._stopped = True
-        await self._link.finish_chore(self._unsubscribe)
-
-    async def failure(self) -> BaseException:
-        return await asyncio.shield(self._failure)
+        self.stopped = True
+        await self._io.finish_chore(self._unsubscribe)
 
     def _hand_over(self, delivery: Delivery) -> None:
-        if self._stopped or not delivery.held:
+        if self.stopped or not delivery.held:
             return
         if delivery.early is not None:
             task = asyncio.create_task(self._delay_again(delivery, delivery.early))
@@ -119,7 +111,7 @@ class Consumer:
         self._hand_over(delivery)
 
     async def _finish_early(self) -> None:
-        """One that is left to the broker comes back as redelivered, which counts as a crash."""
+        """An early message that is left to the broker comes back as redelivered, which counts as a crash."""
         try:
             if self._early:
                 await asyncio.wait(self._early, timeout=2 * _BREATHER)
@@ -132,13 +124,8 @@ class Consumer:
             self._warned_at[text] = monotonic()
             log.warning(text, queue=self._queue, **details)
 
-    def _fail(self, error: Exception) -> None:
-        self._stopped = True
-        if not self._failure.done():
-            self._failure.set_result(error)
-
     def _interrupt(self, reason: str) -> None:
-        if self._keeper is not None and not self._stopped:
+        if self._resubscriber is not None and not self.stopped:
             log.warning("Intake was interrupted", queue=self._queue, reason=reason)
         self._interrupted.set()
 
@@ -160,8 +147,8 @@ class Consumer:
 
     async def _resume(self) -> None:
         self._interrupted.clear()
-        if not self._stopped:
-            await self._link.call(self._restore)
+        if not self.stopped:
+            await self._io.call(self._restore)
             log.info("Consuming again", queue=self._queue)
 
     # On the I/O thread.
@@ -170,41 +157,43 @@ class Consumer:
     def _endpoint(self) -> Endpoint:
         return self._publisher.endpoints.get(self._queue) or Endpoint(self._queue)
 
-    def _subscribe(self, session: Session) -> None:
-        if self._stopped:
+    def _subscribe(self, broker: AmqpConnection) -> None:
+        if self.stopped:
             return
-        self._inbox = inbox = Inbox(
-            self._link,
-            session,
+        self._deliveries = deliveries = DeliveryChannel(
+            self._io,
+            broker,
             self._queue,
             subscribed=self._endpoint.exchanges,
-            on_delivery=partial(self._link.report, self._hand_over),
+            on_delivery=partial(self._io.report, self._hand_over),
             on_lost=self._on_lost,
         )
-        inbox.channel.on_cancelled = lambda: self._on_lost(ConnectionAbortedError("the broker cancelled it"))
+        deliveries.channel.on_cancelled = lambda: self._on_lost(
+            ConnectionAbortedError("the broker cancelled it")
+        )
         # Set first: the frames that follow the broker's consent may already withdraw it.
-        self._subscribed = True
+        self._connected = True
         try:
-            inbox.subscribe(self._queue, _TAG, self._prefetch)
+            deliveries.subscribe(self._queue, _TAG, self._prefetch)
         except NotFound as error:
             raise topology.missing(self._queue, error) from None
 
-    def _restore(self, session: Session) -> None:
-        if self._subscribed:  # one fault was reported twice
+    def _restore(self, broker: AmqpConnection) -> None:
+        if self._connected:  # one fault was reported twice
             return
         self._close()
-        topology.restore_endpoint(session, self._endpoint, self._link.settings.queue_type)
-        self._subscribe(session)
+        topology.restore_endpoint(broker, self._endpoint, self._io.settings.queue_type)
+        self._subscribe(broker)
 
     def _unsubscribe(self) -> None:
-        if self._inbox is not None and self._inbox.is_open:
-            self._inbox.channel.basic_cancel(_TAG)
+        if self._deliveries is not None and self._deliveries.is_open:
+            self._deliveries.channel.basic_cancel(_TAG)
 
     def _close(self) -> None:
-        self._subscribed = False
-        if self._inbox is not None:
-            self._inbox.close()
+        self._connected = False
+        if self._deliveries is not None:
+            self._deliveries.close()
 
     def _on_lost(self, error: Exception) -> None:
-        self._subscribed = False
-        self._link.report(self._interrupt, reason_of(error))
+        self._connected = False
+        self._io.report(self._interrupt, reason_of(error))

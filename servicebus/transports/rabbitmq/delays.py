@@ -1,4 +1,4 @@
-"""The ladder of fixed-TTL queues that a delayed message climbs down, inside the broker.
+"""A delayed message climbs down a ladder of fixed-TTL queues, inside the broker.
 
 A delay is a sum of distinct rungs, and the message carries a mark for each. A rung's exchange puts a marked
 message into the rung's queue and passes any other to the exchange below, which is also where the queue sends
@@ -18,14 +18,14 @@ from typing import Any, Final, NamedTuple
 from servicebus.errors import MessageRefusedError
 
 RUNGS: Final = (*(10 << power for power in range(7)), *(1000 << power for power in range(26)))
-"""In milliseconds. None is more than twice the one before, so every delay is such a sum."""
+"""Rungs are in milliseconds. None is more than twice the one before, so every delay is such a sum."""
 PREFIX: Final = "servicebus.delay."
 BOTTOM: Final = f"{PREFIX}v2.bottom"
-"""The exchange that picks the exit queue, by the header `TO`."""
+"""This exchange picks the exit queue, by the header `TO`."""
 DUE: Final = f"{PREFIX}due"
-"""The exchange that picks the destination, by routing key. The first ladder ends in it too."""
+"""This exchange picks the destination, by routing key. The first ladder ends in it too."""
 UNDELIVERABLE: Final = f"{PREFIX}undeliverable"
-"""Keeps messages whose queue was deleted while they waited."""
+"""This queue keeps messages whose own queue was deleted while they waited."""
 MARKED: Final = "1"
 TO: Final = f"{PREFIX}to"
 
@@ -38,7 +38,7 @@ def _span(rung: int) -> str:
 
 
 def name_of(rung: int) -> str:
-    """Of its exchange and its queue. The first ladder's, which have other arguments, lack the "v2"."""
+    """A rung's exchange and queue share a name. The first ladder's have other arguments, and no "v2"."""
     return f"{PREFIX}v2.{_span(rung)}"
 
 
@@ -60,7 +60,7 @@ def exchange_below(rung: int) -> str:
 
 
 def rungs_for(delay: timedelta) -> tuple[int, ...]:
-    """Longest first. Together they take the delay, rounded up to the shortest rung."""
+    """The longest rung comes first. Together they take the delay, rounded up to the shortest rung."""
     if delay > _LONGEST:
         raise MessageRefusedError(
             f"A delay of {delay.days} days is more than the {_LONGEST.days} that RabbitMQ is asked to hold. "
@@ -81,14 +81,14 @@ def headers_for(queue: str, rungs: tuple[int, ...]) -> dict[str, str]:
 
 
 class Early(NamedTuple):
-    """In seconds."""
+    """Both times are in seconds."""
 
     waited: float
     left: float
 
 
 def how_early(headers: Mapping[str, Any]) -> Early | None:
-    """Of a message that has come down the ladder. None if it is due.
+    """Say how early a message has come down the ladder, or None if it is due.
 
     The broker notes the second in which it left each queue. That bounds the harm of a sender's clock that
     is ahead, and of ours if it is behind.

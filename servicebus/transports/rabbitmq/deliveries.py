@@ -1,4 +1,4 @@
-"""Messages in our hands, and their acknowledgements."""
+"""This module holds the messages that RabbitMQ has delivered, and writes their acknowledgements."""
 
 import math
 import struct
@@ -9,8 +9,8 @@ from typing import Any
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.transports.rabbitmq import delays, properties
-from servicebus.transports.rabbitmq.link import Link
-from servicebus.transports.rabbitmq.session import Channel, Session
+from servicebus.transports.rabbitmq.connection import AmqpConnection, Channel
+from servicebus.transports.rabbitmq.io_thread import IoThread
 from servicebus.transports.rabbitmq.topology import exchange_of
 
 _DELIVER = struct.Struct(">Q?B")
@@ -18,46 +18,46 @@ _LADDER = delays.PREFIX.encode()
 
 
 class Delivery:
-    __slots__ = ("_acked", "_inbox", "_tag", "early", "envelope", "published", "redelivered")
+    __slots__ = ("_acked", "_deliveries", "_tag", "early", "envelope", "published", "redelivered")
 
     def __init__(
-        self, inbox: "Inbox", tag: int, envelope: Envelope, redelivered: bool, published: bool
+        self, deliveries: "DeliveryChannel", tag: int, envelope: Envelope, redelivered: bool, published: bool
     ) -> None:
         self.envelope = envelope
         self.redelivered = redelivered
         self.published = published
         self.early: delays.Early | None = None
-        self._inbox = inbox
+        self._deliveries = deliveries
         self._tag = tag
         self._acked = False
 
     @property
     def held(self) -> bool:
-        return self._inbox.is_open
+        return self._deliveries.is_open
 
     def ack(self) -> None:
-        if not self._acked and self._inbox.is_open:
+        if not self._acked and self._deliveries.is_open:
             self._acked = True
-            self._inbox.acknowledge(self._tag)
+            self._deliveries.acknowledge(self._tag)
 
 
-class Inbox:
-    """A channel and the deliveries held on it. A tag never leaves its inbox, so none can be used stale.
+class DeliveryChannel:
+    """Deliveries are held on one channel. A tag never leaves its channel, so none can be used stale.
 
     Only `acknowledge` and `is_open` are for the event loop.
     """
 
     def __init__(
         self,
-        link: Link,
-        session: Session,
+        io: IoThread,
+        broker: AmqpConnection,
         queue: str,
         *,
         subscribed: Collection[str],
         on_delivery: Callable[[Delivery], None],
         on_lost: Callable[[Exception], None],
     ) -> None:
-        self._link = link
+        self._io = io
         # ServiceConnect fills its error and audit queues through exchanges of the same name.
         self._not_types = {b""} if queue in subscribed else {b"", queue.encode()}
         self._subscribed = subscribed
@@ -66,7 +66,7 @@ class Inbox:
         self._held: OrderedDict[int, None] = OrderedDict()
         self._finished: deque[int] = deque()
         self._write_due = False
-        self.channel = Channel(session)
+        self.channel = Channel(broker)
         self.channel.on_message = self._on_message
         self.channel.on_closed = self._on_closed
         self.is_open = True
@@ -79,7 +79,7 @@ class Inbox:
         self._finished.append(tag)
         if not self._write_due:
             self._write_due = True
-            self._link.add_chore(self._write_acks)
+            self._io.add_chore(self._write_acks)
 
     def subscribe(self, queue: str, tag: str, prefetch: int) -> None:
         self.channel.basic_qos(0, min(prefetch, 65_535), False)
@@ -93,7 +93,7 @@ class Inbox:
             self.channel.close()
 
     def _write_acks(self) -> None:
-        """One frame for all that finished before the oldest message still held, and one each for the rest."""
+        """One frame covers all that finished before the oldest message still held. The rest get one each."""
         self._write_due = False
         if not self.is_open:
             return

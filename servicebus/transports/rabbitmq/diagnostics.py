@@ -1,4 +1,4 @@
-"""Finding out how queues were declared. Everything here runs on an I/O thread."""
+"""This module finds out how queues were declared. Everything here runs on an I/O thread."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,8 +8,8 @@ from amqp.exceptions import AccessRefused, PreconditionFailed
 from servicebus.errors import QueueNotFoundError
 from servicebus.ports.diagnostics import Examination, QueueFacts, Remark
 from servicebus.transports.rabbitmq import canary, delays, topology
+from servicebus.transports.rabbitmq.connection import AmqpConnection
 from servicebus.transports.rabbitmq.dialing import reason_of
-from servicebus.transports.rabbitmq.session import Session
 from servicebus.transports.rabbitmq.settings import Settings
 
 _DIFFERENCE = re.compile(r"inequivalent arg '([\w-]+)' .* but current is (?:none|(?:the value )?'([^']*)')")
@@ -35,17 +35,17 @@ _RULE_OUT_A_LIMIT = (
 )
 
 
-def declaration(session: Session, queue: str, queue_type: str) -> dict[str, object] | None:
-    """An existing queue's arguments and flags, or None if they cannot be had. Policies do not show.
+def declaration(broker: AmqpConnection, queue: str, queue_type: str) -> dict[str, object] | None:
+    """Find an existing queue's arguments and flags, or None if they cannot be had. Policies do not show.
 
     AMQP has no call for this, but a declaration that differs is refused with the first difference.
     """
     known: dict[str, object] = {"durable": True, "auto_delete": False, "x-queue-type": queue_type}
-    known |= topology.arguments_for(session, queue_type)
+    known |= topology.arguments_for(broker, queue_type)
     for _ in range(20):
         arguments = {name: value for name, value in known.items() if name.startswith("x-")}
         try:
-            session.spare.queue_declare(
+            broker.spare.queue_declare(
                 queue, durable=known["durable"], auto_delete=known["auto_delete"], arguments=arguments
             )
         except AccessRefused:
@@ -67,16 +67,16 @@ def declaration(session: Session, queue: str, queue_type: str) -> dict[str, obje
 
 
 def delivery_limit(
-    session: Session, settings: Settings, queue: str, declared: Mapping[str, object] | None
+    broker: AmqpConnection, settings: Settings, queue: str, declared: Mapping[str, object] | None
 ) -> Remark | None:
-    """Why the queue drops, or may drop, a message that is returned too often. None if it does not."""
+    """The remark says why the queue drops, or may drop, a message that is returned too often."""
     lifted = settings.delivery_limit == "lifted"
     if declared is None:
         text = f"This user cannot see how {queue!r} was declared, and so whether it has a delivery limit."
         return None if lifted else Remark("note", text, _RULE_OUT_A_LIMIT)
     if declared.get("x-queue-type") != "quorum":
         return None
-    default = _DEFAULT_LIMIT if session.major_version >= 4 and not lifted else None
+    default = _DEFAULT_LIMIT if broker.major_version >= 4 and not lifted else None
     limit = declared.get("x-delivery-limit", default)
     if isinstance(limit, int) and 0 <= limit < _AS_GOOD_AS_NONE:
         text = f"Quorum queue {queue!r} drops a message after {limit} redeliveries."
@@ -86,20 +86,20 @@ def delivery_limit(
     return None if lifted else Remark("warning", text, _RULE_OUT_A_LIMIT)
 
 
-def examine(session: Session, settings: Settings, queues: Mapping[str, Collection[str]]) -> Examination:
-    version = session.connection.server_properties.get("version")
+def examine(broker: AmqpConnection, settings: Settings, queues: Mapping[str, Collection[str]]) -> Examination:
+    version = broker.connection.server_properties.get("version")
     found = Examination([Remark("ok", f"RabbitMQ {version} answers.")])
     classic = []
     for queue, types in queues.items():
         try:
-            waiting, consumers = topology.counts(session, queue)
+            waiting, consumers = topology.counts(broker, queue)
         except QueueNotFoundError:
             continue
-        missing = [name for name in types if not topology.has_exchange(session, topology.exchange_of(name))]
+        missing = [name for name in types if not topology.has_exchange(broker, topology.exchange_of(name))]
         found.queues[queue] = QueueFacts(waiting, consumers, missing)
-        declared = declaration(session, queue, settings.queue_type)
+        declared = declaration(broker, queue, settings.queue_type)
         unread = queue == delays.UNDELIVERABLE and not waiting
-        if not unread and (limit := delivery_limit(session, settings, queue, declared)):
+        if not unread and (limit := delivery_limit(broker, settings, queue, declared)):
             found.remarks.append(limit)
         if declared is None:
             continue
@@ -110,7 +110,7 @@ def examine(session: Session, settings: Settings, queues: Mapping[str, Collectio
         text = f"Classic queues live on one node, and are away while it is: {', '.join(classic)}."
         advice = "In a cluster, add queue_type=quorum to the URL's options, and recreate them when empty."
         found.remarks.append(Remark("warning" if settings.queue_type == "quorum" else "note", text, advice))
-    if finding := canary.FINDINGS.get(canary.look(session)):
+    if finding := canary.FINDINGS.get(canary.look(broker)):
         found.remarks.append(finding)
     advice = (
         "Check them with rabbitmqctl list_policies, list_operator_policies and list_bindings. "

@@ -1,4 +1,4 @@
-"""Opening an AMQP connection with kombu, and saying plainly why that failed."""
+"""This module opens an AMQP connection with kombu, and says plainly why that failed."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _AT_CONNECTION_LIMIT = re.compile(r"limit.* reached")
 
 
 def dial(settings: Settings, purpose: str, first: int) -> tuple[Any, int]:
-    """A py-amqp connection and its address's index. Each address is tried once, from `first` on."""
+    """Try each address once, from `first` on. The result is a py-amqp connection and its address's index."""
     check_tls_files("RabbitMQ", settings.ca_file, settings.cert_file, settings.key_file)
     failures: list[tuple[Address, Exception]] = []
     for step in range(len(settings.addresses)):
@@ -68,7 +68,7 @@ def _open(settings: Settings, address: Address, purpose: str) -> Any:
 
 
 def _mistake(address: Address, error: Exception) -> str | None:
-    """What is wrong, if it is something that waiting will not mend."""
+    """Say what is wrong, if it is something that waiting will not mend."""
     if isinstance(error, AccessRefused):
         return f"refused the login of user {address.user!r}. Check the user name and password in the URL."
     if isinstance(error, NotAllowed) and not _AT_CONNECTION_LIMIT.search(reason_of(error)):

@@ -1,4 +1,4 @@
-"""What a worker does for the queues that have no consumer: the delays, the poison queue and the audit queue.
+"""A worker looks after the queues that have no consumer: the delays, the poison queue and the audit queue.
 
 A policy with `expires` deletes such a queue, messages and all, unless it is used. Nobody says how often is
 often enough, so the pause between uses grows with the time that the canary has been seen to survive.
@@ -15,26 +15,26 @@ from amqp.exceptions import AccessRefused, ChannelError, NotFound, PreconditionF
 from servicebus.errors import BrokerUnavailableError, ConfigurationError, QueueNotFoundError, ServiceBusError
 from servicebus.messages.envelope import Envelope
 from servicebus.transports.rabbitmq import canary, delays, diagnostics, topology
+from servicebus.transports.rabbitmq.connection import AmqpConnection, Channel
 from servicebus.transports.rabbitmq.dialing import reason_of
-from servicebus.transports.rabbitmq.link import Link, log
+from servicebus.transports.rabbitmq.io_thread import IoThread, log
 from servicebus.transports.rabbitmq.publishing import ForbiddenError, Publisher
-from servicebus.transports.rabbitmq.session import Channel, Session
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.5, 60.0
 _PAUSES_IN_A_LIFETIME = 8
 _REPEAT_AFTER = 600.0
-"""Seconds before the same thing is logged again."""
+"""The same thing is logged again only after this many seconds."""
 _ANSWERED_WITHIN = 2.0
 _TURN = f"{delays.PREFIX}keeper"
 """The worker that consumes this empty queue keeps the rungs, so more workers cost no more."""
 _NOWHERE = f"{delays.PREFIX}nowhere"
 
 
-class Keeper:
-    def __init__(self, publisher: Publisher, link: Link) -> None:
-        """`link` is the one that consumes, which a memory alarm does not stop."""
+class QueueKeeper:
+    def __init__(self, publisher: Publisher, io: IoThread) -> None:
+        """`io` is the thread that consumes, which a memory alarm does not stop."""
         self._publisher = publisher
-        self._link = link
+        self._io = io
         self._own: frozenset[str] = frozenset()
         self._task: asyncio.Task[None] | None = None
         self._queues_expire = False
@@ -49,8 +49,8 @@ class Keeper:
         """Make all that the worker's retries will need. Raises `ConfigurationError`."""
         publisher = self._publisher
         self._own |= {queue for queue in (endpoint, f"{endpoint}.Suspects") if queue in publisher.endpoints}
-        await publisher.link.call(self._prepare)
-        state = await publisher.link.call(canary.look)
+        await publisher.io.call(self._prepare)
+        state = await publisher.io.call(canary.look)
         self._note(state)
         try:
             # A worker must start during a memory alarm, which holds up what is published, to help end it.
@@ -79,7 +79,7 @@ class Keeper:
             try:
                 await self._use_queues()
                 if state != "deleted":  # It is left so, for the other workers and `doctor` to see.
-                    state = await self._link.call(canary.look)
+                    state = await self._io.call(canary.look)
                 self._note(state)
                 if state == "absent":
                     await canary.place(self._publisher)
@@ -93,27 +93,27 @@ class Keeper:
                 )
 
     async def _use_queues(self) -> None:
-        """One call for each, so that acknowledgements pass between them, and one failure stops no other."""
-        passages = [delays.exit_of(queue) for queue in self._own]
-        if await self._link.call(self._take_turn):
-            passages += map(delays.name_of, delays.RUNGS)
-        stores = {it.error_queue for it in list(self._publisher.endpoints.values()) if it.error_queue}
-        uses = dict.fromkeys((*stores, delays.UNDELIVERABLE), self._use_store)
-        uses |= dict.fromkeys(passages, self._use)
+        """Each queue gets a call, so that acknowledgements pass between, and one failure stops no other."""
+        delay_queues = [delays.exit_of(queue) for queue in self._own]
+        if await self._io.call(self._take_turn):
+            delay_queues += map(delays.name_of, delays.RUNGS)
+        parking = {it.error_queue for it in list(self._publisher.endpoints.values()) if it.error_queue}
+        uses = dict.fromkeys((*parking, delays.UNDELIVERABLE), self._use_parking)
+        uses |= dict.fromkeys(delay_queues, self._use)
         missing, failure = [], None
         for name, use in uses.items():
             try:
-                await self._link.call(partial(use, queue=name))
+                await self._io.call(partial(use, queue=name))
             except QueueNotFoundError:
                 missing.append(name)
             except ServiceBusError as error:
                 failure = error
         if missing:
             self._say("error", "Queues were deleted, with any messages in them", queues=missing)
-            await self._publisher.link.call(self._restore)
+            await self._publisher.io.call(self._restore)
         if failure is not None:
             raise failure
-        if waiting := await self._link.call(partial(topology.depth, queue=delays.UNDELIVERABLE)):
+        if waiting := await self._io.call(partial(topology.depth, queue=delays.UNDELIVERABLE)):
             self._say("error", "Delayed messages found no queue", queue=delays.UNDELIVERABLE, count=waiting)
 
     def _note(self, state: canary.State) -> None:
@@ -128,57 +128,57 @@ class Keeper:
 
     # On the I/O threads.
 
-    def _prepare(self, session: Session) -> None:
-        ladder = self._publisher.channel_on(session).ladder
+    def _prepare(self, broker: AmqpConnection) -> None:
+        ladder = self._publisher.channel_on(broker).ladder
         try:
             ladder.prepare_all(self._own)
-            topology.declare_queue(session, _TURN, {"x-queue-type": "classic"})
-            if canary.look(session) == "absent":
-                topology.declare_queue(session, canary.NAME, topology.arguments_for(session, "quorum"))
+            topology.declare_queue(broker, _TURN, {"x-queue-type": "classic"})
+            if canary.look(broker) == "absent":
+                topology.declare_queue(broker, canary.NAME, topology.arguments_for(broker, "quorum"))
         except (AccessRefused, PreconditionFailed) as error:
             raise ConfigurationError(topology.delays_refused(reason_of(error))) from None
 
-    def _restore(self, session: Session) -> None:
+    def _restore(self, broker: AmqpConnection) -> None:
         for endpoint in self._publisher.endpoints.values():
             if endpoint.error_queue:
-                topology.declare_error_queue(session, endpoint.error_queue, self._link.settings.queue_type)
-        self._prepare(session)
+                topology.declare_error_queue(broker, endpoint.error_queue, self._io.settings.queue_type)
+        self._prepare(broker)
 
-    def _take_turn(self, session: Session) -> bool:
+    def _take_turn(self, broker: AmqpConnection) -> bool:
         if self._turn is not None and self._turn.error is None:
             return True
         # If the turn cannot be settled, as when its queue's node is away, every worker takes one.
         with suppress(ChannelError):
-            topology.declare_queue(session, _TURN, {"x-queue-type": "classic"})
-            if session.spare.queue_declare(_TURN, passive=True).consumer_count:
+            topology.declare_queue(broker, _TURN, {"x-queue-type": "classic"})
+            if broker.spare.queue_declare(_TURN, passive=True).consumer_count:
                 return False
-            self._turn = Channel(session)
+            self._turn = Channel(broker)
             self._turn.basic_consume(_TURN, "servicebus-keeper", exclusive=True)
         return True
 
-    def _use_store(self, session: Session, queue: str) -> None:
+    def _use_parking(self, broker: AmqpConnection, queue: str) -> None:
         """Counting is use enough for a classic queue."""
-        waiting, consumers = topology.counts(session, queue)
-        settings = self._link.settings
+        waiting, consumers = topology.counts(broker, queue)
+        settings = self._io.settings
         expected = "quorum" if queue == delays.UNDELIVERABLE else settings.queue_type
         if queue not in self._declared:
-            self._declared[queue] = diagnostics.declaration(session, queue, expected)
+            self._declared[queue] = diagnostics.declaration(broker, queue, expected)
         declared = self._declared[queue]
         is_quorum = (declared.get("x-queue-type") if declared else expected) == "quorum"
         # Reading sends the oldest message to the back, so it waits until the whole queue is at stake.
         if not is_quorum or consumers or (waiting and not self._queues_expire):
             return
-        if waiting and (limit := diagnostics.delivery_limit(session, settings, queue, declared)):
+        if waiting and (limit := diagnostics.delivery_limit(broker, settings, queue, declared)):
             text = f"Queue {queue!r} cannot be kept from expiring, since reading it could drop messages"
             self._say("error", text, reason=limit.text, advice=limit.advice)
             return
         with suppress(AccessRefused):  # A worker need not be allowed to read it.
-            self._use(session, queue)
+            self._use(broker, queue)
 
-    def _use(self, session: Session, queue: str) -> None:
+    def _use(self, broker: AmqpConnection, queue: str) -> None:
         """Declaring a quorum queue does not count as using it, and reading it does."""
         if self._reading is None or self._reading.error is not None:
-            self._reading = Channel(session)
+            self._reading = Channel(broker)
         try:
             answered = self._reading.peek(queue, within=_ANSWERED_WITHIN)
         except NotFound as error:

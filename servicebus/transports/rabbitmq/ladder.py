@@ -1,4 +1,4 @@
-"""Declaring the delay ladder. Everything here runs on an I/O thread."""
+"""This module declares the delay ladder. Everything here runs on an I/O thread."""
 
 from collections.abc import Iterable, Mapping
 from time import monotonic
@@ -6,26 +6,26 @@ from time import monotonic
 from servicebus.errors import QueueNotFoundError
 from servicebus.messages.addresses import is_reply_queue
 from servicebus.transports.rabbitmq import delays, topology
-from servicebus.transports.rabbitmq.session import Session
+from servicebus.transports.rabbitmq.connection import AmqpConnection
 
 _TRUSTED_FOR = 10.0
-"""Seconds before a delay's route is declared again. The broker would not tell us if it were deleted."""
+"""A delay's route is declared again after this many seconds. The broker would not say if it were deleted."""
 _INFANCY = 1.25
-"""Seconds. A node killed before it has saved its list of quorum queues loses a new one's messages."""
+"""A node killed within these seconds has not saved a new quorum queue, and loses its messages."""
 
 
 class Ladder:
-    """Declares the parts of the delay ladder as messages come to need them."""
+    """The parts of the delay ladder are declared as messages come to need them."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, broker: AmqpConnection) -> None:
+        self._broker = broker
         self._exchanges: set[str] = set()
         self._trusted_until: dict[int | str, float] = {}
         self.safe_from = 0.0
-        """On the monotonic clock, when the newest queue's confirms can be believed."""
+        """The newest queue's confirms can be believed from this time, on the monotonic clock."""
 
     def prepare(self, queue: str, rungs: tuple[int, ...]) -> None:
-        """Raises `QueueNotFoundError`."""
+        """Declare the way down these rungs to the queue, or raise `QueueNotFoundError`."""
         now = monotonic()
         if self._trusted_until.get(queue, 0) <= now:
             self._lead_to(queue)
@@ -36,44 +36,44 @@ class Ladder:
                 self._trusted_until[rung] = now + _TRUSTED_FOR
 
     def prepare_all(self, queues: Iterable[str]) -> None:
-        """Every delay to these queues, and the permission to send it."""
+        """Declare every delay to these queues, and check the permission to send it."""
         self.distrust()
         for queue in queues:
             self.prepare(queue, delays.RUNGS)
         for name in map(delays.name_of, delays.RUNGS):
             # Removing a binding that is not there changes nothing, and needs what a publish needs.
-            self._session.spare.exchange_unbind(destination=name, source=name)
+            self._broker.spare.exchange_unbind(destination=name, source=name)
 
     def distrust(self) -> None:
         self._exchanges.clear()
         self._trusted_until.clear()
 
     def _lead_to(self, queue: str) -> None:
-        session = self._session
-        topology.depth(session, queue)
-        topology.declare_exchange(session, delays.UNDELIVERABLE, "fanout")
-        topology.declare_queue(session, delays.UNDELIVERABLE, topology.arguments_for(session, "quorum"))
-        session.spare.queue_bind(delays.UNDELIVERABLE, delays.UNDELIVERABLE)
-        topology.declare_exchange(session, delays.DUE, "direct", {"alternate-exchange": delays.UNDELIVERABLE})
-        session.spare.queue_bind(queue, delays.DUE, queue)
-        topology.declare_exchange(session, delays.BOTTOM, "headers", {"alternate-exchange": delays.DUE})
+        broker = self._broker
+        topology.depth(broker, queue)
+        topology.declare_exchange(broker, delays.UNDELIVERABLE, "fanout")
+        topology.declare_queue(broker, delays.UNDELIVERABLE, topology.arguments_for(broker, "quorum"))
+        broker.spare.queue_bind(delays.UNDELIVERABLE, delays.UNDELIVERABLE)
+        topology.declare_exchange(broker, delays.DUE, "direct", {"alternate-exchange": delays.UNDELIVERABLE})
+        broker.spare.queue_bind(queue, delays.DUE, queue)
+        topology.declare_exchange(broker, delays.BOTTOM, "headers", {"alternate-exchange": delays.DUE})
         way_out = queue  # A reply queue is never full, and an exit queue would outlive it.
         if not is_reply_queue(queue):
             way_out = delays.exit_of(queue)
             self._declare_queue(way_out, 0, delays.DUE, {"x-dead-letter-routing-key": queue})
-        session.spare.queue_bind(way_out, delays.BOTTOM, arguments={"x-match": "all", delays.TO: queue})
+        broker.spare.queue_bind(way_out, delays.BOTTOM, arguments={"x-match": "all", delays.TO: queue})
 
     def _declare_rung(self, rung: int) -> None:
-        session = self._session
+        broker = self._broker
         for lower in delays.RUNGS[: delays.RUNGS.index(rung) + 1]:
             if lower == rung or delays.name_of(lower) not in self._exchanges:
                 passing_on = {"alternate-exchange": delays.exchange_below(lower)}
-                topology.declare_exchange(session, delays.name_of(lower), "headers", passing_on)
+                topology.declare_exchange(broker, delays.name_of(lower), "headers", passing_on)
                 self._exchanges.add(delays.name_of(lower))
         name = delays.name_of(rung)
         self._declare_queue(name, rung, delays.exchange_below(rung), {})
         marked = {"x-match": "all", delays.mark_of(rung): delays.MARKED}
-        session.spare.queue_bind(name, name, arguments=marked)
+        broker.spare.queue_bind(name, name, arguments=marked)
 
     def _declare_queue(self, name: str, ttl: int, next_exchange: str, more: Mapping[str, object]) -> None:
         # Only a quorum queue keeps an expired message until the next queue has confirmed it.
@@ -88,7 +88,7 @@ class Ladder:
             **more,
         }
         try:
-            topology.depth(self._session, name)
+            topology.depth(self._broker, name)
         except QueueNotFoundError:
-            topology.declare_queue(self._session, name, arguments)
+            topology.declare_queue(self._broker, name, arguments)
             self.safe_from = monotonic() + _INFANCY

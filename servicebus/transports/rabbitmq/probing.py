@@ -1,4 +1,4 @@
-"""Sending a message through the delays, for `servicebus doctor`."""
+"""`servicebus doctor` sends a probe through the delay queues."""
 
 import asyncio
 import secrets

@@ -1,4 +1,4 @@
-"""Envelopes to and from AMQP's content header.
+"""This module turns envelopes into AMQP's content header, and back.
 
 Text headers, which are nearly all of them, are handled here for speed; py-amqp does the other types.
 """
@@ -49,7 +49,7 @@ _BAD_VALUE = (
 
 
 def encode(envelope: Envelope, delay: Mapping[str, str] | None = None) -> bytes:
-    """The content header. Raises `MessageRefusedError`."""
+    """Make the content header, or raise `MessageRefusedError`."""
     try:
         table = _encode_table(envelope, delay)
         flags, content = _encode_content(envelope.content_type, envelope.content_encoding)
@@ -120,7 +120,7 @@ def _encode_value(name: str, value: object) -> bytes:
 
 
 def decode(header: bytes, body: bytes, removed: dict[str, Any] | None = None) -> Envelope:
-    """Never raises: what cannot be read is left out, and named in the header `UnreadableProperties`.
+    """This never raises: what cannot be read is left out, and named in the header `UnreadableProperties`.
 
     The headers that are the broker's or the transport's are put in `removed`.
     """

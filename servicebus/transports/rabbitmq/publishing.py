@@ -1,4 +1,4 @@
-"""Publishing, with many confirms outstanding at once."""
+"""The publisher keeps many confirms outstanding at once."""
 
 import asyncio
 import struct
@@ -24,10 +24,10 @@ from servicebus.messages import headers as h
 from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.transports.rabbitmq import delays, properties, topology
+from servicebus.transports.rabbitmq.connection import AmqpConnection, Channel
 from servicebus.transports.rabbitmq.dialing import reason_of
+from servicebus.transports.rabbitmq.io_thread import IoThread, settle
 from servicebus.transports.rabbitmq.ladder import Ladder
-from servicebus.transports.rabbitmq.link import Link, settle
-from servicebus.transports.rabbitmq.session import Channel, Session
 from servicebus.transports.rabbitmq.topology import Endpoint
 
 _PUBLISH = struct.pack(">HHxx", *spec.Basic.Publish)
@@ -43,11 +43,11 @@ class PartlyPublishedError(MessageRefusedError, TerminalError):
 
 
 class Publisher:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, io: IoThread) -> None:
+        self.io = io
         self.endpoints: dict[str, Endpoint] = {}
-        """What was declared, to be restored after a reconnect. Only the I/O thread adds to it."""
-        self._deadlines = _Deadlines(link)
+        """These were declared, and are restored after a reconnect. Only the I/O thread adds to them."""
+        self._deadlines = _Deadlines(io)
         self._channel: _ConfirmedChannel | None = None
         self._restore_hung = False
 
@@ -64,14 +64,14 @@ class Publisher:
     def _submit(
         self, exchange: str, queue: str | None, envelope: Envelope, delay: timedelta | None
     ) -> asyncio.Future[None]:
-        future: asyncio.Future[None] = self.link.loop.create_future()
+        future: asyncio.Future[None] = self.io.loop.create_future()
         try:
             rungs = delays.rungs_for(delay) if delay else ()
             header = properties.encode(
                 envelope, delays.headers_for(queue, rungs) if queue and rungs else None
             )
             exchange = delays.name_of(rungs[0]) if rungs else exchange
-            self.link.submit(_Publication(self, future, exchange, queue, rungs, header, envelope))
+            self.io.submit(_Publication(self, future, exchange, queue, rungs, header, envelope))
         except ServiceBusError as error:
             future.set_exception(error)
         else:
@@ -80,9 +80,9 @@ class Publisher:
 
     # On the I/O thread.
 
-    def declare(self, session: Session, endpoint: Endpoint) -> None:
-        self.channel_on(session)
-        topology.declare_endpoint(session, endpoint, self.link.settings.queue_type)
+    def declare(self, broker: AmqpConnection, endpoint: Endpoint) -> None:
+        self.channel_on(broker)
+        topology.declare_endpoint(broker, endpoint, self.io.settings.queue_type)
         known = self.endpoints.get(endpoint.queue, endpoint)
         self.endpoints[endpoint.queue] = Endpoint(
             endpoint.queue,
@@ -91,28 +91,28 @@ class Publisher:
             known.temporary,
         )
 
-    def remove(self, session: Session, queue: str) -> None:
+    def remove(self, broker: AmqpConnection, queue: str) -> None:
         self.endpoints.pop(queue, None)
-        session.spare.queue_delete(queue)
+        broker.spare.queue_delete(queue)
 
-    def channel_on(self, session: Session) -> "_ConfirmedChannel":
-        if session.blocked:
+    def channel_on(self, broker: AmqpConnection) -> "_ConfirmedChannel":
+        if broker.blocked:
             raise BrokerUnavailableError(
-                f"RabbitMQ at {self.link.settings.where} takes no messages while it has a memory or disk "
+                f"RabbitMQ at {self.io.settings.where} takes no messages while it has a memory or disk "
                 "alarm. Free some, and try again."
             )
         if self._channel is None or not self._channel.is_open:
-            self._restore(session)
-            self._channel = _ConfirmedChannel(session, self.link)
+            self._restore(broker)
+            self._channel = _ConfirmedChannel(broker, self.io)
         return self._channel
 
-    def _restore(self, session: Session) -> None:
+    def _restore(self, broker: AmqpConnection) -> None:
         """A queue that is out of reach must not stop messages to the others, be it refused or unanswered."""
         if not self._restore_hung:
             self._restore_hung = True
             for endpoint in self.endpoints.values():
                 with suppress(ChannelError):
-                    topology.restore_endpoint(session, endpoint, self.link.settings.queue_type)
+                    topology.restore_endpoint(broker, endpoint, self.io.settings.queue_type)
         self._restore_hung = False
 
 
@@ -128,18 +128,18 @@ class _Publication:
     returned: bool = False
     second_try: bool = False
 
-    def run(self, session: Session) -> None:
+    def run(self, broker: AmqpConnection) -> None:
         if self.future.done():
             return
-        if len(self.header) > session.frame_size:  # the broker would close the whole connection
+        if len(self.header) > broker.frame_size:  # the broker would close the whole connection
             raise MessageRefusedError(
                 f"The message's headers take {len(self.header):,} bytes, and RabbitMQ allows "
-                f"{session.frame_size:,}. Move the data to the body."
+                f"{broker.frame_size:,}. Move the data to the body."
             )
-        channel = self.publisher.channel_on(session)
+        channel = self.publisher.channel_on(broker)
         try:
             if self.second_try and self.queue:
-                topology.declare_error_queue(session, self.queue, self.publisher.link.settings.queue_type)
+                topology.declare_error_queue(broker, self.queue, self.publisher.io.settings.queue_type)
             channel.publish(self)
         except (AccessRefused, PreconditionFailed) as error:
             # A declaration was refused. Only a type's exchange is the message's own affair.
@@ -147,11 +147,11 @@ class _Publication:
             raise (self.refused(reason) if self.queue is None else self.forbidden(reason)) from None
 
     def fail(self, error: Exception) -> None:
-        self.publisher.link.report(settle, self.future, error)
+        self.publisher.io.report(settle, self.future, error)
 
     def confirm(self) -> None:
         if not self.returned:
-            self.publisher.link.report(settle, self.future, None)
+            self.publisher.io.report(settle, self.future, None)
         elif self.rungs:
             self.fail(BrokerUnavailableError("RabbitMQ's delay exchanges were deleted. Try again."))
         elif not self.second_try and any(
@@ -159,7 +159,7 @@ class _Publication:
         ):
             # People empty the poison queue by deleting it.
             self.returned, self.second_try = False, True
-            self.publisher.link.submit_again(self)
+            self.publisher.io.submit_again(self)
         else:
             self.fail(QueueNotFoundError.of(self.queue or ""))
 
@@ -199,17 +199,17 @@ class _Publication:
 
 
 class _ConfirmedChannel:
-    """A channel and its unconfirmed messages. Its sequence numbers end with it."""
+    """This channel tracks its unconfirmed messages. Its sequence numbers end with it."""
 
-    def __init__(self, session: Session, link: Link) -> None:
-        self._session = session
-        self._link = link
-        self.ladder = Ladder(session)
+    def __init__(self, broker: AmqpConnection, io: IoThread) -> None:
+        self._broker = broker
+        self._io = io
+        self.ladder = Ladder(broker)
         self._unconfirmed: OrderedDict[int, _Publication] = OrderedDict()
         self._sequence = 0
         self._tried_exchanges: set[str] = set()
         self._tried_size = _SMALL_BODY
-        self._channel = channel = Channel(session)
+        self._channel = channel = Channel(broker)
         channel.confirm_select()
         channel.events["basic_ack"].add(self._on_ack)
         channel.events["basic_nack"].add(self._on_nack)
@@ -231,22 +231,22 @@ class _ConfirmedChannel:
         # A forbidden exchange or too large a body closes the channel, and the broker does not say which
         # message did it. So the first of each kind travels alone.
         if message.queue is None:
-            topology.declare_exchange(self._session, message.exchange, "fanout")
+            topology.declare_exchange(self._broker, message.exchange, "fanout")
         self._await_confirms(size)
         self._write(method, message)
         self._await_confirms(size)
-        if not self._session.blocked:
+        if not self._broker.blocked:
             self._tried_exchanges.add(message.exchange)
             self._tried_size = max(self._tried_size, size)
 
     def _await_confirms(self, size: int) -> None:
-        """Not for long: one queue that does not confirm must not hold up the others."""
-        session = self._session
-        session.wait_until(lambda: not self._unconfirmed or session.blocked, at_most=1 + size / 2_000_000)
+        """The wait is short, because one queue that does not confirm must not hold up the others."""
+        broker = self._broker
+        broker.wait_until(lambda: not self._unconfirmed or broker.blocked, at_most=1 + size / 2_000_000)
 
     def _write(self, method: bytes, message: _Publication) -> None:
         if self._channel.error is not None:  # closed while we waited for the broker
-            raise self._link.lost(self._channel.error)
+            raise self._io.lost(self._channel.error)
         self._sequence += 1
         self._unconfirmed[self._sequence] = message
         self._channel.write_message(method, message.header, message.envelope.body)
@@ -263,25 +263,25 @@ class _ConfirmedChannel:
     def _on_ack(self, sequence: int, and_earlier: bool) -> None:
         for message in self._take(sequence, and_earlier):
             if message.rungs and (wait := self.ladder.safe_from - monotonic()) > 0:
-                wait = min(wait, self._link.settings.confirm_timeout / 2)
-                self._link.report(self._link.loop.call_later, wait, self._confirm_if_alive, message)
+                wait = min(wait, self._io.settings.confirm_timeout / 2)
+                self._io.report(self._io.loop.call_later, wait, self._confirm_if_alive, message)
             else:
                 message.confirm()
 
     def _confirm_if_alive(self, message: _Publication) -> None:
-        """On the event loop. An answer on this channel shows that the broker outlived a rung's infancy."""
+        """This runs on the event loop. An answer shows that the broker lived to save a new rung."""
 
         def ask() -> None:
             try:
                 self._channel.basic_qos(0, 0, False)
             except (OSError, AMQPError) as error:
-                message.fail(self._link.lost(error))
+                message.fail(self._io.lost(error))
                 if self.is_open:
                     raise
             else:
                 message.confirm()
 
-        self._link.add_chore(ask)
+        self._io.add_chore(ask)
 
     def _on_nack(self, sequence: int, and_earlier: bool) -> None:
         for message in self._take(sequence, and_earlier):
@@ -311,7 +311,7 @@ class _ConfirmedChannel:
         messages = self._take(self._sequence, and_earlier=True)
         to_blame = len(messages) == 1 and isinstance(error, AccessRefused | PreconditionFailed)
         for message in messages:
-            message.fail(message.closed_the_channel(error) if to_blame else self._link.lost(error))
+            message.fail(message.closed_the_channel(error) if to_blame else self._io.lost(error))
 
 
 @lru_cache(maxsize=1024)
@@ -327,11 +327,11 @@ def _publish_method(exchange: str, queue: str | None) -> bytes:
 
 
 class _Deadlines:
-    """Fails the sends that wait too long, with one timer for all of them. Lives on the event loop."""
+    """One timer on the event loop fails all the sends that wait too long."""
 
-    def __init__(self, link: Link) -> None:
-        self._loop = link.loop
-        self._settings = link.settings
+    def __init__(self, io: IoThread) -> None:
+        self._loop = io.loop
+        self._settings = io.settings
         self._newest: list[asyncio.Future[None]] = []
         self._batches: deque[tuple[float, list[asyncio.Future[None]]]] = deque()
         self._armed = False

@@ -1,4 +1,4 @@
-"""Declaring queues, exchanges and bindings. Everything here runs on an I/O thread."""
+"""This module declares queues, exchanges and bindings. Everything here runs on an I/O thread."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,11 +8,11 @@ from amqp.exceptions import AccessRefused, NotFound, PreconditionFailed
 
 from servicebus.errors import BrokerUnavailableError, QueueNotFoundError
 from servicebus.transports.rabbitmq import delays
+from servicebus.transports.rabbitmq.connection import AmqpConnection
 from servicebus.transports.rabbitmq.dialing import reason_of
-from servicebus.transports.rabbitmq.session import Session
 
 UNUSED_MILLISECONDS = 60_000
-"""How long a temporary queue outlives its last consumer."""
+"""A temporary queue outlives its last consumer by this long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,65 +27,65 @@ def exchange_of(type_name: str) -> str:
     return type_name.replace(".", "")
 
 
-def declare_endpoint(session: Session, endpoint: Endpoint, queue_type: str) -> None:
+def declare_endpoint(broker: AmqpConnection, endpoint: Endpoint, queue_type: str) -> None:
     # Not exclusive, or a reconnect would lose the replies in it.
     expiring = {"x-queue-type": "classic", "x-expires": UNUSED_MILLISECONDS}
     declare_queue(
-        session, endpoint.queue, expiring if endpoint.temporary else arguments_for(session, queue_type)
+        broker, endpoint.queue, expiring if endpoint.temporary else arguments_for(broker, queue_type)
     )
     for exchange in sorted(endpoint.exchanges):
-        declare_exchange(session, exchange, "fanout")
-        session.spare.queue_bind(endpoint.queue, exchange)
+        declare_exchange(broker, exchange, "fanout")
+        broker.spare.queue_bind(endpoint.queue, exchange)
     if endpoint.error_queue is not None:
-        declare_error_queue(session, endpoint.error_queue, queue_type)
+        declare_error_queue(broker, endpoint.error_queue, queue_type)
 
 
-def restore_endpoint(session: Session, endpoint: Endpoint, queue_type: str) -> None:
+def restore_endpoint(broker: AmqpConnection, endpoint: Endpoint, queue_type: str) -> None:
     """Declare it again. If its queue was deleted, delayed messages find their way to the new one."""
-    declare_endpoint(session, endpoint, queue_type)
+    declare_endpoint(broker, endpoint, queue_type)
     with suppress(NotFound, AccessRefused):
-        session.spare.queue_bind(endpoint.queue, delays.DUE, endpoint.queue)
+        broker.spare.queue_bind(endpoint.queue, delays.DUE, endpoint.queue)
 
 
-def unsubscribe(session: Session, queue: str, exchange: str) -> bool | None:
+def unsubscribe(broker: AmqpConnection, queue: str, exchange: str) -> bool | None:
     """RabbitMQ answers alike whether or not there was a binding. Without the exchange there was none."""
-    counts(session, queue)  # Raises if the queue is missing.
-    if not has_exchange(session, exchange):
+    counts(broker, queue)  # Raises if the queue is missing.
+    if not has_exchange(broker, exchange):
         return False
-    session.spare.queue_unbind(queue, exchange)
+    broker.spare.queue_unbind(queue, exchange)
     return None
 
 
-def declare_error_queue(session: Session, name: str, queue_type: str) -> None:
-    declare_queue(session, name, arguments_for(session, queue_type))
+def declare_error_queue(broker: AmqpConnection, name: str, queue_type: str) -> None:
+    declare_queue(broker, name, arguments_for(broker, queue_type))
     # The exchange is for ServiceConnect's endpoints, which insist that it is not durable. We send straight to
     # the queue, so it does no harm if somebody has made it otherwise.
     with suppress(PreconditionFailed, AccessRefused):
-        session.spare.exchange_declare(name, "direct", durable=False, auto_delete=False)
-        session.spare.queue_bind(name, name)
+        broker.spare.exchange_declare(name, "direct", durable=False, auto_delete=False)
+        broker.spare.queue_bind(name, name)
 
 
 def declare_exchange(
-    session: Session, name: str, kind: str, arguments: Mapping[str, object] | None = None
+    broker: AmqpConnection, name: str, kind: str, arguments: Mapping[str, object] | None = None
 ) -> None:
     try:
-        session.spare.exchange_declare(name, kind, durable=True, auto_delete=False, arguments=arguments)
+        broker.spare.exchange_declare(name, kind, durable=True, auto_delete=False, arguments=arguments)
     except AccessRefused as refusal:
         # A user without the configure permission can still use what an administrator has made.
         try:
-            session.spare.exchange_declare(name, kind, passive=True)
+            broker.spare.exchange_declare(name, kind, passive=True)
         except NotFound:
             raise refusal from None
 
 
-def depth(session: Session, queue: str) -> int:
-    return counts(session, queue)[0]
+def depth(broker: AmqpConnection, queue: str) -> int:
+    return counts(broker, queue)[0]
 
 
-def counts(session: Session, queue: str) -> tuple[int, int]:
-    """Of the messages that are waiting, and of the consumers."""
+def counts(broker: AmqpConnection, queue: str) -> tuple[int, int]:
+    """Count the messages that are waiting, and the consumers."""
     try:
-        found = session.spare.queue_declare(queue, passive=True)
+        found = broker.spare.queue_declare(queue, passive=True)
     except NotFound as error:
         raise missing(queue, error) from None
     return found.message_count, found.consumer_count
@@ -98,22 +98,22 @@ def missing(queue: str, error: NotFound) -> Exception:
     return BrokerUnavailableError(f"Queue {queue!r} is out of reach: {reason_of(error)}. Try again.")
 
 
-def declare_queue(session: Session, name: str, arguments: Mapping[str, object]) -> None:
+def declare_queue(broker: AmqpConnection, name: str, arguments: Mapping[str, object]) -> None:
     try:
-        session.spare.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
+        broker.spare.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
     except (PreconditionFailed, AccessRefused) as refusal:
         # Its owner gave it other arguments, or we may use queues but not make them.
         try:
-            session.spare.queue_declare(name, passive=True)
+            broker.spare.queue_declare(name, passive=True)
         except NotFound:
             raise refusal from None
 
 
-def arguments_for(session: Session, queue_type: str) -> dict[str, object]:
+def arguments_for(broker: AmqpConnection, queue_type: str) -> dict[str, object]:
     if queue_type == "classic":
         return {"x-queue-type": "classic"}  # A virtual host may have another default.
     # By default a quorum queue drops a message after 20 redeliveries. RabbitMQ 3 takes -1 literally.
-    unlimited = -1 if session.major_version >= 4 else 2**31 - 1
+    unlimited = -1 if broker.major_version >= 4 else 2**31 - 1
     return {"x-queue-type": "quorum", "x-delivery-limit": unlimited}
 
 
@@ -135,9 +135,9 @@ def at_queue_limit(reason: str) -> bool:
     return "queue limit" in reason
 
 
-def has_exchange(session: Session, name: str) -> bool:
+def has_exchange(broker: AmqpConnection, name: str) -> bool:
     try:
-        session.spare.exchange_declare(name, "fanout", passive=True)
+        broker.spare.exchange_declare(name, "fanout", passive=True)
     except NotFound:
         return False
     return True

@@ -1,9 +1,9 @@
-"""The transport and its connections."""
+"""This module holds the RabbitMQ transport and its connections."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Literal
 
@@ -13,17 +13,17 @@ from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
 from servicebus.transports.rabbitmq import topology
 from servicebus.transports.rabbitmq.browsing import Browser
-from servicebus.transports.rabbitmq.consuming import Consumer
+from servicebus.transports.rabbitmq.consuming import RabbitMqConsumer
 from servicebus.transports.rabbitmq.diagnostics import examine
-from servicebus.transports.rabbitmq.keeping import Keeper
-from servicebus.transports.rabbitmq.link import Link
+from servicebus.transports.rabbitmq.io_thread import IoThread
+from servicebus.transports.rabbitmq.keeping import QueueKeeper
 from servicebus.transports.rabbitmq.probing import probe_delays
 from servicebus.transports.rabbitmq.publishing import Publisher
 from servicebus.transports.rabbitmq.settings import Settings, read_settings
 
 
 class RabbitMqTransport:
-    """RabbitMQ at `amqp://user:password@host:5672/vhost`, or `amqps://` for TLS.
+    """This transport uses RabbitMQ at `amqp://user:password@host:5672/vhost`, or `amqps://` for TLS.
 
     Join several URLs with `;` to fail over between them. Each setting can also be an option of the URL,
     with times in seconds, as in `?queue_type=quorum&heartbeat=10`. An argument wins over the URL.
@@ -39,6 +39,8 @@ class RabbitMqTransport:
     """
 
     _messaging_system = "rabbitmq"
+
+    networked = True
 
     def __init__(
         self,
@@ -75,22 +77,15 @@ class RabbitMqTransport:
         return f"{self._settings.where} vhost {self._settings.addresses[0].vhost!r}"
 
     @property
-    def networked(self) -> bool:
-        return True
-
-    @property
     def _server(self) -> tuple[str, int]:
         first = self._settings.addresses[0]
         return first.host, first.port
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[IConnection]:
-        connection = _Connection(self._settings)
-        try:
+        async with aclosing(_Connection(self._settings)) as connection:
             await connection.open()
             yield connection
-        finally:
-            await connection.close()
 
     def _topic_of(self, type_name: str) -> str:
         return topology.exchange_of(type_name)
@@ -98,19 +93,13 @@ class RabbitMqTransport:
     async def _unsubscribe(self, queue: str, type_name: str) -> bool | None:
         exchange = self._topic_of(type_name)
         _check_names(queue, exchange)
-        link = Link(self._settings, "unsubscribing")
-        try:
-            return await link.call(lambda session: topology.unsubscribe(session, queue, exchange))
-        finally:
-            await link.close()
+        async with aclosing(IoThread(self._settings, "unsubscribing")) as io:
+            return await io.call(lambda broker: topology.unsubscribe(broker, queue, exchange))
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         _check_names(*queues)
-        link = Link(self._settings, "examining")
-        try:
-            found = await link.call(lambda session: examine(session, self._settings, queues))
-        finally:
-            await link.close()
+        async with aclosing(IoThread(self._settings, "examining")) as io:
+            found = await io.call(lambda broker: examine(broker, self._settings, queues))
         async with self.connect() as connection:
             found.remarks.append(await probe_delays(connection, self._settings.reply_timeout))
         return found
@@ -118,18 +107,18 @@ class RabbitMqTransport:
 
 class _Connection:
     def __init__(self, settings: Settings) -> None:
-        self._publishing = Link(settings, "publishing")
-        self._consuming = Link(settings, "consuming", admitted=True)
+        self._publishing = IoThread(settings, "publishing")
+        self._consuming = IoThread(settings, "consuming", admitted=True)
         self._publisher = Publisher(self._publishing)
-        self._keeper = Keeper(self._publisher, self._consuming)
+        self._keeper = QueueKeeper(self._publisher, self._consuming)
 
     async def open(self) -> None:
         await self._publishing.call(self._publisher.channel_on)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if not self._publishing.inherited:
             self._keeper.stop()
-            await asyncio.gather(self._publishing.close(), self._consuming.close())
+            await asyncio.gather(self._publishing.aclose(), self._consuming.aclose())
 
     async def _check_for_worker(self, endpoint: str) -> None:
         await self._keeper.start(endpoint)
@@ -141,19 +130,19 @@ class _Connection:
         exchanges = frozenset(map(topology.exchange_of, subscriptions))
         _check_names(queue, *exchanges, *([] if error_queue is None else [error_queue]))
         endpoint = topology.Endpoint(queue, exchanges, error_queue)
-        await self._publishing.call(lambda session: self._publisher.declare(session, endpoint))
+        await self._publishing.call(lambda broker: self._publisher.declare(broker, endpoint))
 
     @asynccontextmanager
     async def temporary_queue(self, queue: str) -> AsyncIterator[None]:
         _check_names(queue)
         endpoint = topology.Endpoint(queue, temporary=True)
-        await self._publishing.call(lambda session: self._publisher.declare(session, endpoint))
+        await self._publishing.call(lambda broker: self._publisher.declare(broker, endpoint))
         try:
             yield
         finally:
             if not self._publishing.inherited:
                 with suppress(BrokerUnavailableError):  # It expires.
-                    await self._publishing.call(lambda session: self._publisher.remove(session, queue))
+                    await self._publishing.call(lambda broker: self._publisher.remove(broker, queue))
 
     def send(self, queue: str, envelope: Envelope, *, delay: timedelta | None = None) -> Awaitable[None]:
         return self._publisher.send(queue, envelope, delay)
@@ -165,7 +154,7 @@ class _Connection:
         self, queue: str, receive: Callable[[IDelivery], None], *, prefetch: int
     ) -> AbstractAsyncContextManager[IConsumer]:
         _check_names(queue)
-        return Consumer(self._consuming, self._publisher, queue, receive, prefetch).running()
+        return RabbitMqConsumer(self._consuming, self._publisher, queue, receive, prefetch).running()
 
     def browse(self, queue: str) -> AbstractAsyncContextManager[AsyncIterator[IDelivery]]:
         _check_names(queue)
@@ -173,7 +162,7 @@ class _Connection:
 
     async def depth(self, queue: str) -> int:
         _check_names(queue)
-        return await self._consuming.call(lambda session: topology.depth(session, queue))
+        return await self._consuming.call(lambda broker: topology.depth(broker, queue))
 
 
 def _check_names(*names: str) -> None:

@@ -1,4 +1,4 @@
-"""Durable queues on Redis.
+"""This package keeps durable queues in Redis.
 
 kombu reads the URL and makes the connections. Its queues are not used, because they can lose a message: kombu
 takes one with BRPOP and only then records it as unacknowledged, and its fanout forgets offline subscribers.

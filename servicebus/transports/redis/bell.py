@@ -1,4 +1,4 @@
-"""What a consumer's thread sleeps on: news from the server, or from the event loop."""
+"""A queue's bell is a channel that announces messages. A consumer's thread sleeps until it rings."""
 
 import threading
 from contextlib import suppress
@@ -9,11 +9,11 @@ from redis.exceptions import NoPermissionError, RedisError
 from servicebus.transports.redis.queues import Queues, bell_of
 
 _LISTEN_SECONDS = 0.25
-"""How long a listener takes to leave when the server does not answer."""
+"""A listener takes this long to leave when the server does not answer."""
 
 
 def count_consumers(queues: Queues, queue: str) -> int | None:
-    """None if there is none for sure, but there are some that do not say which database they use."""
+    """The count is None if none is known here, but some do not say which database they use."""
     client: Any = queues.client
     bell, own = bell_of(queue).encode(), _presence(queues, queue).encode()
     present = [it for it in client.pubsub_channels(f"{bell_of('*')}@*") if it.rpartition(b"@")[0] == bell]
@@ -28,21 +28,17 @@ def _presence(queues: Queues, queue: str) -> str:
 
 
 class Bell:
-    """`wake` is for any thread. The driver can wait only on its own socket, so a second thread listens."""
+    """The driver can wait only on its own socket, so a second thread listens, and sets `news`."""
 
-    def __init__(self, queues: Queues, queue: str) -> None:
+    def __init__(self, queues: Queues, queue: str, news: threading.Event) -> None:
         self._channels = bell_of(queue), _presence(queues, queue)
         self._subscription: Any = queues.client.pubsub()
         self._listener: threading.Thread | None = None
         self._listening = False
         self._failure: Exception | None = None
-        self._news = threading.Event()
+        self._news = news
         self._rung = False
         self._for_messages = False
-
-    def wake(self) -> None:
-        if not self._news.is_set():
-            self._news.set()
 
     def wait(self, seconds: float, *, for_messages: bool) -> None:
         if self._listener is None:
@@ -85,8 +81,8 @@ class Bell:
                 if self._subscription.get_message(timeout=_LISTEN_SECONDS) is not None:
                     self._rung = True
                     if self._for_messages:
-                        self.wake()
+                        self._news.set()
         except Exception as error:
             # Whatever the driver raises here, the remedy is to subscribe again.
             self._failure = error if isinstance(error, RedisError) else ConnectionError(error)
-            self.wake()
+            self._news.set()

@@ -1,4 +1,4 @@
-"""What is particular to a consumer on Redis. Each round trip is one *turn* of `queues.lua`.
+"""This module adds Redis to the consumer's shell. Each round trip is one *turn* of `queues.lua`.
 
 A turn names the last one that was answered. If the server knows of another, an answer or the lease was lost:
 the server then changes nothing, and says what this consumer holds.
@@ -41,7 +41,7 @@ class RedisConsumer(LeasingConsumer):
         super().__init__(queue, receive, prefetch)
         self._queues = queues
         self._declared = declared
-        self._bell = Bell(queues, queue)
+        self._bell = Bell(queues, queue, self._news)
         self._waiting_for = ""
         self._holder = uuid.uuid4().hex
         self._turns = map(str, itertools.count())
@@ -77,13 +77,10 @@ class RedisConsumer(LeasingConsumer):
 
     def _wait(self, seconds: float) -> None:
         longest = min(_LONGEST_PAUSE, self._queues.settings.lease / 5)
-        has_room = not self._stopped and len(self._held) < self._prefetch
+        has_room = not self.stopped and len(self._held) < self._prefetch
         self._bell.wait(min(seconds, longest) if has_room else longest, for_messages=has_room)
         if not self._connected:
             log.info("Consuming again", queue=self._queue)
-
-    def _wake(self) -> None:
-        self._bell.wake()
 
     def _on_outage(self, error: Exception, *, first: bool) -> None:
         reason = str(outage(self._queues.settings, error))

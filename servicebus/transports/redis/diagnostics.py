@@ -1,4 +1,4 @@
-"""Looking at the queues without the script, whose every call may tidy up."""
+"""This module looks at the queues without the script, whose every call may tidy up."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Getting a Redis client from kombu, and saying plainly why a call on it failed."""
+"""This module gets a Redis client from kombu, and says plainly why a call on it failed."""
 
 import re
 import ssl
@@ -31,7 +31,7 @@ _TLS_ALERTS = ("CERTIFICATE_REQUIRED", "ALERT_UNKNOWN_CA", "ALERT_BAD_CERTIFICAT
 
 @contextmanager
 def dial(settings: Settings) -> Iterator[Redis]:
-    """A client for any thread. It reconnects when next used, and never repeats a command by itself."""
+    """Any thread may use the client. It reconnects when next used, and never repeats a command by itself."""
     check_tls_files("Redis", settings.ca_file, settings.cert_file, settings.key_file)
     tls = {
         # Always given, since kombu's default for rediss:// trusts any certificate.
@@ -63,12 +63,12 @@ def dial(settings: Settings) -> Iterator[Redis]:
 
 
 def outage(settings: Settings, error: Exception) -> BrokerUnavailableError:
-    """For a server that has worked. Whatever it refuses now, no message is to blame."""
+    """The server has worked before. Whatever it refuses now, no message is to blame."""
     return BrokerUnavailableError(str(explain(settings, error)))
 
 
 def explain(settings: Settings, error: Exception) -> ServiceBusError:
-    """For start-up: a `ConfigurationError` if waiting will not mend it."""
+    """At start-up, an error that waiting will not mend becomes a `ConfigurationError`."""
     server, reason = f"Redis at {settings.where}", " ".join(str(error).split()).rstrip(".")
     # First, and without the rest of the server's words: they repeat the arguments, a password among them.
     if unknown := _UNKNOWN_COMMAND.search(reason):

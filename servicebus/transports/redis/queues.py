@@ -1,4 +1,4 @@
-"""The calls of `queues.lua`, which block, and the stored form of a message."""
+"""This module makes the blocking calls of `queues.lua`, and knows the stored form of a message."""
 
 from collections.abc import Collection, Sequence
 from importlib.resources import files
@@ -11,11 +11,12 @@ from servicebus.errors import MessageRefusedError, QueueNotFoundError, StoredFor
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.transports.deliveries import Message
+from servicebus.transports.packing import pack_fields
 from servicebus.transports.redis.settings import Settings
 
 FORMAT = b"1"
 LIFE_MILLISECONDS = 80_000
-"""Of a temporary queue. Its consumer renews it when a quarter has passed."""
+"""A temporary queue lives this long. Its consumer renews it when a quarter has passed."""
 
 _POST_BYTES = 16 * 1024 * 1024
 _LOWEST_BULK_LIMIT = 1024 * 1024
@@ -23,7 +24,7 @@ _SOURCE = files(__package__).joinpath("queues.lua").read_text(encoding="utf-8")
 
 
 class _Stored(msgspec.Struct, array_like=True):
-    """As MessagePack, which keeps bytes apart from text."""
+    """This is the array that `pack` writes."""
 
     headers: dict[str, Any]
     content_type: str | None
@@ -49,24 +50,24 @@ class Post(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """All that a consumer has to say and ask. It also renews the lease."""
+    """A turn carries all that a consumer has to say and ask. It also renews the lease."""
 
     queue: str
     holder: str
     last: str
-    """The last turn that was answered, or "" if the consumer holds nothing."""
+    """This names the last turn that was answered, or is "" if the consumer holds nothing."""
     this: str
     room: int
     leaving: bool
     acks: Sequence[bytes]
     unseen: Sequence[bytes]
-    """To give back as if they had never been claimed."""
+    """These go back as if they had never been claimed."""
 
 
 class Claimed(NamedTuple):
     messages: list[Message]
     more_in: float
-    """Seconds until there may be more, without the bell ringing."""
+    """After this many seconds there may be more, without the bell ringing."""
 
 
 class OutOfStep(NamedTuple):
@@ -76,15 +77,7 @@ class OutOfStep(NamedTuple):
 
 
 def pack(envelope: Envelope, *, published: bool) -> bytes:
-    headers = dict(envelope.headers)
-    stored = _Stored(headers, envelope.content_type, envelope.content_encoding, published, envelope.body)
-    try:
-        return msgspec.msgpack.encode(stored)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise MessageRefusedError(
-            f"The headers of message {envelope.message_id!r} cannot be stored: {error}. "
-            "Use text, bytes, booleans and 64-bit numbers."
-        ) from None
+    return pack_fields(envelope, published, envelope.body)
 
 
 def _unpack(message_id: bytes, redelivered: int, packed: bytes) -> Message:
@@ -187,7 +180,7 @@ class Queues:
         raise QueueNotFoundError.of(turn.queue)
 
     def survey(self, queue: str) -> tuple[int, bytes]:
-        """How many messages are waiting, and the id of the last."""
+        """The result is how many messages are waiting, and the id of the last."""
         if (answer := self._run("survey", queue, self._last_chance_ms)) is None:
             raise QueueNotFoundError.of(queue)
         return answer[0], answer[1]

@@ -1,4 +1,4 @@
-"""Whether the login may do all that a worker will. Redis tells, without running any of it."""
+"""Redis can tell whether the login may do all that a worker will, without running any of it."""
 
 from collections.abc import Collection
 from typing import Any, Final
@@ -24,7 +24,7 @@ USES: Final = {
     f"held:{_HOLDER}": (*_SET, "EXISTS", "DEL"),
     f"turn:{_HOLDER}": ("GET", "SET 0", "DEL"),
 }
-"""What `queues.lua` does to each key: a command, and stand-ins for the arguments after the key."""
+"""`queues.lua` runs these commands on each key. The other words stand in for their arguments."""
 
 _REFUSED: Final = """#!lua flags=no-writes,no-cluster
 local refused = {}

@@ -1,4 +1,4 @@
-"""Whether a server is set up to keep what it has confirmed."""
+"""This module checks whether a server is set up to keep what it has confirmed."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,7 +8,7 @@ from redis.exceptions import ResponseError
 
 
 def unsafe_settings(client: Redis) -> list[str]:
-    """A sentence for each way in which this server can lose a message."""
+    """Each sentence names a way in which this server can lose a message."""
     # Hosted servers often forbid CONFIG, so INFO answers all that it can.
     info: Any = {}
     config: Any = {}

@@ -1,26 +1,40 @@
-"""The transport's settings, from its URL and keyword arguments."""
+"""The transport's settings come from its URL and keyword arguments."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any
 
 from kombu.utils.url import url_to_parts
 
 from servicebus.errors import ConfigurationError
+from servicebus.transports.options import DAY, Option, read_options, seconds
 
-_SHORTEST = {"lease": 1.0, "confirm_timeout": 0.1, "connect_timeout": 0.1}
-_FILES = ("ca_file", "cert_file", "key_file")
-_TEXTS = (*_FILES, "ssl_ca_path")
-_SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+def _choice(words: Mapping[str, bool]) -> Option:
+    expected = f"one of {', '.join(filter(str.isalpha, words))}"
+    return Option(expected, lambda word: words.get(word.lower().removeprefix("ssl.").removeprefix("cert_")))
+
+
+def _time(shortest: float) -> Option:
+    return Option(
+        f"a number of seconds from {shortest:g} up to a day", seconds, lambda it: shortest <= it <= DAY
+    )
+
+
+_TIMES = {"lease": _time(1), "confirm_timeout": _time(0.1), "connect_timeout": _time(0.1)}
+_SWITCH = _choice({"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False})
 # For a client, Python's CERT_OPTIONAL means the same as CERT_REQUIRED.
-_CHOICES = {
+_REQUIRED = _choice({"required": True, "optional": True, "none": False, "2": True, "1": True, "0": False})
+_PATH = Option("a path", str)
+_OUR_NAMES = {"ssl_ca_certs": "ca_file", "ssl_certfile": "cert_file", "ssl_keyfile": "key_file"}
+"""The keys are the names that redis-py and Celery use."""
+_OPTIONS = {
+    **_TIMES,
+    **dict.fromkeys(("ca_file", "cert_file", "key_file", "ssl_ca_path"), _PATH),
     "ssl": _SWITCH,
     "ssl_check_hostname": _SWITCH,
-    "ssl_cert_reqs": {"required": True, "optional": True, "none": False, "2": True, "1": True, "0": False},
+    "ssl_cert_reqs": _REQUIRED,
+    **dict.fromkeys(_OUR_NAMES, _PATH),
 }
-_OUR_NAMES = {"ssl_ca_certs": "ca_file", "ssl_certfile": "cert_file", "ssl_keyfile": "key_file"}
-"""For those that redis-py and Celery use."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +63,6 @@ class Settings:
 
 
 def read_settings(url: str, arguments: Mapping[str, object]) -> Settings:
-    """An argument that is not None wins over the URL's option of the same name."""
     url = url.strip()
     try:
         parts = url_to_parts(url)
@@ -65,8 +78,7 @@ def read_settings(url: str, arguments: Mapping[str, object]) -> Settings:
             "database's number, and percent-encode any of / ? # @ [ ] in the password."
         )
     given = {_OUR_NAMES.get(name, name): value for name, value in parts.query.items()}
-    given |= {name: value for name, value in arguments.items() if value is not None}
-    options = {name: _option(name, value) for name, value in given.items()}
+    options = read_options("Redis", _OPTIONS, given, arguments)
     tls = options.pop("ssl", parts.scheme == "rediss")
     if parts.scheme == "rediss" and not tls:
         raise ConfigurationError("The Redis URL asks for TLS with rediss://, and has ssl=false. Change one.")
@@ -80,32 +92,8 @@ def read_settings(url: str, arguments: Mapping[str, object]) -> Settings:
         **options,
     )
     for name in options:
-        if name not in _SHORTEST and not tls:
+        if name not in _TIMES and not tls:
             raise ConfigurationError(f"The Redis option {name} is for TLS. Use a rediss:// URL with it.")
     if settings.key_file and not settings.cert_file:
         raise ConfigurationError("The Redis option key_file needs its certificate. Set cert_file too.")
     return settings
-
-
-def _option(name: str, value: Any) -> Any:
-    if name in _TEXTS:
-        return str(value)
-    if name in _CHOICES:
-        word = value.lower().removeprefix("ssl.").removeprefix("cert_")
-        if word not in _CHOICES[name]:
-            words = ", ".join(it for it in _CHOICES[name] if it.isalpha())
-            raise ConfigurationError(f"The Redis option {name} must be one of {words}, not {value!r}.")
-        return _CHOICES[name][word]
-    if name not in _SHORTEST:
-        known = ", ".join((*_SHORTEST, *_TEXTS, *_CHOICES, *_OUR_NAMES))
-        raise ConfigurationError(f"The Redis URL has an unknown option, {name!r}. The options are {known}.")
-    try:
-        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    except (TypeError, ValueError):
-        seconds = 0
-    if not _SHORTEST[name] <= seconds <= 86_400:
-        raise ConfigurationError(
-            f"The Redis option {name} must be a number of seconds from {_SHORTEST[name]:g} up to a day, "
-            f"not {value!r}."
-        )
-    return seconds

@@ -1,10 +1,10 @@
-"""The Redis transport and its connections."""
+"""This module holds the Redis transport and its connections."""
 
 import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Literal
@@ -16,9 +16,10 @@ from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
 from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
+from servicebus.transports.packing import delay_milliseconds
+from servicebus.transports.redis.call_thread import CallThread
 from servicebus.transports.redis.consumer import RedisConsumer
 from servicebus.transports.redis.diagnostics import examine
-from servicebus.transports.redis.link import Link
 from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
 from servicebus.transports.redis.rights import check_rights
 from servicebus.transports.redis.safety import unsafe_settings
@@ -28,7 +29,7 @@ log = get_logger(__name__)
 
 
 class RedisTransport:
-    """Redis 7 or later at `redis://user:password@host:6379/0`, or `rediss://` for TLS.
+    """This transport uses Redis 7 or later at `redis://user:password@host:6379/0`, or `rediss://` for TLS.
 
     Each setting can also be an option of the URL, with times in seconds, as in `?lease=10`. An argument wins
     over the URL.
@@ -79,50 +80,42 @@ class RedisTransport:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[IConnection]:
-        async with open_link(self._settings) as link:
-            connection = _Connection(link)
-            try:
-                yield connection
-            finally:
-                await connection.finish()
+        async with open_thread(self._settings) as thread, aclosing(_Connection(thread)) as connection:
+            yield connection
 
     async def unsafe_settings(self) -> list[str]:
-        """Ask the server how it is set up. Gives a sentence for each way in which it can lose a message."""
-        async with open_link(self._settings) as link:
-            return await link.call(lambda queues: unsafe_settings(queues.client))
+        """Ask the server how it is set up. Each sentence names a way in which it can lose a message."""
+        async with open_thread(self._settings) as thread:
+            return await thread.call(lambda queues: unsafe_settings(queues.client))
 
     def _topic_of(self, type_name: str) -> str:
         return type_name
 
     async def _unsubscribe(self, queue: str, type_name: str) -> bool:
-        async with open_link(self._settings) as link:
-            return await link.call(lambda queues: queues.unsubscribe(queue, type_name), starting=True)
+        async with open_thread(self._settings) as thread:
+            return await thread.call(lambda queues: queues.unsubscribe(queue, type_name), starting=True)
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
-        async with open_link(self._settings) as link:
-            return await link.call(lambda server: examine(server, queues), starting=True)
+        async with open_thread(self._settings) as thread:
+            return await thread.call(lambda server: examine(server, queues), starting=True)
 
 
 @asynccontextmanager
-async def open_link(settings: Settings) -> AsyncIterator[Link]:
-    link = Link(settings)
-    try:
-        await link.call(Queues.check_format, starting=True)
-        yield link
-    finally:
-        if not link.inherited:
-            await link.close()
+async def open_thread(settings: Settings) -> AsyncIterator[CallThread]:
+    async with aclosing(CallThread(settings)) as thread:
+        await thread.call(Queues.check_format, starting=True)
+        yield thread
 
 
 class _Connection:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, thread: CallThread) -> None:
+        self._thread = thread
         self._posts = Batcher(self._post_all, name="redis posts")
         self._declared: set[Declaration] = set()
         self._server_checked = False
 
-    async def finish(self) -> None:
-        if not self._link.inherited:
+    async def aclose(self) -> None:
+        if not self._thread.inherited:
             await self._posts.drain()
 
     async def declare(
@@ -139,16 +132,12 @@ class _Connection:
             yield
         finally:
             self._declared.discard(declaration)
-            if not self._link.inherited:
+            if not self._thread.inherited:
                 with suppress(BrokerUnavailableError):  # It expires.
-                    await self._link.call(lambda queues: queues.remove(queue))
+                    await self._thread.call(lambda queues: queues.remove(queue))
 
     def send(self, queue: str, envelope: Envelope, *, delay: timedelta | None = None) -> Awaitable[None]:
-        delay_ms = 0
-        if delay is not None and delay > timedelta(0):
-            # This and the server's clock are rounded down, and a message is never early.
-            delay_ms = delay // timedelta(milliseconds=1) + 2
-        return self._post("queue", queue, envelope, delay_ms)
+        return self._post("queue", queue, envelope, delay_milliseconds(delay))
 
     def publish(self, type_name: str, envelope: Envelope) -> Awaitable[None]:
         return self._post("type", type_name, envelope, 0)
@@ -161,44 +150,44 @@ class _Connection:
         # One that only waits for replies is not a worker.
         if Declaration(queue, temporary=True) not in self._declared:
             await self._warn_once()
-        queues = await self._link.call(lambda queues: queues)
+        queues = await self._thread.call(lambda queues: queues)
         async with RedisConsumer(queues, self._declared, queue, receive, prefetch).running() as consumer:
             yield consumer
 
     @asynccontextmanager
     async def browse(self, queue: str) -> AsyncIterator[AsyncIterator[IDelivery]]:
-        _, last = await self._link.call(lambda queues: queues.survey(queue))
+        _, last = await self._thread.call(lambda queues: queues.survey(queue))
 
         async def pages() -> AsyncIterator[list[Message]]:
             after, read = b"0", partial(Queues.browse, queue=queue, last=last, limit=PAGE_SIZE)
-            while page := await self._link.call(partial(read, after=after)):
+            while page := await self._thread.call(partial(read, after=after)):
                 yield page
                 after = page[-1].id
 
         async def discard(ids: Sequence[bytes]) -> list[None]:
-            await self._link.call(lambda queues: queues.discard(queue, ids))
+            await self._thread.call(lambda queues: queues.discard(queue, ids))
             return [None] * len(ids)
 
         async with Browser(Batcher(discard, name="redis discards").submit).reading(pages()) as deliveries:
             yield deliveries
 
     async def depth(self, queue: str) -> int:
-        waiting, _ = await self._link.call(lambda queues: queues.survey(queue))
+        waiting, _ = await self._thread.call(lambda queues: queues.survey(queue))
         return waiting
 
     async def _check_for_worker(self, endpoint: str) -> None:
         declared = [declaration.queue for declaration in self._declared]
-        await self._link.call(lambda queues: check_rights(queues, endpoint, declared), starting=True)
+        await self._thread.call(lambda queues: check_rights(queues, endpoint, declared), starting=True)
 
     async def _declare(self, *declarations: Declaration) -> None:
-        await self._link.call(lambda queues: queues.declare(declarations), starting=not self._declared)
+        await self._thread.call(lambda queues: queues.declare(declarations), starting=not self._declared)
         self._declared.update(declarations)
 
     def _post(
         self, kind: Literal["queue", "type"], name: str, envelope: Envelope, delay_ms: int
     ) -> Awaitable[None]:
         try:
-            self._link.check_usable()
+            self._thread.check_usable()
             # A name from another program's header may not be valid text, and must not fail its whole batch.
             route = name.encode(errors="backslashreplace")
             post = Post(kind, route, delay_ms, pack(envelope, published=kind == "type"))
@@ -210,11 +199,11 @@ class _Connection:
 
     async def _post_all(self, calls: Sequence[tuple[Post, float]]) -> list[Exception | None]:
         posts = [post for post, _ in calls]
-        return await self._link.call(lambda queues: queues.post(posts), asked_at=calls[-1][1])
+        return await self._thread.call(lambda queues: queues.post(posts), asked_at=calls[-1][1])
 
     async def _warn_once(self) -> None:
         if not self._server_checked:
-            found = await self._link.call(lambda queues: unsafe_settings(queues.client))
+            found = await self._thread.call(lambda queues: unsafe_settings(queues.client))
             self._server_checked = True
             if found:
                 log.warning("Redis may lose messages that it has confirmed", advice=" ".join(found))

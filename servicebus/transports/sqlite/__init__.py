@@ -1,4 +1,4 @@
-"""Durable queues in a SQLite file, which any number of processes on one machine may share."""
+"""This package keeps durable queues in a SQLite file, which the processes of one machine may share."""
 
 from servicebus.transports.sqlite.transport import SqliteTransport
 

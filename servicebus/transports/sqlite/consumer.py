@@ -1,9 +1,8 @@
-"""What is particular to a consumer on SQLite: polling, sharing fairly, and evicting silent peers.
+"""This module adds SQLite to the consumer's shell: it polls, shares fairly, and evicts silent peers.
 
 It reads without the write lock, and commits only when it has something to write.
 """
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -42,7 +41,6 @@ class SqliteConsumer(LeasingConsumer):
         super().__init__(queue, receive, prefetch)
         self._database = database
         self._reader = FileConnection(database.path)
-        self._news = threading.Event()
         self._holder: int | None = None
         """This changes when the lease is lost, and with it every message held."""
         self._unread = self._gave_back = False
@@ -76,14 +74,6 @@ class SqliteConsumer(LeasingConsumer):
             return self._pause
         return _QUIET_POLL if view.next_due is None else min((view.next_due - view.at) / 1000, _QUIET_POLL)
 
-    def _wait(self, seconds: float) -> None:
-        self._news.wait(seconds)
-        self._news.clear()
-
-    def _wake(self) -> None:
-        if not self._news.is_set():
-            self._news.set()
-
     def _on_outage(self, error: Exception, *, first: bool) -> None:
         if error.__cause__ and is_altered(error.__cause__):
             raise error  # Waiting brings no table back.
@@ -98,7 +88,7 @@ class SqliteConsumer(LeasingConsumer):
         needed = request.closing or not self._connected
         new_suspects: list[Holder] = []
         if view is not None:
-            self._plan_claim(commit, view)
+            self._plan_claim(commit, view, request.room)
             new_suspects = self._plan_evictions(commit, view)
             commit.free_orphans = view.orphans
             needed = needed or view.orphans or all(holder.id != self._holder for holder in view.holders)
@@ -127,15 +117,13 @@ class SqliteConsumer(LeasingConsumer):
             self._claimed(leases.fetch(db, self._queue, self._holder, list(self._held)))
         self._unread = False
 
-    def _plan_claim(self, commit: LeaseCommit, view: View) -> None:
+    def _plan_claim(self, commit: LeaseCommit, view: View, room: int) -> None:
         self._capacity = max(self._prefetch, sum(holder.prefetch for holder in view.holders))
-        held = len(self._held) - len(commit.acks)
-        room = self._prefetch - held
         if not (room and view.waiting):
             return
         # One that holds nothing does not renew, so its silence says nothing.
         peers = [p for p in view.holders if p.id != self._holder and not (p.held and p.is_silent(view.at))]
-        commit.claim = leases.fair_share(view.waiting, held, room, peers)
+        commit.claim = leases.fair_share(view.waiting, self._prefetch - room, room, peers)
         if commit.claim:
             return
         first, since = self._left_for_others

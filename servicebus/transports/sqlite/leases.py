@@ -1,4 +1,4 @@
-"""What consumers do to the tables. One row leases all the messages that a consumer holds."""
+"""Consumers run these statements. One row leases all the messages that a consumer holds."""
 
 import sqlite3
 from collections.abc import Collection, Sequence
@@ -72,7 +72,7 @@ class Holder(NamedTuple):
 class View(NamedTuple):
     at: int
     waiting: int
-    """Counted only as far as the consumers could take."""
+    """They are counted only as far as the consumers could take them."""
     first: int | None
     next_due: int | None
     orphans: bool
@@ -87,7 +87,7 @@ def look(db: sqlite3.Connection, queue: str, limit: int) -> View:
 
 
 def fair_share(waiting: int, held: int, room: int, peers: Sequence[Holder]) -> int:
-    """How many messages to take so that consumers end up holding about as many as each other."""
+    """A consumer takes this many, so that all end up holding about as many as each other."""
     takers = [peer for peer in peers if peer.held < peer.prefetch]
     if not takers:
         return room
@@ -120,7 +120,7 @@ class LeaseCommit:
     leave: bool = False
 
     def __call__(self, db: sqlite3.Connection) -> tuple[int, int]:
-        """The consumer's id, which is new if it has lost its lease, and how many messages it claimed."""
+        """The result is the consumer's id, which is new if it lost its lease, and how many it claimed."""
         holder, at = self.holder, now()
         if holder is None or not db.execute(_RENEW, (self.prefetch, at, holder)).rowcount:
             holder = db.execute(_REGISTER, (self.queue, self.prefetch, at)).lastrowid or 0

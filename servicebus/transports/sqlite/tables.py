@@ -1,4 +1,4 @@
-"""The queues' tables, and what senders and browsers do to them. Times are milliseconds since 1970, UTC."""
+"""Senders and browsers run these statements on the queues' tables. Times are milliseconds since 1970, UTC."""
 
 import sqlite3
 import time
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 
 from servicebus.drivers.sqlite import Schema, execute_rows, json_text, select_json, select_rows
-from servicebus.errors import MessageRefusedError, QueueNotFoundError
+from servicebus.errors import QueueNotFoundError
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination, QueueFacts
@@ -18,7 +18,7 @@ from servicebus.transports.deliveries import Message
 Route: TypeAlias = tuple[Literal["queue", "type"], str]
 
 LEASE_MILLISECONDS = 3000
-"""How long a consumer that holds messages may be silent."""
+"""A consumer that holds messages may be silent for this long."""
 
 SCHEMA = Schema(
     "transport",
@@ -75,7 +75,7 @@ _AMONG_WAITING = (
 
 
 class _Properties(msgspec.Struct, array_like=True):
-    """Stored as MessagePack, which keeps bytes apart from text."""
+    """This is the array that `pack_fields` writes."""
 
     headers: dict[str, Any]
     content_type: str | None
@@ -94,17 +94,6 @@ class Post(NamedTuple):
 
 def now() -> int:
     return time.time_ns() // 1_000_000
-
-
-def pack(envelope: Envelope) -> bytes:
-    properties = _Properties(dict(envelope.headers), envelope.content_type, envelope.content_encoding)
-    try:
-        return msgspec.msgpack.encode(properties)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise MessageRefusedError(
-            f"The headers of message {envelope.message_id!r} cannot be stored: {error}. "
-            "Use text, bytes, booleans and 64-bit numbers."
-        ) from None
 
 
 def unpack(

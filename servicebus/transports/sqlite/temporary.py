@@ -1,4 +1,4 @@
-"""Queues that last only while their owner renews them. Whoever next declares a queue removes the lapsed."""
+"""A temporary queue lasts while its owner renews it. Whoever next declares a queue removes the lapsed."""
 
 import asyncio
 import sqlite3

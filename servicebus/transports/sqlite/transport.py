@@ -1,4 +1,4 @@
-"""The SQLite transport and its connections."""
+"""This module holds the SQLite transport and its connections."""
 
 import asyncio
 import os
@@ -15,6 +15,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery
 from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
+from servicebus.transports.packing import delay_milliseconds, pack_fields
 from servicebus.transports.sqlite import tables, temporary
 from servicebus.transports.sqlite.consumer import SqliteConsumer
 
@@ -85,11 +86,8 @@ class _Connection:
         return temporary.temporary_queue(self._database, queue)
 
     def send(self, queue: str, envelope: Envelope, *, delay: timedelta | None = None) -> Awaitable[None]:
-        due_at = 0
-        if delay is not None and delay > timedelta(0):
-            # Both terms were rounded down, and a message is never early.
-            due_at = tables.now() + delay // timedelta(milliseconds=1) + 2
-        return self._post(("queue", queue), envelope, due_at)
+        delay_ms = delay_milliseconds(delay)
+        return self._post(("queue", queue), envelope, tables.now() + delay_ms if delay_ms else 0)
 
     def publish(self, type_name: str, envelope: Envelope) -> Awaitable[None]:
         return self._post(("type", type_name), envelope, 0)
@@ -98,7 +96,7 @@ class _Connection:
         # A name from another program's header may not be valid text.
         route = route[0], route[1].encode(errors="backslashreplace").decode()
         try:
-            post = tables.Post(route, due_at, tables.pack(envelope), envelope.body)
+            post = tables.Post(route, due_at, pack_fields(envelope), envelope.body)
         except MessageRefusedError as error:
             refusal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             refusal.set_exception(error)

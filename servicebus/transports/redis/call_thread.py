@@ -1,4 +1,4 @@
-"""The thread that makes a connection's blocking calls, one at a time and in order."""
+"""One thread makes a connection's blocking calls, one at a time and in order."""
 
 import asyncio
 import os
@@ -20,8 +20,8 @@ from servicebus.transports.redis.settings import Settings
 T = TypeVar("T")
 
 
-class Link:
-    """Not an executor, since those refuse work once the interpreter exits, and a bus may be closed then."""
+class CallThread:
+    """An executor would refuse work once the interpreter exits, and a bus may be closed then."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -36,7 +36,7 @@ class Link:
 
     @property
     def inherited(self) -> bool:
-        """Whether this is a forked child's copy, which has no thread."""
+        """A forked child inherits a copy, which has no thread."""
         return os.getpid() != self._pid
 
     def check_usable(self) -> None:
@@ -48,7 +48,7 @@ class Link:
     async def call(
         self, function: Callable[[Queues], T], *, asked_at: float | None = None, starting: bool = False
     ) -> T:
-        """Only when `starting` is a refusal a `ConfigurationError`. Later, the server is what has changed."""
+        """A refusal is a `ConfigurationError` only when `starting`. Later, the server has changed."""
         self.check_usable()
         result: Future[T] = Future()
         self._calls.put((function, asked_at or time.monotonic(), result))
@@ -57,10 +57,11 @@ class Link:
         except (RedisError, OSError) as error:
             raise (explain if starting else outage)(self._settings, error) from None
 
-    async def close(self) -> None:
-        self._closed = True
-        self._calls.put(None)
-        await asyncio.wrap_future(self._ended)
+    async def aclose(self) -> None:
+        if not self.inherited:
+            self._closed = True
+            self._calls.put(None)
+            await asyncio.wrap_future(self._ended)
 
     def _work(self) -> None:
         try:

@@ -1,8 +1,8 @@
-"""One open AMQP connection, used by one I/O thread.
+"""This module drives one open AMQP connection, which belongs to one I/O thread.
 
-py-amqp speaks the protocol, but makes several system calls for each frame. A session takes over its socket,
-so that reads and writes are gathered, every wait has a deadline, and messages bypass its property parser,
-where one bad header would end the connection.
+py-amqp speaks the protocol, but makes several system calls for each frame. `AmqpConnection` takes over its
+socket, so that reads and writes are gathered, every wait has a deadline, and messages bypass its property
+parser, where one bad header would end the connection.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import socket
 import ssl
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -37,34 +38,34 @@ def _ignore(*_: object) -> None:
 
 
 class Channel(amqp.Channel):  # type: ignore[misc]
-    """Stays closed after an error. py-amqp's own would reopen, and count its tags from 1 again.
+    """This channel stays closed after an error. py-amqp's own would reopen, and count its tags from 1 again.
 
     The callbacks run in the middle of reading, so they must not wait for the broker.
     """
 
-    def __init__(self, session: "Session") -> None:
-        self.session = session
+    def __init__(self, broker: "AmqpConnection") -> None:
+        self.broker = broker
         self.error: Exception | None = None
         self.on_message: Callable[[bytes, bytes, bytes], None] = _ignore
-        """Given the method frame, the content header and the body of a delivery or a return."""
+        """It is given the method frame, the content header and the body of a delivery or a return."""
         self.on_cancelled: Callable[[], None] = _ignore
         self.on_closed: Callable[[Exception], None] = _ignore
-        super().__init__(session.connection)
+        super().__init__(broker.connection)
         self.open()
 
     def write_message(self, method: bytes, header: bytes, body: bytes) -> None:
-        start, number, most = _FRAME_START.pack, self.channel_id, self.session.frame_size
+        start, number, most = _FRAME_START.pack, self.channel_id, self.broker.frame_size
         frames = [start(_METHOD, number, len(method)), method, _FRAME_END]
         frames += (start(_HEADER, number, len(header)), header, _FRAME_END)
         for at in range(0, len(body), most):
             piece = body[at : at + most]
             frames += (start(_BODY, number, len(piece)), piece, _FRAME_END)
-        self.session.write(b"".join(frames))
+        self.broker.write(b"".join(frames))
 
     def write_ack(self, tag: int, *, and_earlier: bool) -> None:
         size = _ACK.size - _FRAME_OVERHEAD
         frame = _ACK.pack(_METHOD, self.channel_id, size, *spec.Basic.Ack, tag, and_earlier, _FRAME_END)
-        self.session.write(frame)
+        self.broker.write(frame)
 
     def peek(self, queue: str, *, within: float) -> bool:
         """Take the oldest message, if any, and put it back. Unanswered, it gives up the channel alone."""
@@ -72,7 +73,7 @@ class Channel(amqp.Channel):  # type: ignore[misc]
         self.on_message = lambda method, _header, _body: answers.append(method)
         self._callbacks[spec.Basic.GetEmpty] = lambda _: answers.append(b"")
         self.send_method(spec.Basic.Get, "Bsb", (0, queue, False))
-        self.session.wait_until(lambda: answers or self.error, at_most=within)
+        self.broker.wait_until(lambda: answers or self.error, at_most=within)
         if self.error is not None:
             raise self.error
         if not answers:
@@ -89,7 +90,7 @@ class Channel(amqp.Channel):  # type: ignore[misc]
         return super().send_method(*arguments, **options)
 
     def wait(self, *arguments: Any, **options: Any) -> Any:
-        self.session.expect_reply()
+        self.broker.expect_reply()
         try:
             return super().wait(*arguments, **options)
         except RecoverableConnectionError:
@@ -99,7 +100,7 @@ class Channel(amqp.Channel):  # type: ignore[misc]
 
     def collect(self) -> None:
         super().collect()
-        self.error = self.error or self.session.error or RecoverableConnectionError("the broker closed it")
+        self.error = self.error or self.broker.error or RecoverableConnectionError("the broker closed it")
         notify, self.on_closed = self.on_closed, _ignore
         notify(self.error)
 
@@ -113,13 +114,13 @@ class Channel(amqp.Channel):  # type: ignore[misc]
         self.on_cancelled()
 
 
-class Session:
+class AmqpConnection:
     def __init__(self, connection: Any, *, reply_timeout: float, before_waiting: Callable[[], None]) -> None:
         self.connection = connection
         self.frame_size: int = connection.frame_max - _FRAME_OVERHEAD
         self.error: Exception | None = None
         self.blocked = False
-        """Whether the broker has stopped reading because of a memory or disk alarm."""
+        """The broker stops reading while it has a memory or disk alarm."""
         self._reply_timeout = reply_timeout
         self._before_waiting = before_waiting
         self._socket: socket.socket = connection.sock
@@ -136,7 +137,7 @@ class Session:
 
     @property
     def spare(self) -> Channel:
-        """A channel for requests that may be refused, since a refusal closes the channel."""
+        """Requests that may be refused use this channel, since a refusal closes the channel."""
         if self._spare is None or not self._spare.is_open:
             self._spare = Channel(self)
         return self._spare
@@ -155,20 +156,20 @@ class Session:
     def wait_until(self, condition: Callable[[], object], *, at_most: float) -> None:
         deadline = monotonic() + at_most
         while not condition() and monotonic() < deadline:
-            self.turn(until=deadline)
+            self.poll(until=deadline)
 
-    def turn(self, *, until: float = math.inf, waker: socket.socket | None = None) -> None:
+    def poll(self, *, until: float = math.inf, waker: socket.socket | None = None) -> None:
         """Write what is gathered, wait for the broker or the waker, and dispatch what has come."""
         until = min(until, self._keep_alive())
         self._flush()
         self._before_waiting()
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbound else 0))
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbound else 0))
         if waker is not None:
-            poll.register(waker, select.POLLIN)
+            poller.register(waker, select.POLLIN)
         timeout = None if until == math.inf else max(0.0, until - monotonic()) * 1000
         heard = False
-        for descriptor, events in poll.poll(timeout):
+        for descriptor, events in poller.poll(timeout):
             if waker is not None and descriptor == waker.fileno():
                 waker.recv(4096)
             elif events != select.POLLOUT:
@@ -193,7 +194,7 @@ class Session:
     def _await_reply(self, timeout: None = None) -> None:
         if monotonic() >= self._deadline:
             raise TimeoutError(f"it did not answer within {self._reply_timeout:g} s")
-        self.turn(until=self._deadline)
+        self.poll(until=self._deadline)
 
     def _keep_alive(self) -> float:
         """Send a heartbeat if one is due, and say when to look again."""
@@ -216,7 +217,7 @@ class Session:
 
     def _read(self) -> None:
         try:
-            # More than a TLS record, so nothing stays behind in a buffer that `poll` cannot see.
+            # More than a TLS record, so nothing stays behind in a buffer that the poller cannot see.
             received = self._socket.recv(_CHUNK)
         except _NOT_READY:
             return
@@ -239,7 +240,7 @@ class Session:
         if kind == _METHOD:
             signature = _SIGNATURE.unpack_from(payload)
             if signature in _WITH_CONTENT:
-                self._partial[number] = _PartialMessage(payload)
+                self._partial[number] = _PartialMessage(payload, [])
             else:
                 self.connection.on_inbound_method(number, signature, payload, None)
         elif kind in (_HEADER, _BODY):
@@ -255,11 +256,9 @@ class Session:
                 self.connection.channels[number].on_message(message.method, message.header, body)
 
 
+@dataclass(slots=True)
 class _PartialMessage:
-    __slots__ = ("header", "method", "missing", "pieces")
-
-    def __init__(self, method: bytes) -> None:
-        self.method = method
-        self.header = b""
-        self.missing = 0
-        self.pieces: list[bytes] = []
+    method: bytes
+    pieces: list[bytes]
+    header: bytes = b""
+    missing: int = 0

@@ -1,4 +1,4 @@
-"""An I/O thread that owns one AMQP connection, and the traffic between it and the event loop.
+"""An I/O thread owns one AMQP connection, and carries the traffic between it and the event loop.
 
 Jobs go to the thread and reports come back, both in order and with one wake-up for each batch. The thread
 keeps the heartbeats going however long the loop is busy. It connects when a job needs a connection.
@@ -19,8 +19,8 @@ from amqp.exceptions import AMQPError, ChannelError
 
 from servicebus.errors import BrokerUnavailableError, ConfigurationError, ServiceBusError, UsageError
 from servicebus.logs import get_logger
+from servicebus.transports.rabbitmq.connection import AmqpConnection
 from servicebus.transports.rabbitmq.dialing import dial, reason_of
-from servicebus.transports.rabbitmq.session import Session
 from servicebus.transports.rabbitmq.settings import Settings
 from servicebus.transports.rabbitmq.topology import at_queue_limit
 
@@ -34,17 +34,17 @@ _RECONNECT_ATTEMPTS = 4
 class Job(Protocol):
     """Both methods are called on the I/O thread."""
 
-    def run(self, session: Session) -> None: ...
+    def run(self, broker: AmqpConnection) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
 
 
-class Link:
+class IoThread:
     def __init__(self, settings: Settings, purpose: str, *, admitted: bool = False) -> None:
         """`admitted` says that the broker has taken this login before, so that a refusal is an outage."""
         self.settings = settings
         self.started = False
-        """Whether a worker has passed its checks, so that a refused request is an outage too."""
+        """Once a worker has passed its checks, a refused request is an outage too."""
         self._admitted = admitted
         self.loop = asyncio.get_running_loop()
         self._purpose = purpose
@@ -56,14 +56,14 @@ class Link:
         self._closing = threading.Event()
         self._ended: asyncio.Future[None] = self.loop.create_future()
         self._waker: socket.socket | None = None
-        self._session: Session | None = None
+        self._broker: AmqpConnection | None = None
         self._address: int | None = None
 
     # On the event loop.
 
     @property
     def inherited(self) -> bool:
-        """Whether this is a forked child's copy, whose sockets are the parent's."""
+        """A forked child inherits a copy, whose sockets are the parent's."""
         return os.getpid() != self._pid
 
     def submit(self, job: Job) -> None:
@@ -79,7 +79,7 @@ class Link:
         self._jobs.append(job)
         self._wake_soon()
 
-    def call(self, function: Callable[[Session], Result]) -> asyncio.Future[Result]:
+    def call(self, function: Callable[[AmqpConnection], Result]) -> asyncio.Future[Result]:
         """Run the function on the thread, once there is a connection."""
         call = _Call(self, function)
         self.submit(call)
@@ -92,7 +92,7 @@ class Link:
             self._wake_soon()
 
     async def finish_chore(self, job: Callable[[], None]) -> None:
-        """As `add_chore`, and wait for it. Without a connection there is nothing to wait for."""
+        """Add a chore, and wait for it. Without a connection there is nothing to wait for."""
         if self.inherited or self._closing.is_set():
             return
         done: asyncio.Future[None] = self.loop.create_future()
@@ -105,10 +105,10 @@ class Link:
                 self.report(settle, done, None)
 
         self.add_chore(run)
-        if self._session is not None:
+        if self._broker is not None:
             await done
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self.inherited:
             return
         self._closing.set()
@@ -157,8 +157,8 @@ class Link:
                     self._run_jobs()
                     if self._closing.is_set():
                         break
-                    if self._session is not None:
-                        self._session.turn(waker=woken)
+                    if self._broker is not None:
+                        self._broker.poll(waker=woken)
                     elif not self._chores:
                         self._send_reports()
                         woken.recv(4096)
@@ -169,12 +169,12 @@ class Link:
     def _run_jobs(self) -> None:
         self._run_chores()
         while self._jobs:
-            if self._session is None and not self._connect():
+            if self._broker is None and not self._connect():
                 return
-            assert self._session is not None
+            assert self._broker is not None
             job = self._jobs.popleft()
             try:
-                job.run(self._session)
+                job.run(self._broker)
             except ServiceBusError as error:
                 job.fail(error)
             except ChannelError as error:
@@ -215,19 +215,18 @@ class Link:
         first = 0 if self._address is None else self._address + 1
         try:
             connection, self._address = retrying(dial, self.settings, self._purpose, first)
-        except ConfigurationError as error:
-            self._fail_jobs(BrokerUnavailableError(str(error)) if self._admitted else error)
-            return False
         except Exception as error:
+            if self._admitted and isinstance(error, ConfigurationError):
+                error = BrokerUnavailableError(str(error))
             self._fail_jobs(error if isinstance(error, ServiceBusError) else self.lost(error))
             return False
         self._admitted = True
-        self._session = Session(
+        self._broker = AmqpConnection(
             connection, reply_timeout=self.settings.reply_timeout, before_waiting=self._send_reports
         )
         if again:
-            broker = self.settings.addresses[self._address].netloc
-            log.info("Reconnected to RabbitMQ", broker=broker, purpose=self._purpose)
+            address = self.settings.addresses[self._address].netloc
+            log.info("Reconnected to RabbitMQ", broker=address, purpose=self._purpose)
         return True
 
     def _fail_jobs(self, error: Exception) -> None:
@@ -236,9 +235,9 @@ class Link:
             self._jobs.popleft().fail(type(error)(*error.args))
 
     def _drop(self, error: Exception) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            session.abandon(error)
+        broker, self._broker = self._broker, None
+        if broker is not None:
+            broker.abandon(error)
         if not self._closing.is_set():
             log.warning(
                 "Lost the connection to RabbitMQ",
@@ -250,11 +249,11 @@ class Link:
     def _shut_down(self) -> None:
         closed = BrokerUnavailableError("The connection to RabbitMQ was closed before the broker answered.")
         try:
-            if self._session is not None:
-                self._session.error = ConnectionAbortedError("the connection was closed from this end")
+            if self._broker is not None:
+                self._broker.error = ConnectionAbortedError("the connection was closed from this end")
                 with contextlib.suppress(OSError, AMQPError):
                     self._run_chores()
-                    self._session.close()
+                    self._broker.close()
                 self._drop(closed)
         finally:
             self._run_chores()
@@ -278,14 +277,14 @@ def _deliver(reports: list[tuple[Callable[..., object], tuple[Any, ...]]]) -> No
 
 
 class _Call(Generic[Result]):
-    def __init__(self, link: Link, function: Callable[[Session], Result]) -> None:
-        self._link = link
+    def __init__(self, io: IoThread, function: Callable[[AmqpConnection], Result]) -> None:
+        self._io = io
         self._function = function
-        self.future: asyncio.Future[Result] = link.loop.create_future()
+        self.future: asyncio.Future[Result] = io.loop.create_future()
 
-    def run(self, session: Session) -> None:
+    def run(self, broker: AmqpConnection) -> None:
         if not self.future.cancelled():
-            self._link.report(settle, self.future, self._function(session))
+            self._io.report(settle, self.future, self._function(broker))
 
     def fail(self, error: Exception) -> None:
-        self._link.report(settle, self.future, error)
+        self._io.report(settle, self.future, error)
