@@ -1,1 +1,1 @@
-"""What adapters share: connections and call batching."""
+"""Stores and transports share this code for connections and batches."""

@@ -1,17 +1,19 @@
-"""Concurrent calls that share one round trip."""
+"""Concurrent calls share one round trip."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
 
 Call = TypeVar("Call")
 Result = TypeVar("Result")
+Verdict: TypeAlias = asyncio.Future[Any] | concurrent.futures.Future[Any]
 
 
 class Batcher(Generic[Call, Result]):
-    """Gathers the calls made while a round trip is under way into the next one. Nothing waits on a timer.
+    """Calls that come during a round trip share the next one. Nothing waits on a timer.
 
     `run` gives one verdict per call, in order: a result, or an exception for that call alone. If it raises,
     every call of the batch gets the error.
@@ -61,10 +63,15 @@ class Batcher(Generic[Call, Result]):
             outcomes = await self._run([call for call, _ in batch])
         except Exception as error:
             outcomes = [error] * len(batch)
-        for (_, verdict), outcome in zip(batch, outcomes, strict=True):
-            if verdict.done():
-                continue
-            if isinstance(outcome, Exception):
-                verdict.set_exception(outcome)
-            else:
-                verdict.set_result(outcome)
+        resolve(zip((verdict for _, verdict in batch), outcomes, strict=True))
+
+
+def resolve(outcomes: Iterable[tuple[Verdict, object]]) -> None:
+    """Give each caller that still waits its result, or its exception."""
+    for verdict, outcome in outcomes:
+        if verdict.done():
+            continue
+        if isinstance(outcome, Exception):
+            verdict.set_exception(outcome)
+        else:
+            verdict.set_result(outcome)

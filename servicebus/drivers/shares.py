@@ -1,12 +1,13 @@
-"""Opening and closing: one connection per event loop, shared by all who opened the store there."""
+"""A store on a server has one connection for each event loop, which all who opened it there share."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from datetime import timedelta
+from typing import Any, Generic, Self, TypeVar
 
-from servicebus.errors import UsageError
+from servicebus.errors import ConfigurationError, UsageError
 
 Connection = TypeVar("Connection")
 
@@ -54,3 +55,29 @@ class Shares(Generic[Connection]):
         if share.users == 0:
             del self._shares[loop]
             await share.cleanup.aclose()
+
+
+class ServerStore:
+    """A store opens when it is first entered on an event loop, and closes when it is last left."""
+
+    _connector: Shares[Any]
+    _shown: str
+    """This says where the store is, and holds no password."""
+    _on_callers_client: bool
+    """The caller's client or pool works only on its own event loop."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._shown})"
+
+    async def __aenter__(self) -> Self:
+        await self._connector.acquire()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._connector.release()
+
+
+def seconds_of(timeout: timedelta, owner: str) -> float:
+    if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+        raise ConfigurationError(f"{owner} needs a positive timedelta as timeout, not {timeout!r}.")
+    return timeout.total_seconds()

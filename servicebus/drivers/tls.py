@@ -1,4 +1,4 @@
-"""The files of a TLS connection."""
+"""The files of a TLS connection are checked before they are used."""
 
 import ssl
 

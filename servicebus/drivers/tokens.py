@@ -1,4 +1,4 @@
-"""Random text that tells one save or claim from every other."""
+"""A token is random text that tells one save or claim from every other."""
 
 import os
 from random import Random

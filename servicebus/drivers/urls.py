@@ -1,4 +1,4 @@
-"""Reading a URL's scheme, and showing URLs without their secrets."""
+"""These functions read a URL's scheme, and show URLs without their secrets."""
 
 import re
 
@@ -9,7 +9,7 @@ _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(?=://)")
 
 
 def read_url(url: str) -> tuple[str | None, str]:
-    """The scheme, and the URL as drivers want it: its scheme in lower case, and no space around it."""
+    """Give the scheme, and the URL as drivers want it: its scheme in lower case, and no space around it."""
     url = url.strip()
     if (found := _SCHEME.match(url)) is None:
         return None, url
@@ -18,5 +18,5 @@ def read_url(url: str) -> tuple[str | None, str]:
 
 
 def redact(text: str) -> str:
-    """The text, with the password of every URL in it replaced by stars."""
+    """Replace the password of every URL in the text with stars."""
     return _SECRET_OPTION.sub(r"\1***", _PASSWORD.sub(r"\1***@", text))

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from servicebus.endpoint.outbox import IOutbox
 from servicebus.endpoint.resources import Resource
 from servicebus.engine.storage import Storage
 from servicebus.patterns.requests import Alarm, set_alarm
 from servicebus.ports.clock import IClock
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.transport import ITransport
 
 

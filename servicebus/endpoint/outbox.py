@@ -1,11 +1,9 @@
-"""Sending inside the caller's transaction: the message becomes a row, which a worker relays."""
+"""A message that is sent in the caller's transaction becomes a row, which a worker relays."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Final
 from uuid import uuid4
 
 from servicebus.endpoint.composing import compose_publish, compose_send
@@ -14,45 +12,31 @@ from servicebus.errors import ConfigurationError, UnavailableError, UsageError
 from servicebus.formats.timers import outbox_queue, write_payload
 from servicebus.messages.outgoing import Outgoing
 from servicebus.ports.clock import IClock, from_millis
-from servicebus.ports.store import Backlog, ITimeoutStore, TimeoutRecord
-
-T = TypeVar("T")
+from servicebus.ports.outbox import IOutbox
+from servicebus.ports.store import TimeoutRecord
 
 AT_ONCE: Final = object()
-"""The default of `transaction=`. None would not do, since Django's `with atomic() as it` gives None."""
+"""`transaction=` defaults to this, and not to None, which Django's `with atomic() as it` gives."""
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
     transaction: object
     blocking: bool
-    """If so, the write runs with no event loop, and must await nothing that suspends."""
-
-    async def aside(self, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Run a call of the store's own, which needs an event loop."""
-        if not self.blocking:
-            return await call()
-        with ThreadPoolExecutor(1, thread_name_prefix="servicebus-outbox") as thread:
-            return thread.submit(lambda: asyncio.run(call())).result()
 
 
-class IOutbox(Protocol):
-    @property
-    def timeouts(self) -> ITimeoutStore:
-        """Where workers find the rows."""
-
-    async def prepare(self) -> None:
-        """Do now what the first `write` would have to."""
-
-    async def write(self, caller: Caller, rows: Sequence[TimeoutRecord]) -> None:
-        """Add the rows to the caller's transaction, if it is one whose commit `timeouts` will show."""
-
-    async def backlog(self, line: str) -> Backlog | None:
-        """The rows that have not left, whoever has leased them. None if it cannot tell."""
+def outbox_in(store: object) -> IOutbox:
+    if not isinstance(outbox := getattr(store, "outbox", None), IOutbox):
+        raise ConfigurationError(
+            f"The outbox cannot be in a store of type {type(store).__name__}, which shares no transaction "
+            "with an application. Give outbox= the URL of the application's PostgreSQL, MongoDB or SQLite "
+            "database, or give your store an `outbox` that is an IOutbox."
+        )
+    return outbox
 
 
 class OutboxSender:
-    """Needs no connection to the broker, and so no `async with bus`."""
+    """It needs no connection to the broker, and so no `async with bus`."""
 
     def __init__(self, registry: Registry, find: Callable[[], tuple[IOutbox | None, IClock]]) -> None:
         self._registry = registry
@@ -85,11 +69,11 @@ class OutboxSender:
                 "transaction=. Give the Bus outbox=True for its own store, or outbox=<your database's URL>."
             )
         if messages := compose(self._registry.router(), clock.now(), *arguments):
-            await outbox.write(caller, list(map(_row, messages)))
+            await outbox.write(caller.transaction, list(map(_row, messages)), blocking=caller.blocking)
 
 
 def _row(message: Outgoing) -> TimeoutRecord:
-    # An id of its own, since one message id may go to several queues, or be sent again on purpose.
+    # A row has its own id, since one message id may go to several queues, or be sent again on purpose.
     payload = write_payload(message)
     return TimeoutRecord(str(uuid4()), outbox_queue(message.source), from_millis(message.created_at), payload)
 
@@ -97,4 +81,6 @@ def _row(message: Outgoing) -> TimeoutRecord:
 def run_here(write: Awaitable[None]) -> None:
     """Run a blocking caller's write to its end in this thread, which its connection may be bound to."""
     for _ in write.__await__():
-        raise AssertionError("A blocking write waited for an event loop.")
+        raise UsageError(
+            "The outbox awaited an event loop, and bus.blocking() has none. Use `await bus.send`."
+        )

@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping
 
 from servicebus.endpoint.adapters import Adapters
-from servicebus.endpoint.outbox import IOutbox
+from servicebus.endpoint.outbox import outbox_in
 from servicebus.endpoint.registry import Registry
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError
-from servicebus.outbox import outbox_in
 from servicebus.ports.clock import IClock, SystemClock
 from servicebus.ports.diagnostics import IServerClock
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
 from servicebus.stores import store_from_url

@@ -1,6 +1,7 @@
-"""What the engine asks of stores, transports and the clock, and the format of what it stores."""
+"""The ports say what the engine asks of stores, transports and the clock."""
 
 from servicebus.messages.envelope import Envelope
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import (
     Backlog,
     IHousekeeping,
@@ -23,6 +24,7 @@ __all__ = [
     "IConsumer",
     "IDelivery",
     "IHousekeeping",
+    "IOutbox",
     "ISagaListing",
     "ISagaSearch",
     "ITimeoutForecast",

@@ -1,4 +1,4 @@
-"""Time, as something that tests can replace."""
+"""Time comes from a clock, which tests can replace."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -7,12 +7,12 @@ from typing import Protocol
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 _NEVER = 253_402_300_799_999
-"""The last millisecond that a datetime can hold."""
+"""This is the last millisecond that a datetime can hold."""
 
 
 class IClock(Protocol):
     def now(self) -> datetime:
-        """The time, in UTC."""
+        """Give the time, in UTC."""
 
     async def sleep(self, seconds: float) -> None:
         """Pause between tries or polls."""
@@ -27,12 +27,12 @@ class SystemClock:
 
 
 def to_millis(moment: datetime) -> int:
-    """Milliseconds since 1970, rounded down: the unit of every stored time."""
+    """Give the milliseconds since 1970, rounded down. Every stored time is in this unit."""
     return (moment - _EPOCH) // _MILLISECOND
 
 
 def due_millis(moment: datetime, after: timedelta = timedelta(0)) -> int:
-    """As `to_millis`, rounded up, so that nothing falls due early. Past the calendar's end means never."""
+    """Do as `to_millis` does, rounding up so that nothing falls due early. The calendar's end is never."""
     micros = (moment - _EPOCH) // timedelta.resolution + after // timedelta.resolution
     return min(max(-(-micros // 1000), 0), _NEVER)
 

@@ -1,4 +1,4 @@
-"""What the shipped transports and stores can tell `servicebus doctor`, and a worker that is starting."""
+"""The shipped transports and stores describe themselves to `servicebus doctor` and to a starting worker."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import Final, Literal, NamedTuple, Protocol, TypeAlias, runtime_chec
 Level: TypeAlias = Literal["ok", "note", "warning", "error"]
 
 SAMPLE: Final = 1000
-"""How many sagas of a store have their format checked."""
+"""This many sagas of a store have their format checked."""
 
 
 class Remark(NamedTuple):
@@ -21,24 +21,24 @@ class Remark(NamedTuple):
 class QueueFacts:
     waiting: int
     consumers: int | None
-    """None if the broker cannot tell."""
+    """This is None if the broker cannot tell."""
     unsubscribed: Collection[str] = ()
-    """Those of the types asked about that are known not to reach it."""
+    """These types were asked about, and are known not to reach the queue."""
 
 
 @dataclass(slots=True)
 class Examination:
     remarks: list[Remark] = field(default_factory=list)
     queues: dict[str, QueueFacts] = field(default_factory=dict)
-    """Those that exist."""
+    """Only queues that exist are here."""
     sagas: list[tuple[str, str, object]] = field(default_factory=list)
-    """A sample: each one's data type, key and bookkeeping."""
+    """Each sampled saga has its data type, key and bookkeeping here."""
 
 
 @runtime_checkable
 class IExaminedTransport(Protocol):
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
-        """Given the types that each queue should subscribe to."""
+        """`queues` gives the types that each queue should subscribe to."""
 
 
 @runtime_checkable
@@ -48,15 +48,15 @@ class IExaminedStore(Protocol):
 
 @runtime_checkable
 class IWorkerCheck(Protocol):
-    """A connection or a store that can tell at start-up whether it will allow all that a worker does."""
+    """A connection or a store can tell at start-up whether it will allow all that a worker does."""
 
     async def _check_for_worker(self, endpoint: str) -> None:
-        """Raises `ConfigurationError` with the remedy, or `UnavailableError` if it cannot tell now."""
+        """It raises `ConfigurationError` with the remedy, or `UnavailableError` if it cannot tell now."""
 
 
 @runtime_checkable
 class IServerClock(Protocol):
-    """A store on a server, whose time a worker compares with its own."""
+    """A worker compares its own time with that of the store's server."""
 
     async def _server_time(self) -> datetime | None:
-        """In UTC. None if there is no server to ask."""
+        """Give the time in UTC, or None if there is no server to ask."""

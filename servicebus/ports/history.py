@@ -1,4 +1,4 @@
-"""The parts of a `HistoryEntry` that programs meet as its attributes."""
+"""Programs meet these parts of a `HistoryEntry` as its attributes."""
 
 from servicebus.formats.history import Change, Effect
 

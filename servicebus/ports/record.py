@@ -1,4 +1,4 @@
-"""What a store needs in order to index a saga's document without decoding it."""
+"""With these functions a store can index a saga's document without decoding it."""
 
 from servicebus.formats.record import bookkeeping_of, created_at, oldest_effect_at, without_effects
 

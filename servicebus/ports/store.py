@@ -1,4 +1,4 @@
-"""What a saga store does: four required methods, and small optional ports.
+"""A saga store has four required methods, and may offer small optional ports.
 
 Every method raises `StoreUnavailableError` when the store cannot be reached or cannot write. The write may
 still have happened; the engine finds out by loading again.
@@ -12,10 +12,10 @@ from datetime import datetime, timedelta
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 SagaDocument: TypeAlias = dict[str, Any]
-"""Plain JSON: `correlationId`, the user's fields, and the engine's bookkeeping under `_saga`."""
+"""It is plain JSON: `correlationId`, the user's fields, and the engine's bookkeeping under `_saga`."""
 
 ConcurrencyToken: TypeAlias = str
-"""Opaque, and never valid again for its key, even after a delete and a new insert."""
+"""It is opaque, and never valid again for its key, even after a delete and a new insert."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +29,15 @@ class ISagaStore(Protocol):
     """A write is durable when its call returns. A store keeps no reference to what it is given."""
 
     async def find_by_correlation_id(self, data_type: str, correlation_id: str) -> FoundSaga | None:
-        """A fresh copy that reflects every write that has returned, or None."""
+        """Give a fresh copy that reflects every write that has returned, or None."""
 
     async def insert(self, data_type: str, data: SagaDocument) -> ConcurrencyToken:
-        """Raises `DuplicateSagaError` if a row has this type and `data["correlationId"]`."""
+        """It raises `DuplicateSagaError` if a row has this type and `data["correlationId"]`."""
 
     async def update(
         self, data_type: str, data: SagaDocument, expected_token: ConcurrencyToken
     ) -> ConcurrencyToken:
-        """Replace the document. Raises `ConcurrencyError` on a stale token or a missing row."""
+        """Replace the document. Raise `ConcurrencyError` on a stale token or a missing row."""
 
     async def delete(self, data_type: str, correlation_id: str) -> None:
         """Remove the row, and its side rows if the store has any. A missing row is not an error."""
@@ -48,11 +48,11 @@ class TimeoutRecord:
     id: str
     endpoint: str
     due_at: datetime
-    """In UTC, in whole milliseconds."""
+    """It is in UTC, in whole milliseconds."""
     payload: str
-    """Opaque to the store."""
+    """It is opaque to the store."""
     claims: int = 0
-    """How often it has been claimed, counting the claim that returned it."""
+    """This is how often it has been claimed, counting the claim that returned it."""
 
 
 @runtime_checkable
@@ -65,7 +65,7 @@ class ITimeoutStore(Protocol):
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
-        """Up to `limit` of the endpoint's timeouts that are due at `now`, the longest available first.
+        """Claim up to `limit` of the endpoint's timeouts that are due at `now`, longest available first.
 
         No caller gets them again before `now + lease`. A claim that finds nothing writes nothing.
         """
@@ -79,12 +79,12 @@ class ITimeoutForecast(Protocol):
     """A timeout store that has this is asked once a second while nothing is due, and not ten times."""
 
     async def next_due(self, endpoint: str) -> datetime | None:
-        """The earliest time at which `claim_due` would give one of the timeouts that it has now."""
+        """Give the earliest time at which `claim_due` would give one of the timeouts that it has now."""
 
 
 @runtime_checkable
 class ITimeoutLeases(Protocol):
-    """Outcomes that count only under a row's latest claim. Worker commands need a timeout store with this.
+    """An outcome counts only under a row's latest claim. Worker commands need a timeout store with this.
 
     `claimed` is what `claim_due` gave. If its row is gone, or has another number of `claims`, each method
     changes nothing and gives False.
@@ -99,7 +99,7 @@ class ITimeoutLeases(Protocol):
 
 @runtime_checkable
 class IHousekeeping(Protocol):
-    """What lets the engine keep records small, finish stranded work and expire closed sagas.
+    """This is what lets the engine keep records small, finish stranded work and expire closed sagas.
 
     `servicebus.formats.record` has functions that read the times these methods search by.
     """
@@ -108,10 +108,10 @@ class IHousekeeping(Protocol):
         """Atomically drop these from `_saga.effects`, leaving the token and all else as they are."""
 
     async def find_stranded(self, data_type: str, before: datetime, limit: int) -> Sequence[str]:
-        """Keys of records that hold an effect created at or before `before`."""
+        """Give the keys of records that hold an effect created at or before `before`."""
 
     async def find_expired(self, data_type: str, now: datetime, limit: int) -> Sequence[str]:
-        """Keys of records whose `_saga.expiresAt` is at or before `now`, and that hold no effects."""
+        """Give the keys of records that hold no effects, and whose `_saga.expiresAt` is `now` or before."""
 
     async def delete_if_unchanged(
         self, data_type: str, correlation_id: str, expected_token: ConcurrencyToken
@@ -122,15 +122,15 @@ class IHousekeeping(Protocol):
         """Durably keep marks in side rows, under a record's `_saga.id`. Repeats are not an error."""
 
     async def find_marks(self, record_id: str, marks: Collection[str]) -> Collection[str]:
-        """Those of `marks` that were added under this id."""
+        """Give those of `marks` that were added under this id."""
 
 
 @runtime_checkable
 class ITransactions(Protocol):
-    """What lets a handler's own writes commit with its save."""
+    """A handler's own writes can commit with its save."""
 
     async def check_transactions(self) -> None:
-        """Raises `ConfigurationError`, with the reason, if this server cannot run them."""
+        """It raises `ConfigurationError`, with the reason, if this server cannot run them."""
 
     def transaction(self) -> AbstractAsyncContextManager[Any]:
         """Begin, and give the driver's own session or connection. The block's end commits, or rolls back.
@@ -155,7 +155,7 @@ class ListedSaga:
 
 @dataclass(frozen=True, slots=True)
 class Backlog:
-    """Effects that are saved and not yet known to be carried out."""
+    """It counts the effects that are saved and not yet known to be carried out."""
 
     effects: int
     oldest: datetime | None
@@ -163,7 +163,7 @@ class Backlog:
 
 @runtime_checkable
 class ISagaListing(Protocol):
-    """What operators' tools read."""
+    """Operators' tools read sagas through this port."""
 
     async def list_sagas(
         self,
@@ -173,12 +173,12 @@ class ISagaListing(Protocol):
         after: SagaKey | None = None,
         limit: int = 50,
     ) -> Sequence[ListedSaga]:
-        """One page in key order, starting behind `after`. `status` is matched against `_saga.status`."""
+        """Give a page in key order, starting behind `after`. `status` is matched against `_saga.status`."""
 
     async def count_by_status(
         self, data_type: str, statuses: Collection[str] | None = None
     ) -> dict[str, int]:
-        """Of these statuses, or of all. One that no saga has is left out, as is a row with no status.
+        """Count these statuses, or all. One that no saga has is left out, as is a row with no status.
 
         It reads no document, and its cost follows the sagas that it counts, not those that it passes over.
         """
@@ -191,10 +191,10 @@ LAST_CHARACTER: Final = chr(sys.maxunicode)
 
 
 class Place(NamedTuple):
-    """Where a saga stands among those of its type, by age."""
+    """This is where a saga stands among those of its type, by age."""
 
     created_at: int
-    """Its `_saga.createdAt`: milliseconds since 1970, UTC."""
+    """This is its `_saga.createdAt`: milliseconds since 1970, UTC."""
     correlation_id: str
 
 
@@ -203,7 +203,7 @@ END_OF_TIME: Final = Place(2**62, "")
 
 @runtime_checkable
 class ISagaSearch(Protocol):
-    """Sagas by age, for the dashboard. A row that lacks `_saga.status` or `_saga.createdAt` is left out."""
+    """The dashboard lists sagas by age. A row without `_saga.status` or `_saga.createdAt` is left out."""
 
     async def newest_sagas(
         self,
@@ -215,10 +215,10 @@ class ISagaSearch(Protocol):
         before: Place = END_OF_TIME,
         limit: int = 50,
     ) -> Sequence[ListedSaga]:
-        """One page in falling order of `Place`: below `before`, and created at or after `since`.
+        """Give one page in falling order of `Place`: below `before`, and created at or after `since`.
 
         `prefix` is how their keys begin. Without it, the cost follows the page, not the number of sagas.
         """
 
     async def count_started(self, data_type: str, since: int) -> int:
-        """How many were created at or after `since`. It reads no document."""
+        """Count the sagas that were created at or after `since`, without reading a document."""

@@ -1,4 +1,4 @@
-"""What a transport does: durable queues, delivered at least once."""
+"""A transport keeps durable queues, and delivers each message at least once."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager
@@ -9,23 +9,23 @@ from servicebus.messages.envelope import Envelope
 
 
 class IDelivery(Protocol):
-    """A message in a consumer's hands. Unless acknowledged, it returns to its queue when they let go."""
+    """A consumer holds a message. Unless it is acknowledged, it returns to its queue when they let go."""
 
     @property
     def envelope(self) -> Envelope:
-        """As it was sent, without any header that the broker or the transport owns."""
+        """It is as it was sent, without any header that the broker or the transport owns."""
 
     @property
     def redelivered(self) -> bool:
-        """Whether a consumer has held it before and did not acknowledge it."""
+        """This says whether a consumer has held it before and did not acknowledge it."""
 
     @property
     def published(self) -> bool:
-        """Whether it came through a subscription and was not sent to this queue."""
+        """This says whether it came through a subscription and was not sent to this queue."""
 
     @property
     def held(self) -> bool:
-        """False once the transport knows that the broker has taken it back."""
+        """This is false once the transport knows that the broker has taken it back."""
 
     def ack(self) -> None:
         """Remove it from the queue, promptly but in the background.
@@ -37,7 +37,7 @@ class IDelivery(Protocol):
 class IConsumer(Protocol):
     @property
     def active(self) -> bool:
-        """False while the transport is restoring a lost connection or queue."""
+        """This is false while the transport is restoring a lost connection or queue."""
 
     async def stop(self) -> None:
         """Take no more messages. Those delivered stay held and can still be acknowledged."""
@@ -47,7 +47,7 @@ class IConsumer(Protocol):
 
 
 class IConnection(Protocol):
-    """Belongs to the event loop that opened it, and reconnects by itself.
+    """It belongs to the event loop that opened it, and reconnects by itself.
 
     Calls raise `BrokerUnavailableError`, within a bounded time, when the broker is unreachable or does not
     confirm. The message may still have arrived.
@@ -65,14 +65,14 @@ class IConnection(Protocol):
         """
 
     def send(self, queue: str, envelope: Envelope, *, delay: timedelta | None = None) -> Awaitable[None]:
-        """Finishes once the broker has the message for good. Calls made in order arrive in order.
+        """It finishes once the broker has the message for good. Calls made in order arrive in order.
 
         A delayed message is never early, does not wait behind a longer delay, and is held by no consumer.
         Raises `QueueNotFoundError`, or `MessageRefusedError` if the broker will not take it.
         """
 
     def publish(self, type_name: str, envelope: Envelope) -> Awaitable[None]:
-        """As `send`, to every queue that subscribes to the type, online or not. None is not an error.
+        """Send to every queue that subscribes to the type, online or not. There may be none.
 
         The header `PublishedAs` holds `type_name` if that is not the message's own. It may lose its dots.
         """
@@ -87,25 +87,25 @@ class IConnection(Protocol):
         """
 
     def browse(self, queue: str) -> AbstractAsyncContextManager[AsyncIterator[IDelivery]]:
-        """Each message that is waiting in the queue now, once, oldest first. Raises `QueueNotFoundError`.
+        """Give each message that is waiting now, once, oldest first. It raises `QueueNotFoundError`.
 
         Leaving the block writes out the acknowledgements; the other messages stay in the queue.
         """
 
     async def depth(self, queue: str) -> int:
-        """How many messages are waiting: neither held nor delayed. Raises `QueueNotFoundError`."""
+        """Count the messages that are neither held nor delayed. It raises `QueueNotFoundError`."""
 
 
 @runtime_checkable
 class ITransport(Protocol):
-    """Settings only. Making one does no I/O, and it may be used from any thread or after a fork."""
+    """It holds only settings. Making one does no I/O, and it may be used from any thread or after a fork."""
 
     @property
     def networked(self) -> bool:
-        """Whether workers on other machines can share its queues."""
+        """This says whether workers on other machines can share its queues."""
 
     def connect(self) -> AbstractAsyncContextManager[IConnection]:
-        """A new, independent connection.
+        """Open a new, independent connection.
 
         Entering raises `ConfigurationError` on refused credentials, and `BrokerUnavailableError` promptly
         if nothing answers. Neither shows a password.
@@ -114,13 +114,13 @@ class ITransport(Protocol):
 
 @runtime_checkable
 class IUnsubscribingTransport(Protocol):
-    """What the shipped transports do for `servicebus endpoints unsubscribe`."""
+    """The shipped transports offer this for `servicebus endpoints unsubscribe`."""
 
     def _topic_of(self, type_name: str) -> str:
-        """The broker's name for the type. Types with one topic share a subscription."""
+        """Give the broker's name for the type. Types with one topic share a subscription."""
 
     async def _unsubscribe(self, queue: str, type_name: str) -> bool | None:
-        """Whether it was subscribed, or None if the broker cannot tell. Raises `QueueNotFoundError`."""
+        """Say if it was subscribed, or None if the broker cannot tell. It raises `QueueNotFoundError`."""
 
 
 class Broker(NamedTuple):

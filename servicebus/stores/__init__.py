@@ -1,5 +1,6 @@
-"""The shipped saga stores. Each loads its driver when it is first named."""
+"""Each shipped saga store loads its driver when it is first named."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -16,40 +17,37 @@ _MODULES = {
     "SqliteSagaStore": "sqlite",
 }
 
+
+def _load(name: str) -> Callable[..., ISagaStore]:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    store: Callable[..., ISagaStore] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return store
+
+
 if TYPE_CHECKING:
     from servicebus.stores.memory import InMemorySagaStore
     from servicebus.stores.mongodb import MongoSagaStore
     from servicebus.stores.postgres import PostgresSagaStore
     from servicebus.stores.sqlite import SqliteSagaStore
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    __getattr__ = _load
 
 
 def store_from_url(url: str) -> ISagaStore:
-    """The store that the URL names, not yet open."""
+    """Give the store that the URL names, not yet open."""
     scheme, url = read_url(url)
     match scheme:
         case "memory":
-            from servicebus.stores.memory import InMemorySagaStore
-
-            return InMemorySagaStore()
+            return _load("InMemorySagaStore")()
         case "sqlite":
             from servicebus.drivers.sqlite import path_from_url
-            from servicebus.stores.sqlite import SqliteSagaStore
 
-            return SqliteSagaStore(path_from_url(url))
+            return _load("SqliteSagaStore")(path_from_url(url))
         case "mongodb" | "mongodb+srv":
-            from servicebus.stores.mongodb import MongoSagaStore
-
-            return MongoSagaStore(url)
+            return _load("MongoSagaStore")(url)
         case "postgresql" | "postgres":
-            from servicebus.stores.postgres import PostgresSagaStore
-
-            return PostgresSagaStore(url)
+            return _load("PostgresSagaStore")(url)
     # Only the scheme is shown: in a malformed URL there is no telling which part is the password.
     found = f"the unknown scheme {scheme!r}" if scheme else "no scheme"
     raise ConfigurationError(

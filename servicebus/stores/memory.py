@@ -1,4 +1,4 @@
-"""A store for tests, which lives and dies with its process.
+"""This store is for tests, and lives and dies with its process.
 
 Every call first yields to the event loop, so callers race as they do on a real store. Nothing here reads a
 clock or a random number: the same calls give the same answers.
@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, InvalidMessageError
-from servicebus.formats.record import KEY, bookkeeping_of, created_at, oldest_effect_at, without_effects
+from servicebus.formats.record import KEY, without_effects
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import (
     END_OF_TIME,
@@ -32,10 +32,11 @@ from servicebus.ports.store import (
     SagaKey,
     TimeoutRecord,
 )
+from servicebus.stores.documents import Columns, backlog_of
 
 
 class _TimeIndex:
-    """Keys by time. Moving a key leaves its old entry in the heap, to be dropped later."""
+    """It orders keys by time. Moving a key leaves its old entry in the heap, to be dropped later."""
 
     def __init__(self) -> None:
         self._live: dict[str, tuple[int, int, str]] = {}
@@ -67,14 +68,24 @@ class _TimeIndex:
         return self._heap[0][0] if self._heap else None
 
 
+class _YieldingLock:
+    """A call yields to the event loop, and then has the store to itself, among threads too."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        await asyncio.sleep(0)
+        self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class _Row(NamedTuple):
     key: SagaKey
     json: bytes
-    record_id: str | None
-    status: str | None
-    effects: int
-    oldest_effect_at: int | None
-    expires_at: int | None
+    columns: Columns
     place: Place | None
 
     @classmethod
@@ -86,13 +97,10 @@ class _Row(NamedTuple):
             raise InvalidMessageError(
                 f"Saga {data_type} {key.correlation_id!r} cannot be stored: {error}. Keep it to plain JSON."
             ) from None
-        stored = bookkeeping_of(data)
-        effects = len(stored.get("effects", ()))
-        expires_at = None if effects else stored.get("expiresAt")
-        oldest = oldest_effect_at(data)
-        status, time = stored.get("status"), created_at(data)
-        place = None if status is None or time is None else Place(time, key.correlation_id)
-        return cls(key, json, stored.get("id"), status, effects, oldest, expires_at, place)
+        columns = Columns.of(data)
+        if columns.status is None or columns.created_at is None:
+            return cls(key, json, columns, None)
+        return cls(key, json, columns, Place(columns.created_at, key.correlation_id))
 
     def document(self) -> SagaDocument:
         document: SagaDocument = msgspec.json.decode(self.json)
@@ -101,13 +109,12 @@ class _Row(NamedTuple):
 
 class InMemoryTimeoutStore:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = _YieldingLock()
         self._timeouts: dict[str, TimeoutRecord] = {}
         self._available: defaultdict[str, _TimeIndex] = defaultdict(_TimeIndex)
 
     async def schedule(self, timeout: TimeoutRecord) -> None:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             if timeout.id not in self._timeouts:
                 self._timeouts[timeout.id] = timeout
                 self._available[timeout.endpoint].put(timeout.id, to_millis(timeout.due_at))
@@ -115,8 +122,7 @@ class InMemoryTimeoutStore:
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             available = self._available[endpoint]
             due = [self._timeouts[timeout_id] for timeout_id in available.earliest(to_millis(now), limit)]
             claimed = [replace(timeout, claims=timeout.claims + 1) for timeout in due]
@@ -126,27 +132,23 @@ class InMemoryTimeoutStore:
             return claimed
 
     async def next_due(self, endpoint: str) -> datetime | None:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             due_at = self._available[endpoint].first_time()
         return None if due_at is None else from_millis(due_at)
 
     async def delete(self, timeout_id: str) -> None:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             if timeout := self._timeouts.pop(timeout_id, None):
                 self._available[timeout.endpoint].put(timeout_id, None)
 
     async def settle(self, claimed: TimeoutRecord) -> bool:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             if held := self._holds(claimed):
                 self._available[self._timeouts.pop(claimed.id).endpoint].put(claimed.id, None)
             return held
 
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             if held := self._holds(claimed):
                 row = replace(self._timeouts[claimed.id], due_at=due_at, payload=payload)
                 self._timeouts[row.id] = row
@@ -158,18 +160,18 @@ class InMemoryTimeoutStore:
 
 
 class InMemorySagaStore:
-    """Keeps sagas and timeouts in this process. It works unopened, and closing it forgets nothing."""
+    """It keeps sagas and timeouts in this process. It works unopened, and closing it forgets nothing."""
 
     def __init__(self) -> None:
         self.timeouts: ITimeoutStore = InMemoryTimeoutStore()
-        self._lock = threading.Lock()
+        self._lock = _YieldingLock()
         self._rows: dict[tuple[str, str], tuple[_Row, ConcurrencyToken]] = {}
         self._marks: dict[str | None, set[str]] = {}
         self._saves = itertools.count(1)
         self._unsent: defaultdict[str, _TimeIndex] = defaultdict(_TimeIndex)
         self._expiring: defaultdict[str, _TimeIndex] = defaultdict(_TimeIndex)
         self._by_age: defaultdict[str, dict[str | None, list[Place]]] = defaultdict(dict)
-        """By type and status, each in rising order."""
+        """The places are kept by type and status, in rising order."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -187,8 +189,7 @@ class InMemorySagaStore:
 
     async def insert(self, data_type: str, data: SagaDocument) -> ConcurrencyToken:
         row = _Row.of(data_type, data)
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             if row.key in self._rows:
                 raise DuplicateSagaError.of(*row.key)
             return self._put(row, str(next(self._saves)))
@@ -197,52 +198,44 @@ class InMemorySagaStore:
         self, data_type: str, data: SagaDocument, expected_token: ConcurrencyToken
     ) -> ConcurrencyToken:
         row = _Row.of(data_type, data)
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             if not self._holds(row.key, expected_token):
                 raise ConcurrencyError.of(*row.key)
             return self._put(row, str(next(self._saves)))
 
     async def delete(self, data_type: str, correlation_id: str) -> None:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             self._remove(data_type, correlation_id)
 
     async def clear_effects(self, data_type: str, correlation_id: str, effect_ids: Collection[str]) -> None:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             if found := self._rows.get((data_type, correlation_id)):
                 row, token = found
                 self._put(_Row.of(data_type, without_effects(row.document(), effect_ids)), token)
 
     async def find_stranded(self, data_type: str, before: datetime, limit: int) -> Sequence[str]:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             return self._unsent[data_type].earliest(to_millis(before), limit)
 
     async def find_expired(self, data_type: str, now: datetime, limit: int) -> Sequence[str]:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             return self._expiring[data_type].earliest(to_millis(now), limit)
 
     async def delete_if_unchanged(
         self, data_type: str, correlation_id: str, expected_token: ConcurrencyToken
     ) -> bool:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             unchanged = self._holds((data_type, correlation_id), expected_token)
             if unchanged:
                 self._remove(data_type, correlation_id)
             return unchanged
 
     async def add_marks(self, record_id: str, marks: Collection[str]) -> None:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             self._marks.setdefault(record_id, set()).update(marks)
 
     async def find_marks(self, record_id: str, marks: Collection[str]) -> Collection[str]:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             kept = self._marks.get(record_id, ())
             return [mark for mark in dict.fromkeys(marks) if mark in kept]
 
@@ -256,14 +249,14 @@ class InMemorySagaStore:
     ) -> Sequence[ListedSaga]:
         rows = await self._rows_of(data_type)
         matching = (
-            row for row in rows if status in (None, row.status) and (after is None or row.key > after)
+            row for row in rows if status in (None, row.columns.status) and (after is None or row.key > after)
         )
         return [ListedSaga(row.key, row.document()) for row in heapq.nsmallest(limit, matching)]
 
     async def count_by_status(
         self, data_type: str, statuses: Collection[str] | None = None
     ) -> dict[str, int]:
-        counts = Counter(row.status for row in await self._rows_of(data_type))
+        counts = Counter(row.columns.status for row in await self._rows_of(data_type))
         return {it: n for it, n in counts.items() if it is not None and (statuses is None or it in statuses)}
 
     async def newest_sagas(
@@ -280,8 +273,7 @@ class InMemorySagaStore:
             span = range(bisect.bisect_left(places, (since,)), bisect.bisect_left(places, before))
             return (places[i] for i in reversed(span) if places[i].correlation_id.startswith(prefix))
 
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             by_status = self._by_age[data_type]
             runs = [falling(run) for it, run in by_status.items() if statuses is None or it in statuses]
             page = itertools.islice(heapq.merge(*runs, reverse=True), max(limit, 0))
@@ -289,20 +281,18 @@ class InMemorySagaStore:
         return [ListedSaga(row.key, row.document()) for row in rows]
 
     async def count_started(self, data_type: str, since: int) -> int:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             return sum(
                 len(run) - bisect.bisect_left(run, (since,)) for run in self._by_age[data_type].values()
             )
 
     async def backlog(self, data_type: str | None = None) -> Backlog:
-        rows = await self._rows_of(data_type)
+        rows = [row.columns for row in await self._rows_of(data_type)]
         oldest = min((row.oldest_effect_at for row in rows if row.oldest_effect_at is not None), default=None)
-        return Backlog(sum(row.effects for row in rows), None if oldest is None else from_millis(oldest))
+        return backlog_of(sum(row.effects for row in rows), oldest)
 
     async def _rows_of(self, data_type: str | None) -> list[_Row]:
-        await asyncio.sleep(0)
-        with self._lock:
+        async with self._lock:
             return [row for row, _ in self._rows.values() if data_type in (None, row.key.data_type)]
 
     def _holds(self, key: tuple[str, str], token: ConcurrencyToken) -> bool:
@@ -311,23 +301,23 @@ class InMemorySagaStore:
     def _put(self, row: _Row, token: ConcurrencyToken) -> ConcurrencyToken:
         data_type, correlation_id = row.key
         old = self._rows[row.key][0] if row.key in self._rows else None
-        if old is None or (old.status, old.place) != (row.status, row.place):
+        if old is None or (old.columns.status, old.place) != (row.columns.status, row.place):
             self._unlist(old)
             if row.place is not None:
-                bisect.insort(self._by_age[data_type].setdefault(row.status, []), row.place)
+                bisect.insort(self._by_age[data_type].setdefault(row.columns.status, []), row.place)
         self._rows[row.key] = (row, token)
-        self._unsent[data_type].put(correlation_id, row.oldest_effect_at)
-        self._expiring[data_type].put(correlation_id, row.expires_at)
+        self._unsent[data_type].put(correlation_id, row.columns.oldest_effect_at)
+        self._expiring[data_type].put(correlation_id, None if row.columns.effects else row.columns.expires_at)
         return token
 
     def _remove(self, data_type: str, correlation_id: str) -> None:
         if found := self._rows.pop((data_type, correlation_id), None):
-            self._marks.pop(found[0].record_id, None)
+            self._marks.pop(found[0].columns.record_id, None)
             self._unlist(found[0])
             self._unsent[data_type].put(correlation_id, None)
             self._expiring[data_type].put(correlation_id, None)
 
     def _unlist(self, row: _Row | None) -> None:
         if row is not None and row.place is not None:
-            places = self._by_age[row.key.data_type][row.status]
+            places = self._by_age[row.key.data_type][row.columns.status]
             del places[bisect.bisect_left(places, row.place)]

@@ -1,4 +1,4 @@
-"""The one object through which an endpoint makes spans and measurements."""
+"""An endpoint makes all its spans and measurements through one object."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ _process_labels: Final[dict[str, int]] = {}
 
 
 def label_by_process() -> None:
-    """For one of several workers, whose application may give them all the same resource."""
+    """Tell this worker from the others, since an application may give them all the same resource."""
     _process_labels["process.pid"] = os.getpid()
 
 
@@ -45,7 +45,7 @@ def _otel() -> ModuleType:
 
 
 def with_trace(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:
-    """The headers of a message that is being made, naming the current span unless they name another."""
+    """Add the current span to the headers of a message that is being made, unless they name another."""
     if not _otel_is_imported() or (headers and "traceparent" in headers):
         return headers
     return {**_otel().headers_of(), **(headers or {})}
@@ -75,13 +75,13 @@ class Telemetry:
     def span(
         self, name: str, attributes: Mapping[str, Any], *, parent: Any = None
     ) -> AbstractContextManager[None]:
-        """An internal span, current within the block. On a hot path, look at `tracer` first."""
+        """Make an internal span current within the block. On a hot path, look at `tracer` first."""
         if self.tracer is None:
             return _NO_SPAN
         return self.tracer.inside(self.tracer.start(name, attributes, parent))
 
     def current_span(self) -> Any:
-        """A `parent` for work that another task will do, or None."""
+        """Give a `parent` for work that another task will do, or None."""
         return None if self.tracer is None else self.tracer.current()
 
     # Metrics

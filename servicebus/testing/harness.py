@@ -17,7 +17,6 @@ from servicebus.engine.definition import SagaDefinition
 from servicebus.engine.storage import Storage
 from servicebus.errors import (
     ConcurrencyError,
-    ConfigurationError,
     DuplicateSagaError,
     NewerStateError,
     RetryLater,

@@ -1,4 +1,4 @@
-"""What the SQLite store and the SQLite transport share: one file, one writer, one sync for many calls."""
+"""The SQLite store and transport share one file and one writer, and many calls share one sync."""
 
 from servicebus.drivers.sqlite.connection import FileConnection
 from servicebus.drivers.sqlite.database import Database

@@ -1,7 +1,6 @@
-"""A thread that runs the calls made while it was busy as one batch, with a verdict for each."""
+"""A thread runs the calls that came while it was busy as one batch, and gives each its own result."""
 
 import asyncio
-import concurrent.futures
 import queue
 import sqlite3
 import threading
@@ -9,16 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
+from servicebus.drivers.batching import Call, Result, Verdict, resolve
 from servicebus.drivers.sqlite import connection
 from servicebus.drivers.sqlite.failures import outage_advice
 
-Call = TypeVar("Call")
-Result = TypeVar("Result")
-
 Operation: TypeAlias = Callable[[sqlite3.Connection, Sequence[Call]], Sequence[Result | Exception]]
-"""Serves all of a batch's calls of one kind, in order. If it raises, it is rolled back and may run again."""
+"""It serves a batch's calls of one kind, in order. If it raises, it is rolled back and may run again."""
 
 _LARGEST_BATCH = 4096
 _WATCH_SECONDS = 0.075
@@ -27,9 +24,9 @@ _WATCH_SECONDS = 0.075
 class Job(NamedTuple):
     operation: Operation[Any, Any]
     call: Any
-    verdict: asyncio.Future[Any] | concurrent.futures.Future[Any]
+    verdict: Verdict
     outage: Callable[[Exception], Exception]
-    """Words the error for a file that cannot be used."""
+    """It words the error for a file that cannot be used."""
     submitted_at: float
 
 
@@ -38,7 +35,7 @@ class BatchThread:
 
     def __init__(self, path: Path, *, writes: bool) -> None:
         self.listeners: set[threading.Event] = set()
-        """Set after each batch, and soon after a commit by another process."""
+        """Each is set after a batch, and soon after a commit by another process."""
         self._version: object = None
         self._path = path
         self._writes = writes
@@ -77,7 +74,7 @@ class BatchThread:
         return self._jobs.get()
 
     def _watch(self, file: connection.FileConnection) -> None:
-        """One cheap look for all listeners. If the file is unusable, they find that out by themselves."""
+        """Look once for all listeners. If the file is unusable, they find that out by themselves."""
         with suppress(sqlite3.Error, OSError), file.connection() as db:
             seen, self._version = self._version, db.execute("PRAGMA data_version").fetchall()
             if self._version != seen:
@@ -112,22 +109,12 @@ class BatchThread:
 
 
 def _announce(outcomes: list[tuple[Job, Any]]) -> None:
-    by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[Job, Any]]] = defaultdict(list)
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[Verdict, Any]]] = defaultdict(list)
     for job, outcome in outcomes:
         if isinstance(job.verdict, asyncio.Future):
-            by_loop[job.verdict.get_loop()].append((job, outcome))
+            by_loop[job.verdict.get_loop()].append((job.verdict, outcome))
         else:
-            _resolve([(job, outcome)])
+            resolve([(job.verdict, outcome)])
     for loop, waiting in by_loop.items():
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(_resolve, waiting)
-
-
-def _resolve(outcomes: list[tuple[Job, Any]]) -> None:
-    for job, outcome in outcomes:
-        if job.verdict.done():
-            continue
-        if isinstance(outcome, Exception):
-            job.verdict.set_exception(outcome)
-        else:
-            job.verdict.set_result(outcome)
+            loop.call_soon_threadsafe(resolve, waiting)

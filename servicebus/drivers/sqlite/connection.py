@@ -1,4 +1,9 @@
-"""One connection to the file: its settings, its turn at the write lock, and what a fork does to it."""
+"""A connection to the file keeps these rules.
+
+- Every commit is synced, and writers take the write lock in turn.
+- A file that was deleted or replaced is an outage.
+- No connection is open across a fork.
+"""
 
 import fcntl
 import math
@@ -14,7 +19,7 @@ from pathlib import Path
 from servicebus.drivers.sqlite.failures import FileGoneError, result_code
 
 LOCK_WAIT_SECONDS = 10.0
-"""Seconds that a call waits for a locked file."""
+"""A call waits this long for a locked file."""
 
 _LOCK_POLL = 0.0005
 _LOCK_POLL_WHEN_STALLED = 0.01
@@ -37,7 +42,7 @@ def try_writing(db: sqlite3.Connection) -> None:
 
 
 class FileConnection:
-    """Connects when it is used, and again after `close`. Every method blocks."""
+    """It connects when it is used, and again after `close`. Every method blocks."""
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
         self._uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
@@ -64,7 +69,7 @@ class FileConnection:
 
     @contextmanager
     def transaction(self, deadline: float) -> Iterator[sqlite3.Connection]:
-        """Holds the file's write lock. The work is on disk when the block has been left."""
+        """Hold the file's write lock. The work is on disk when the block has been left."""
         with self.connection() as db:
             try:
                 self._begin(db, deadline)
@@ -129,7 +134,7 @@ class FileConnection:
 
     @contextmanager
     def _next_in_line(self, give_up_at: float) -> Iterator[None]:
-        """A gate before the write lock, so that a writer that has just had its turn cannot push in.
+        """A gate stands before the write lock, so that a writer that has just had its turn cannot push in.
 
         It is only for fairness: when its holder is frozen, the others go around it.
         """

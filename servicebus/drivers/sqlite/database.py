@@ -1,4 +1,4 @@
-"""An adapter's way into a file. All those on one file in one process share a writer, and so its syncs."""
+"""All adapters on one file in one process share a writer, and so share its syncs."""
 
 import asyncio
 import concurrent.futures
@@ -9,13 +9,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from servicebus.drivers.batching import Call, Result, Verdict
 from servicebus.drivers.sqlite import connection
-from servicebus.drivers.sqlite.batch_thread import BatchThread, Call, Job, Operation, Result
+from servicebus.drivers.sqlite.batch_thread import BatchThread, Job, Operation
 from servicebus.drivers.sqlite.failures import outage_advice
 from servicebus.drivers.sqlite.schema import Schema, refusing_for_good
 from servicebus.errors import UnavailableError, UsageError
+
+_V = TypeVar("_V", bound=Verdict)
 
 
 class _File:
@@ -39,7 +42,7 @@ os.register_at_fork(after_in_child=_forget_the_parents_threads)
 
 
 class Database:
-    """Open from the first `open` to the last `close`, for any thread or loop, and in a forked child."""
+    """It is open from the first `open` to the last `close`, in any thread, loop or forked child."""
 
     def __init__(self, path: Path, schema: Schema, unavailable: type[UnavailableError]) -> None:
         self.path = path
@@ -53,7 +56,7 @@ class Database:
         self.retain()
 
     async def check_writable(self) -> None:
-        """For a worker's start. `open` does not ask, since a reader has no need to write."""
+        """A starting worker asks this. `open` does not, since a reader has no need to write."""
 
         def check() -> None:
             with refusing_for_good(self.path), closing(connection.FileConnection(self.path)) as file:
@@ -74,35 +77,26 @@ class Database:
             self._file()
 
     def release(self) -> None:
-        """`close`, for a thread."""
+        """Do as `close` does, from a thread."""
         if (file := self._let_go()) is not None:
             _finish(file)
 
     def write(self, operation: Operation[Call, Result], call: Call) -> asyncio.Future[Result]:
-        """Queued at once, in the order of the calls, and done when it is on disk."""
-        verdict: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        with _lock:
-            self._file().writer.submit(Job(operation, call, verdict, self.outage, time.monotonic()))
-        return verdict
+        """The call is queued at once, in order, and is done when it is on disk."""
+        return self._submit(operation, call, asyncio.get_running_loop().create_future(), writes=True)
 
     def read(self, operation: Operation[Call, Result], call: Call) -> asyncio.Future[Result]:
-        verdict: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        with _lock:
-            self._file().reader.submit(Job(operation, call, verdict, self.outage, time.monotonic()))
-        return verdict
+        return self._submit(operation, call, asyncio.get_running_loop().create_future(), writes=False)
 
     def change(self, work: Callable[[sqlite3.Connection], Result]) -> asyncio.Future[Result]:
-        """`write`, for work that shares a commit with other calls but no statement."""
+        """Queue work that shares a commit with other calls, but no statement."""
         return self.write(_one_by_one, work)
 
     def query(self, work: Callable[[sqlite3.Connection], Result]) -> asyncio.Future[Result]:
         return self.read(_one_by_one, work)
 
     def change_blocking(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
-        verdict: concurrent.futures.Future[Result] = concurrent.futures.Future()
-        with _lock:
-            self._file().writer.submit(Job(_one_by_one, work, verdict, self.outage, time.monotonic()))
-        return verdict.result()
+        return self._submit(_one_by_one, work, concurrent.futures.Future[Result](), writes=True).result()
 
     @contextmanager
     def signalling_commits(self, event: threading.Event) -> Iterator[None]:
@@ -130,6 +124,12 @@ class Database:
             f"The SQLite file {self.path} cannot be used now: {cause}. {outage_advice(error)}"
         )
 
+    def _submit(self, operation: Operation[Any, Any], call: object, verdict: _V, *, writes: bool) -> _V:
+        with _lock:
+            thread = self._file().writer if writes else self._file().reader
+            thread.submit(Job(operation, call, verdict, self.outage, time.monotonic()))
+        return verdict
+
     def _file(self) -> _File:
         if not self._users:
             raise UsageError(
@@ -141,7 +141,7 @@ class Database:
         return file
 
     def _let_go(self) -> _File | None:
-        """The file, if nothing in this process uses it any more."""
+        """Give the file, if nothing in this process uses it any more."""
         with _lock:
             file = self._file()
             self._users -= 1

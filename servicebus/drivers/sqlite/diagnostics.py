@@ -1,4 +1,4 @@
-"""Looking at a file as it is. Opening it for work would make it, and set its journal mode."""
+"""The doctor looks at a file as it is. Opening it for work would make it, and set its journal mode."""
 
 import os
 import sqlite3
@@ -74,7 +74,7 @@ def _place(path: Path) -> list[Remark]:
 
 
 def _file_system(path: Path) -> str:
-    """Known on Linux only."""
+    """Only Linux tells this."""
     kinds = {}
     with suppress(OSError):
         for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines():

@@ -1,4 +1,4 @@
-"""Which of SQLite's errors are the file's fault, and what to do about each."""
+"""Some of SQLite's errors are the file's fault, and each of those has its advice."""
 
 import sqlite3
 from typing import Final
@@ -33,12 +33,12 @@ def result_code(error: BaseException) -> int:
 
 
 def is_altered(error: BaseException) -> bool:
-    """Whether a table, column or index that a statement of ours names is gone."""
+    """Say whether a table, column or index that a statement of ours names is gone."""
     return result_code(error) == sqlite3.SQLITE_ERROR and str(error).startswith("no such ")
 
 
 def outage_advice(error: BaseException) -> str | None:
-    """For an error from a statement of ours. None if the call is at fault, and not the file."""
+    """Advise on an error from a statement of ours. Give None if the call is at fault, and not the file."""
     if isinstance(error, FileGoneError):
         return "Put the right file there, and restart every process that uses it."
     if isinstance(error, OSError):

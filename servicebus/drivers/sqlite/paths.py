@@ -1,4 +1,4 @@
-"""From what the user wrote to the database file."""
+"""A user names the database file by a URL or a path."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from servicebus.errors import ConfigurationError
 
 
 def path_from_url(url: str) -> Path:
-    """The file named by `sqlite:///relative` or `sqlite:////absolute`."""
+    """Give the file named by `sqlite:///relative` or `sqlite:////absolute`."""
     scheme, separator, path = read_url(url)[1].partition(":///")
     if scheme != "sqlite" or not separator or not path:
         raise ConfigurationError(
@@ -25,7 +25,7 @@ def path_from_url(url: str) -> Path:
 
 
 def absolute_path(path: str | os.PathLike[str]) -> Path:
-    """Fixed now, so that a later change of directory does not lead to another file."""
+    """The path is fixed now, so that a later change of directory does not lead to another file."""
     text = os.fspath(path)
     if text == ":memory:":
         raise ConfigurationError("SQLite's :memory: cannot be shared. Name a file, or use memory://.")

@@ -1,4 +1,4 @@
-"""Making our tables, in a file that may hold the application's too."""
+"""Our tables are made in a file that may hold the application's too."""
 
 import sqlite3
 import time
@@ -25,7 +25,7 @@ _ADVICE = {
 
 @contextmanager
 def refusing_for_good(path: Path) -> Iterator[None]:
-    """For start-up, when a file that waiting will not mend is a mistake and not an outage."""
+    """At start-up, a file that waiting will not mend is a mistake and not an outage."""
     try:
         yield
     except sqlite3.Error as error:

@@ -1,4 +1,4 @@
-"""Statements that serve a whole batch at once.
+"""One statement serves a whole batch.
 
 `sqlite3` gives up the GIL for every statement, row and column, and beside a busy event loop it takes 5 ms to
 get it back, with the file's write lock held meanwhile. So a batch goes in as one VALUES list and comes out
@@ -23,7 +23,7 @@ def json_text(value: object) -> str:
 
 
 def select_json(db: sqlite3.Connection, sql: str, parameters: Sequence[object] | Mapping[str, object]) -> Any:
-    """The decoded result of a query that gives one JSON value."""
+    """Decode the result of a query that gives one JSON value."""
     [(text,)] = db.execute(sql, parameters).fetchall()
     return msgspec.json.decode(text)
 
@@ -35,7 +35,7 @@ def execute_rows(db: sqlite3.Connection, sql: str, rows: Sequence[Row]) -> None:
 
 
 def select_rows(db: sqlite3.Connection, sql: str, rows: Sequence[Row]) -> list[Any]:
-    """As `execute_rows`, for a query that gives one JSON array."""
+    """Do as `execute_rows` does, for a query that gives one JSON array."""
     return [item for statement in _statements(sql, rows) for item in select_json(db, *statement)]
 
 

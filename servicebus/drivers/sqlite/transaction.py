@@ -1,18 +1,16 @@
-"""A write transaction that stays open while a handler runs, on a connection of its own."""
+"""A write transaction stays open while a handler runs, on a connection of its own."""
 
 import asyncio
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVar
 
+from servicebus.drivers.batching import Result
 from servicebus.drivers.sqlite.connection import LOCK_WAIT_SECONDS, FileConnection
 from servicebus.drivers.sqlite.database import Database
 from servicebus.drivers.sqlite.failures import result_code
 from servicebus.errors import UsageError
-
-Result = TypeVar("Result")
 
 # The lock is held and the file takes writes, so a handler's "locked" or "readonly" is about another file.
 _NOT_THE_HANDLERS = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
@@ -41,7 +39,7 @@ class Transaction:
 
 @asynccontextmanager
 async def transaction(database: Database) -> AsyncIterator[Transaction]:
-    """Holds the file's write lock until the block ends."""
+    """Hold the file's write lock until the block ends."""
     file = FileConnection(database.path)
     try:
         with database.translating_outages():

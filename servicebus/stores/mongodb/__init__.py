@@ -1,4 +1,4 @@
-"""Sagas and timeouts on MongoDB 5 or later: a standalone server, a replica set or a sharded cluster."""
+"""This store needs MongoDB 5 or later: a standalone server, a replica set or a sharded cluster."""
 
 from servicebus.stores.mongodb.sagas import MongoSagaStore
 

@@ -1,4 +1,4 @@
-"""What a worker will need of the server, tried at start-up with calls that change nothing."""
+"""A starting worker tries all that it will need of the server, with calls that change nothing."""
 
 from contextlib import suppress
 from typing import Any, Final
@@ -24,7 +24,7 @@ _SHARD_KEY_REMEDY: Final = 'Run reshardCollection with the key {_id: "hashed"}, 
 
 
 async def check_for_worker(connection: Connection) -> None:
-    if connection.is_mocked:
+    if not connection.has_server:
         return
     server = connection.settings.server
     with server.bounded(starting=True):
@@ -101,7 +101,7 @@ async def _wrong_shard_keys(connection: Connection) -> list[str]:
 
 
 async def _shard_key(collection: Any) -> Row:
-    """Empty if it has none, or this user cannot see it."""
+    """The key is empty if the collection has none, or this user cannot see it."""
     database, name = collection.database, collection.full_name
     with suppress(errors.OperationFailure):
         entry = await database.client["config"]["collections"].find_one({"_id": name})

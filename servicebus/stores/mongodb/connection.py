@@ -1,4 +1,4 @@
-"""An open database: its indexes, and the batches that reads and writes travel in.
+"""A connection makes the indexes, and sends reads and writes in batches.
 
 A load must not show a write that can still be lost, because the engine skips messages and sends effects on
 the strength of it. MongoDB shows a write to readers before it is journalled or replicated. So a batch of
@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Final
 
-from bson import CodecOptions, encode
+from bson import CodecOptions, DatetimeConversion, encode
 from pymongo import IndexModel, ReadPreference, WriteConcern
 from pymongo.read_concern import ReadConcern
 
@@ -41,11 +41,14 @@ KEY_FIELD: Final = "_id.correlationId"
 NO_ROW: Final = {"_id": "no row has this id"}
 
 _MONGODB_8: Final = 25
-"""Its wire version."""
+"""This is its wire version."""
 _REMEMBERED_SAVES: Final = 4096
 _WORTH_COMPARING: Final = 4
 """For more rows than this, encoding each costs more than the round trip that they share."""
 _INDEX_BUILD_SECONDS: Final = 600
+_ANY_VALUE: Final = CodecOptions[Row](
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO, unicode_decode_error_handler="backslashreplace"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +61,7 @@ class Settings:
 
 
 class Connection:
-    """The database is pymongo's, motor's or mongomock-motor's. They share no type."""
+    """The database may be of any asyncio client, and those share no type."""
 
     def __init__(self, database: Any, settings: Settings, hello: Row) -> None:
         self.settings = settings
@@ -66,22 +69,24 @@ class Connection:
         self._has_bulk_write = hello.get("maxWireVersion", 0) >= _MONGODB_8
         self._write_concern = _honoured(settings.write_concern, hello)
         concern = self._write_concern.document
-        # With weaker writes there is nothing to wait for, nor is there on mongomock.
-        self._confirms_loads = bool(hello and (concern.get("j") or concern.get("w", 1) != 1))
-        self.is_mocked = not hello
-        self.is_sharded = hello.get("msg") == "isdbgrid"
+        self.has_server = bool(hello)
+        # With weaker writes there is nothing to wait for.
+        self._confirms_loads = self.has_server and bool(concern.get("j") or concern.get("w", 1) != 1)
+        self.is_sharded = is_sharded(hello)
         # With w=1 the user has chosen not to wait for a majority, which may never come.
         self._shards_confirm_reads = self.is_sharded and concern.get("w", 1) != 1
 
         self.sagas = self.collection(settings.sagas)
         self.timeouts = self.collection(settings.timeouts)
+        # A server may hold a value that Python cannot, which must not fail the reading of the other rows.
+        self.lenient_timeouts = self.timeouts.with_options(_ANY_VALUE) if self.has_server else self.timeouts
         self.marks = self.collection(settings.marks)
         level = "linearizable" if self._shards_confirm_reads else "local"
         self._readers = {
             name: self.collection(name, level) for name in (settings.sagas, settings.marks, settings.timeouts)
         }
 
-        self.has_transactions = not _is_standalone(hello)
+        self.has_transactions = not is_standalone(hello)
         self.transactions = Transactions(
             database.client, self._write_concern, settings.server, lambda: update_no_row(self.sagas)
         )
@@ -93,11 +98,7 @@ class Connection:
     @classmethod
     async def open(cls, database: Any, settings: Settings) -> "Connection":
         with settings.server.bounded(starting=True):
-            try:
-                hello = await database.command({"hello": 1})
-            except NotImplementedError:  # mongomock
-                hello = {}
-            connection = cls(database, settings, hello)
+            connection = cls(database, settings, await ask_hello(database))
         await connection._create_indexes()
         return connection
 
@@ -111,14 +112,8 @@ class Connection:
             await batcher.drain()
 
     async def server_time(self) -> datetime | None:
-        if self.is_mocked:
-            return None
-        # The caller's client may decode dates in any way.
-        options = CodecOptions[Row](tz_aware=True, tzinfo=UTC)
         with self.settings.server.bounded():
-            hello = await self._database.command({"hello": 1}, codec_options=options)
-        now: datetime = hello["localTime"]
-        return now
+            return (await ask_hello(self._database)).get("localTime")
 
     def collection(self, name: str, read_concern: str = "local") -> Any:
         # Nothing is inherited from the caller's client, which may read from secondaries or skip the journal.
@@ -219,17 +214,33 @@ async def update_no_row(collection: Any) -> None:
     await collection.update_one(NO_ROW, {"$set": {"version": 0}})
 
 
-def _is_standalone(hello: Row) -> bool:
-    return "setName" not in hello and hello.get("msg") != "isdbgrid"
+async def ask_hello(database: Any) -> Row:
+    """The server describes itself. A client with no server behind it runs no commands, and so gives {}."""
+    try:
+        # The caller's client may decode dates in any way.
+        hello: Row = await database.command(
+            {"hello": 1}, codec_options=CodecOptions[Row](tz_aware=True, tzinfo=UTC)
+        )
+    except NotImplementedError:
+        return {}
+    return hello
+
+
+def is_sharded(hello: Row) -> bool:
+    return hello.get("msg") == "isdbgrid"
+
+
+def is_standalone(hello: Row) -> bool:
+    return "setName" not in hello and not is_sharded(hello)
 
 
 def _honoured(concern: WriteConcern, hello: Row) -> WriteConcern:
-    """The same promise, in words that this server keeps.
+    """Put the same promise, in words that this server keeps.
 
     Given w="majority", MongoDB 8 leaves the wait for the journal to replication, even with j=True. A
     standalone has no replication, so it confirms at once, and kill -9 loses the write. It does wait for w=1.
     """
-    if _is_standalone(hello) and concern.document.get("w") == "majority":
+    if is_standalone(hello) and concern.document.get("w") == "majority":
         return WriteConcern(w=1, j=concern.document.get("j", True))
     return concern
 

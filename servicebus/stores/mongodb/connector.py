@@ -1,17 +1,19 @@
-"""From a URL or a caller's database to an open connection."""
+"""The connector turns a URL, or a caller's database, into an open connection."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, Final
 
 from pymongo import AsyncMongoClient
-from pymongo.database import Database
 from pymongo.errors import PyMongoError
 from pymongo.topology_description import TopologyDescription
 
 from servicebus.drivers.shares import Shares
 from servicebus.errors import ConfigurationError
 from servicebus.stores.mongodb.connection import Connection, Settings
+from servicebus.stores.mongodb.rows import Row
+from servicebus.stores.mongodb.writes import Kind, Write
 
 DEFAULT_DATABASE: Final = "servicebus"
 
@@ -26,20 +28,17 @@ class Connector(Shares[Connection]):
     def __init__(self, source: Any, settings: Settings) -> None:
         self._source = source
         self.settings = settings
-        self.on_callers_client = not isinstance(source, str)
         super().__init__("MongoSagaStore", self._opened)
 
-    def __str__(self) -> str:
-        if not isinstance(self._source, str):
-            return f"<database {self._source.name!r}>"
-        scheme, _, rest = self._source.partition("?")[0].partition("://")
-        return repr(f"{scheme}://{rest.rpartition('@')[2]}")
+    def write(self, kind: Kind, collection: str, *arguments: Row) -> asyncio.Future[int]:
+        """The result is the number of rows that the write hit."""
+        return self.current().writes.submit(Write(kind, collection, arguments))
 
     @asynccontextmanager
     async def database(self) -> AsyncIterator[Any]:
-        """The driver's database, with no collection or index made in it."""
+        """Give the driver's database, with no collection or index made in it."""
         async with AsyncExitStack() as cleanup:
-            yield self._source if self.on_callers_client else _dial(self._source, cleanup)
+            yield _dial(self._source, cleanup) if isinstance(self._source, str) else self._source
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[Connection]:
@@ -51,14 +50,20 @@ class Connector(Shares[Connection]):
                 await connection.drain()
 
 
+def shown(source: Any) -> str:
+    if not isinstance(source, str):
+        return f"<database {source.name!r}>"
+    scheme, _, rest = source.partition("?")[0].partition("://")
+    return repr(f"{scheme}://{rest.rpartition('@')[2]}")
+
+
 def server_name(source: Any) -> str:
-    """What errors call the server of this URL or database. It refuses a source that is neither."""
+    """Name the server of this URL or database, for errors. Refuse a source that is neither."""
     if isinstance(source, str):
         _check_url(source)
         hosts = source.partition("://")[2].partition("?")[0].rpartition("@")[2].partition("/")[0]
     else:
         _check_database(source)
-        # mongomock has no topology.
         topology = getattr(source.client, "topology_description", None)
         addresses = topology.server_descriptions() if isinstance(topology, TopologyDescription) else ()
         hosts = ",".join(host if port is None else f"{host}:{port}" for host, port in sorted(addresses))
@@ -84,7 +89,7 @@ def _check_url(url: str) -> None:
 
 
 def _check_database(database: Any) -> None:
-    blocking = isinstance(database, Database) or type(database).__module__ == "mongomock.database"
+    blocking = hasattr(type(getattr(database, "client", None)), "__enter__")
     if blocking or not isinstance(getattr(database, "name", None), str):
         kind = f"{type(database).__module__}.{type(database).__name__}"
         raise ConfigurationError(

@@ -1,4 +1,4 @@
-"""Looking at a database as it is. Opening it for work would make the indexes."""
+"""The doctor looks at a database as it is. Opening it for work would make the indexes."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,6 +7,7 @@ from pymongo.errors import OperationFailure
 
 from servicebus.ports.diagnostics import SAMPLE, Examination, Remark
 from servicebus.ports.store import SagaKey
+from servicebus.stores.mongodb.connection import is_sharded, is_standalone
 from servicebus.stores.mongodb.connector import Connector
 from servicebus.stores.mongodb.rows import Row, document_of
 
@@ -24,7 +25,7 @@ async def examine(connector: Connector) -> Examination:
             config = await _if_allowed(database, "replSetGetConfig") if "setName" in hello else {}
     remarks = [Remark("ok", "MongoDB answers."), *_engine(status)]
     remarks += _writes(settings.write_concern.document, hello, config.get("config", {}))
-    if "setName" not in hello and hello.get("msg") != "isdbgrid":
+    if is_standalone(hello):
         text = "It is a standalone server: it has no failover, and no transactions."
         remarks.append(Remark("note", text, "For either, run it as a replica set."))
     elif hello.get("arbiters"):
@@ -61,7 +62,7 @@ def _writes(concern: Row, hello: Row, config: Row) -> list[Remark]:
     majority = concern.get("w") == "majority"
     if not concern.get("j", majority):
         remarks.append(Remark("error", "Saves do not wait for the journal, so a crash loses some.", default))
-    if not majority and (len(hello.get("hosts", ())) > 1 or hello.get("msg") == "isdbgrid"):
+    if not majority and (len(hello.get("hosts", ())) > 1 or is_sharded(hello)):
         text = f"Saves wait for w={concern.get('w', 1)}, so a failover can roll some back."
         remarks.append(Remark("warning", text, default))
     if config.get("writeConcernMajorityJournalDefault") is False:

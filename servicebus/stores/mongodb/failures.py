@@ -1,4 +1,4 @@
-"""The driver's errors, as ours: whose fault each one is.
+"""The driver's errors become ours, according to whose fault each one is.
 
 A failure of the store's own calls is an outage, unless its code says that one row is at fault. So a code
 that is new to us loses nothing. The numbers are those of MongoDB's `error_codes.yml`.
@@ -19,7 +19,7 @@ from servicebus.errors import ConfigurationError, InvalidMessageError, ServiceBu
 DUPLICATE_KEY: Final = 11000
 UNAUTHORIZED: Final = 13
 ATLAS: Final = 8000
-"""Atlas's one code for a login, a privilege or a quota."""
+"""Atlas has this one code for a login, a privilege or a quota."""
 
 # AuthenticationFailed and ReauthenticationRequired.
 _ACCESS_REFUSED: Final = {UNAUTHORIZED, 18, 391, ATLAS}
@@ -61,14 +61,14 @@ _DNS_FAILURES: Final = (
 
 @dataclass(frozen=True, slots=True)
 class Server:
-    """What errors call the server, and how long a call to it may take."""
+    """Errors call the server by `name`, and a call to it may take `seconds`."""
 
     name: str
     seconds: float
 
     @contextmanager
     def bounded(self, *, starting: bool = False) -> Iterator[None]:
-        """One deadline for all that the driver does inside: finding a server, retries and confirmation.
+        """Set one deadline for all that the driver does: finding a server, retries and confirmation.
 
         Only when `starting` is a wrong set-up a `ConfigurationError`. Later it is no message's fault.
         """
@@ -90,7 +90,7 @@ class Server:
         return StoreUnavailableError(f"{self.name} {what}: {cause_of(error)}. {advice}")
 
     def refused(self, code: int | None, message: str) -> ServiceBusError:
-        """Why one write failed, where those beside it may have succeeded."""
+        """Say why one write failed, where those beside it may have succeeded."""
         error = errors.OperationFailure(message, code)
         if code in _ROW_REFUSED:
             return InvalidMessageError(
@@ -119,7 +119,7 @@ def lacks_a_privilege(error: object) -> bool:
 
 
 def stops_every_write(error: object) -> bool:
-    """Whether the login or the server is at fault, whatever the statement was."""
+    """Say whether the login or the server is at fault, whatever the statement was."""
     return is_access_refused(error) or _has_no_room(error)
 
 
@@ -129,7 +129,7 @@ def code_of(error: object) -> int | None:
 
 
 def cause_of(error: object) -> str:
-    """The driver's words, without its dumps of the reply and the topology."""
+    """Give the driver's words, without its dumps of the reply and the topology."""
     cause = redact(str(_innermost(error)))
     for tail in (", full error:", ", Topology Description:", " (configured timeouts", "\n"):
         cause = cause.partition(tail)[0]

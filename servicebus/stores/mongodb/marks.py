@@ -1,4 +1,4 @@
-"""The marks that have left their records.
+"""Side rows hold the marks that have left their records.
 
 Those that leave together share a row, `{_id: {record, batch}, marks}`, since a row costs the server several
 times what an index entry does. Each mark starts with its record's id, so one index finds any of them.
@@ -19,7 +19,7 @@ _IN_A_QUERY: Final = 2000
 
 
 def entries(record_id: str, marks: Collection[str]) -> dict[str, str]:
-    """The marks, by the text that the index holds. The id's length keeps ("a:b", "c") from ("a", "b:c")."""
+    """Key the marks by the text that is indexed. The id's length keeps ("a:b", "c") from ("a", "b:c")."""
     prefix = f"{len(text(record_id))}:{record_id}:"
     return {prefix + text(mark): mark for mark in marks}
 
@@ -34,7 +34,7 @@ def rows_of(record_id: str, marks: Collection[str]) -> Iterator[Row]:
 
 
 async def look_up(collection: Any, questions: Sequence[Collection[str]]) -> list[set[str]]:
-    """For each set of entries, those that are stored."""
+    """For each set of entries, give those that are stored."""
     wanted = [entry for question in questions for entry in question]
     stored: set[str] = set()
     for start in range(0, len(wanted), _IN_A_QUERY):

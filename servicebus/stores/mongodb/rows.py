@@ -1,4 +1,4 @@
-"""JSON documents as MongoDB rows.
+"""JSON documents are stored as MongoDB rows.
 
 A saga's row is ServiceConnect's `{_id: {dataType, correlationId}, data, version}`, plus `token`, which is
 random and new with every save. A concurrency token holds both, since ServiceConnect only moves `version`.
@@ -37,7 +37,7 @@ _DOLLAR_NAME: Final = re.compile(rb"\$(?<=[\x01-\x04\x08\x0a\x10\x12]\$)")
 
 
 def text(value: str) -> str:
-    """The value, once it is known to be text that can go in a query. A dict would be read as one."""
+    """Check that the value is text that can go in a query. A dict would be read as a query itself."""
     try:
         size = len(str.encode(value))
     except (TypeError, UnicodeError):
@@ -57,14 +57,14 @@ def token_of(row: Row) -> ConcurrencyToken:
 
 
 def holding(row_id: Row, token: ConcurrencyToken) -> Row:
-    """A filter for the row while the token holds. A token that was never issued matches nothing."""
+    """Give a filter for the row while the token holds. A token that was never issued matches nothing."""
     version, _, random = text(token).partition(":")
     issued = version.isdecimal() and len(version) < 19
     return {"_id": row_id, "version": int(version) if issued else -1, "token": random or None}
 
 
 def encode_saga(row_id: Row, data: SagaDocument, version: int) -> Row:
-    """A row whose data is already BSON, so that it cannot fail its batch or be changed by the caller."""
+    """Encode the data now, so that it cannot fail its batch or be changed by the caller."""
     row = {"_id": row_id, "data": data, "version": version, "token": new_token()}
     try:
         if (encoded := _unless_odd(data)) is None:
@@ -96,7 +96,7 @@ def check_timeout(row: Row) -> None:
 
 
 def document_of(row: Row) -> SagaDocument:
-    """A copy of the row's data, with none of BSON's own types left in it."""
+    """Give a copy of the row's data, with none of BSON's own types left in it."""
     data = msgspec.to_builtins(row["data"], enc_hook=_plain)
     document: SagaDocument = _unescape(data) if "escaped" in row else data
     return document
@@ -110,7 +110,7 @@ def _plain(value: object) -> object:
 
 
 def _unless_odd(data: SagaDocument) -> bytes | None:
-    """The data as BSON, if its bytes show that it needs no walk in Python."""
+    """Give the data as BSON, if its bytes show that it needs no walk in Python."""
     try:
         encoded = bson.encode(data)
     except (InvalidDocument, OverflowError, RecursionError):

@@ -1,17 +1,19 @@
-"""The saga store's ports, as MongoDB queries."""
+"""Each of the saga store's ports is a MongoDB query here."""
 
 import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
-from typing import Any, Final, Self
+from typing import Any, Final
 
 from pymongo import WriteConcern
 
+from servicebus.drivers.shares import ServerStore, seconds_of
 from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
 from servicebus.formats.record import KEY, bookkeeping_of
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.diagnostics import Examination
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import (
     END_OF_TIME,
     LAST_CHARACTER,
@@ -37,20 +39,22 @@ from servicebus.stores.mongodb.connection import (
     STATUS_INDEX,
     Settings,
 )
-from servicebus.stores.mongodb.connector import Connector, server_name
+from servicebus.stores.mongodb.connector import Connector, server_name, shown
 from servicebus.stores.mongodb.diagnostics import examine
 from servicebus.stores.mongodb.failures import Server
 from servicebus.stores.mongodb.marks import entries, rows_of
+from servicebus.stores.mongodb.outbox import MongoOutbox
 from servicebus.stores.mongodb.rows import Row, document_of, encode_saga, holding, saga_id, text, token_of
 from servicebus.stores.mongodb.timeouts import MongoTimeoutStore
 from servicebus.stores.mongodb.writes import Write
+from servicebus.stores.outbox import resolved
 
 _SORTED_BY_SERVER: Final = 150_000
 """So many sagas with a prefix are sorted sooner than they are found by walking back through a million."""
 
 
-class MongoSagaStore:
-    """Sagas and timeouts in MongoDB. Concurrent calls share a round trip and a journal sync.
+class MongoSagaStore(ServerStore):
+    """It keeps sagas and timeouts in MongoDB. Concurrent calls share a round trip and a journal sync.
 
     `database` is a URL, whose path names the database (else `servicebus`), or a database of pymongo's asyncio
     client, motor or mongomock-motor. A client that is passed in is left open.
@@ -76,26 +80,15 @@ class MongoSagaStore:
                 f"MongoSagaStore cannot tell who won a race with write_concern={write_concern!r}. "
                 "Pass a pymongo WriteConcern with w=1 or more."
             )
-        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
-            raise ConfigurationError(
-                f"MongoSagaStore needs a positive timedelta as timeout, not {timeout!r}."
-            )
-        server = Server(server_name(database), timeout.total_seconds())
+        seconds = seconds_of(timeout, "MongoSagaStore")
+        server = Server(server_name(database), seconds)
         self._settings = Settings(
             sagas_collection, marks_collection, timeouts_collection, write_concern, server
         )
-        self._connector = Connector(database, self._settings)
+        self._connector: Connector = Connector(database, self._settings)
+        self._shown, self._on_callers_client = shown(database), not isinstance(database, str)
         self.timeouts: ITimeoutStore = MongoTimeoutStore(self._connector)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._connector})"
-
-    async def __aenter__(self) -> Self:
-        await self._connector.acquire()
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self._connector.release()
+        self.outbox: IOutbox = MongoOutbox(self, self.timeouts, self._connector)
 
     async def _examine_sagas(self) -> Examination:
         return await examine(self._connector)
@@ -135,7 +128,7 @@ class MongoSagaStore:
         # A filter on `_id` alone skips the query planner, which halves the server's work.
         holder = {"_id": saga_id(data_type, correlation_id)}
         pull = {"$pull": {EFFECTS: {"id": cleared}}}
-        await self._write(Write("update_one", self._settings.sagas, (holder, pull)))
+        await self._connector.write("update_one", self._settings.sagas, holder, pull)
 
     async def find_stranded(self, data_type: str, before: datetime, limit: int) -> Sequence[str]:
         return await self._keys(data_type, {EFFECT_CREATED_AT: {"$lte": to_millis(before)}}, limit)
@@ -152,7 +145,7 @@ class MongoSagaStore:
     async def add_marks(self, record_id: str, marks: Collection[str]) -> None:
         rows = rows_of(record_id, marks)
         await asyncio.gather(
-            *(self._write(Write("insert_one", self._settings.marks, (row,))) for row in rows)
+            *(self._connector.write("insert_one", self._settings.marks, row) for row in rows)
         )
 
     async def find_marks(self, record_id: str, marks: Collection[str]) -> Collection[str]:
@@ -176,9 +169,7 @@ class MongoSagaStore:
         rows = await self._find(
             query, limit, sort=[("_id", 1)], hint="_id_" if status is None else STATUS_INDEX
         )
-        return [
-            ListedSaga(SagaKey(row["_id"]["dataType"], row["_id"][KEY]), document_of(row)) for row in rows
-        ]
+        return list(map(_listed, rows))
 
     async def count_by_status(
         self, data_type: str, statuses: Collection[str] | None = None
@@ -187,9 +178,8 @@ class MongoSagaStore:
             statuses = await self._statuses()
         ids, counts = _starting_with("dataType", data_type, KEY), {}
         for status in statuses:
-            pipeline: list[Row] = [{"$match": {STATUS: text(status), "_id": ids}}, {"$count": "sagas"}]
-            if (totals := await self._aggregate(pipeline, hint=STATUS_INDEX)) and totals[0]["sagas"]:
-                counts[status] = int(totals[0]["sagas"])
+            if count := await self._count({STATUS: text(status), "_id": ids}, STATUS_INDEX):
+                counts[status] = count
         return counts
 
     async def newest_sagas(
@@ -216,13 +206,11 @@ class MongoSagaStore:
             query[CREATED_AT] = times | {"$gte": since}
             index = STATUS_INDEX if among is ids else AGE_INDEX
             rows += await self._find(query, limit - len(rows), sort=order, hint=index)
-        return [ListedSaga(SagaKey(data_type, row["_id"][KEY]), document_of(row)) for row in rows]
+        return list(map(_listed, rows))
 
     async def count_started(self, data_type: str, since: int) -> int:
         match = {STATUS: {"$in": await self._statuses()}, DATA_TYPE: text(data_type)}
-        pipeline = [{"$match": match | {CREATED_AT: {"$gte": since}}}, {"$count": "sagas"}]
-        totals = await self._aggregate(pipeline, hint=AGE_INDEX)
-        return int(totals[0]["sagas"]) if totals else 0
+        return await self._count(match | {CREATED_AT: {"$gte": since}}, AGE_INDEX)
 
     async def backlog(self, data_type: str | None = None) -> Backlog:
         # Some condition on the type is what lets the query use the index.
@@ -240,7 +228,7 @@ class MongoSagaStore:
     async def check_transactions(self) -> None:
         if not self._connector.current().has_transactions:
             raise ConfigurationError(
-                f"A handler has transactional=True, and MongoDB at {self._connector} is a standalone, which "
+                f"A handler has transactional=True, and MongoDB at {self._shown} is a standalone, which "
                 "has no transactions. Run it as a replica set (one node is enough), or drop the option."
             )
 
@@ -248,7 +236,7 @@ class MongoSagaStore:
         return self._connector.current().transactions.begin()
 
     async def _if_few(self, data_type: str, prefix: str) -> Row | None:
-        """A filter for the ids with this prefix, unless there are too many to sort."""
+        """Give a filter for the ids with this prefix, unless there are too many to sort."""
         first = saga_id(data_type, prefix)
         ids = {"_id": {"$gte": first, "$lt": first | {KEY: prefix + LAST_CHARACTER}}}
         beyond = await self._find(ids, 1, hint="_id_", skip=_SORTED_BY_SERVER, projection={"_id": 1})
@@ -268,23 +256,23 @@ class MongoSagaStore:
             return hit
         return await connection.transactions.save(session, connection.sagas, write)
 
-    def _write(self, write: Write) -> asyncio.Future[int]:
-        return self._connector.current().writes.submit(write)
-
     async def _delete(self, condition: Row) -> bool:
         row = await self._connector.current().loads.submit(condition["_id"])
-        if row is None or not await self._write(Write("delete_one", self._settings.sagas, (condition,))):
+        if row is None or not await self._connector.write("delete_one", self._settings.sagas, condition):
             return False
         if isinstance(record_id := bookkeeping_of(row["data"]).get("id"), str):
             marks = {"_id": _starting_with("record", record_id, "batch")}
-            await self._write(Write("delete_many", self._settings.marks, (marks,)))
+            await self._connector.write("delete_many", self._settings.marks, marks)
         return True
+
+    async def _count(self, match: Row, index: str) -> int:
+        totals = await self._aggregate([{"$match": match}, {"$count": "sagas"}], hint=index)
+        return int(totals[0]["sagas"]) if totals else 0
 
     async def _aggregate(self, pipeline: Sequence[object], **options: Any) -> list[Row]:
         with self._settings.server.bounded():
-            cursor = self._connector.current().sagas.aggregate(pipeline, **options)
-            # pymongo's `aggregate` is awaited, and motor's is not.
-            rows: list[Row] = await (await cursor if asyncio.iscoroutine(cursor) else cursor).to_list(None)
+            cursor = await resolved(self._connector.current().sagas.aggregate(pipeline, **options))
+            rows: list[Row] = await cursor.to_list(None)
         return rows
 
     async def _keys(self, data_type: str, query: Row, limit: int) -> list[str]:
@@ -301,6 +289,10 @@ class MongoSagaStore:
         return rows
 
 
+def _listed(row: Row) -> ListedSaga:
+    return ListedSaga(SagaKey(row["_id"]["dataType"], row["_id"][KEY]), document_of(row))
+
+
 def _starting_with(first: str, value: str, second: str) -> Row:
-    """The two-field ids whose first field has this value, as a range that the `_id` index can serve."""
+    """Give the two-field ids whose first field has this value, as a range that the `_id` index serves."""
     return {"$gte": {first: text(value), second: ""}, "$lt": {first: f"{value}\0", second: ""}}

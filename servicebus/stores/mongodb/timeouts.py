@@ -1,4 +1,4 @@
-"""Timeouts, one row each. A claim moves `availableAt` from the due time to the end of its lease."""
+"""Each timeout is a row. A claim moves `availableAt` from the due time to the end of its lease."""
 
 import math
 from collections.abc import Sequence
@@ -6,37 +6,30 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final
 
-from bson import CodecOptions, DatetimeConversion, Decimal128, json_util
+from bson import Decimal128, json_util
 
 from servicebus.drivers.tokens import new_token
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
-from servicebus.stores.mongodb.connection import Connection
 from servicebus.stores.mongodb.connector import Connector
 from servicebus.stores.mongodb.rows import Row, check_timeout, text
-from servicebus.stores.mongodb.writes import Write
 
 _LAST_TIME: Final = to_millis(datetime.max.replace(tzinfo=UTC))
-_ANY_VALUE: Final = CodecOptions[Row](
-    datetime_conversion=DatetimeConversion.DATETIME_AUTO, unicode_decode_error_handler="backslashreplace"
-)
-"""So that a value that Python cannot hold does not fail the reading of the other rows."""
 
 
 class MongoTimeoutStore:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
+        self._name = connector.settings.timeouts
 
     async def schedule(self, timeout: TimeoutRecord) -> None:
-        connection = self._connector.current()
-        row = timeout_row(timeout)
-        await connection.writes.submit(Write("insert_one", connection.settings.timeouts, (row,)))
+        await self._connector.write("insert_one", self._name, timeout_row(timeout))
 
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
         connection = self._connector.current()
-        timeouts = _timeouts(connection)
+        timeouts = connection.lenient_timeouts
         # All but those whose time is still to come, so that one with no valid time is found too.
         available = {"availableAt": {"$not": {"$gt": to_millis(now)}}}
         claim = new_token()
@@ -70,7 +63,7 @@ class MongoTimeoutStore:
         with connection.settings.server.bounded():
             # A row with no valid time is due now, and sorts at one end or the other.
             for direction in (1, -1):
-                row = await _timeouts(connection).find_one(
+                row = await connection.lenient_timeouts.find_one(
                     {"endpoint": text(endpoint)},
                     {"_id": 0, "availableAt": 1},
                     sort=[("availableAt", direction)],
@@ -81,23 +74,16 @@ class MongoTimeoutStore:
         return from_millis(min(times)) if times else None
 
     async def delete(self, timeout_id: str) -> None:
-        connection = self._connector.current()
-        await connection.writes.submit(
-            Write("delete_one", connection.settings.timeouts, ({"_id": text(timeout_id)},))
-        )
+        await self._connector.write("delete_one", self._name, {"_id": text(timeout_id)})
 
     async def settle(self, claimed: TimeoutRecord) -> bool:
-        connection = self._connector.current()
-        write = Write("delete_one", connection.settings.timeouts, (_held(claimed),))
-        return bool(await connection.writes.submit(write))
+        return bool(await self._connector.write("delete_one", self._name, _held(claimed)))
 
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
-        connection = self._connector.current()
         row = timeout_row(replace(claimed, due_at=due_at, payload=payload))
-        # With a new token, since a write that changes nothing would not count as a hit.
+        # The token is new, since a write that changes nothing would not count as a hit.
         changes = {name: row[name] for name in ("dueAt", "availableAt", "payload")} | {"claim": new_token()}
-        write = Write("update_one", connection.settings.timeouts, (_held(claimed), {"$set": changes}))
-        return bool(await connection.writes.submit(write))
+        return bool(await self._connector.write("update_one", self._name, _held(claimed), {"$set": changes}))
 
 
 def _held(claimed: TimeoutRecord) -> Row:
@@ -118,10 +104,6 @@ def timeout_row(timeout: TimeoutRecord) -> Row:
     return row
 
 
-def _timeouts(connection: Connection) -> Any:
-    return connection.timeouts if connection.is_mocked else connection.timeouts.with_options(_ANY_VALUE)
-
-
 async def _mend(timeouts: Any, which: Row) -> None:
     """Make a damaged row fit to be claimed."""
     if (row := await timeouts.find_one(which)) is None:
@@ -135,7 +117,7 @@ async def _mend(timeouts: Any, which: Row) -> None:
 
 
 def _millis(value: object) -> int | None:
-    """None unless it is a number. One that is out of range counts as the nearest that is not."""
+    """Give None unless it is a number. One that is out of range counts as the nearest that is not."""
     if isinstance(value, Decimal128):
         value = math.nan if value.to_decimal().is_nan() else float(value.to_decimal())
     if isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value):

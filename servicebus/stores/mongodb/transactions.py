@@ -1,7 +1,6 @@
-"""Transactions that a handler's own writes share with its save."""
+"""A handler's own writes share a transaction with its save."""
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Final
@@ -11,6 +10,7 @@ from pymongo import ReadPreference, WriteConcern, errors
 from servicebus.errors import ConcurrencyError, ServiceBusError, UsageError
 from servicebus.stores.mongodb.failures import Server, cause_of, code_of, lacks_a_privilege, stops_every_write
 from servicebus.stores.mongodb.writes import Write, failed
+from servicebus.stores.outbox import resolved
 
 _AT_ONCE: Final = 32
 _NO_SUCH_TRANSACTION: Final = 251
@@ -41,11 +41,11 @@ class Transactions:
 
     @asynccontextmanager
     async def begin(self) -> AsyncIterator[Any]:
-        async with self._room, await _done(self._client.start_session()) as session:
+        async with self._room, await resolved(self._client.start_session()) as session:
             start = session.start_transaction(
                 write_concern=self._concern, read_preference=ReadPreference.PRIMARY
             )
-            await _done(start)
+            await resolved(start)
             self.sessions[task := asyncio.current_task()] = session
             try:
                 yield session
@@ -75,7 +75,7 @@ class Transactions:
                     raise _why_it_ended(error) or error from None
 
     async def save(self, session: Any, collection: Any, write: Write) -> int:
-        """How many rows it hit."""
+        """Say how many rows it hit."""
         if not session.in_transaction:
             raise UsageError("The bus commits context.transaction. Do not commit or abort it in the handler.")
         with self._server.bounded():
@@ -117,8 +117,3 @@ def _inner(error: errors.PyMongoError) -> errors.PyMongoError:
     """The client's `bulk_write` wraps a lost connection, and leaves its labels behind."""
     wrapped = error.error if isinstance(error, errors.ClientBulkWriteException) else None
     return wrapped if isinstance(wrapped, errors.PyMongoError) else error
-
-
-async def _done(result: Any) -> Any:
-    """pymongo awaits `start_transaction`, and motor `start_session`."""
-    return await result if inspect.isawaitable(result) else result

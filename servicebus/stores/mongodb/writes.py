@@ -1,4 +1,4 @@
-"""Many writes at once, with a verdict each: how many rows it hit, or its error."""
+"""Many writes go at once, and each has its own result: how many rows it hit, or its error."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,12 +12,13 @@ from servicebus.stores.mongodb.failures import DUPLICATE_KEY, Server
 from servicebus.stores.mongodb.rows import Row
 
 Verdict = int | Exception
+Kind = Literal["insert_one", "replace_one", "update_one", "delete_one", "delete_many"]
 
 
 class Write(NamedTuple):
     """An insert whose `_id` is taken hits no row."""
 
-    kind: Literal["insert_one", "replace_one", "update_one", "delete_one", "delete_many"]
+    kind: Kind
     collection: str
     arguments: tuple[Any, ...]
 
@@ -42,7 +43,7 @@ _MODELS: dict[str, Any] = {
 async def in_one_command(
     server: Server, database: Any, concern: WriteConcern, writes: Sequence[Write]
 ) -> list[Verdict]:
-    """One round trip and one journal sync. Only MongoDB 8's `bulkWrite` says what each write hit."""
+    """This takes one round trip and one sync. Only MongoDB 8's `bulkWrite` says what each write hit."""
     prefix = f"{database.name}."
     models = [_MODELS[kind](*arguments, namespace=prefix + name) for kind, name, arguments in writes]
     verdicts: dict[int, Verdict] = {}
@@ -70,12 +71,12 @@ async def in_one_command(
 
 
 async def side_by_side(server: Server, collections: dict[str, Any], writes: Sequence[Write]) -> list[Verdict]:
-    """A call each, for older servers and mongomock."""
+    """Each write gets a call of its own, where the server has no `bulkWrite`."""
     return await asyncio.gather(*(_alone(server, collections[write.collection], write) for write in writes))
 
 
 async def _alone(server: Server, collection: Any, write: Write) -> Verdict:
-    # mongomock takes no raw BSON.
+    # Plain documents suit every client, and raw BSON only some.
     arguments = [bson.decode(bson.encode(each)) for each in write.arguments]
     try:
         result = await getattr(collection, write.kind)(*arguments)

@@ -1,4 +1,4 @@
-"""Sagas and timeouts in PostgreSQL, beside the application's own tables."""
+"""This store keeps sagas and timeouts in PostgreSQL, beside the application's own tables."""
 
 from servicebus.errors import ConfigurationError
 

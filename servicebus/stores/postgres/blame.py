@@ -1,4 +1,4 @@
-"""Whether a handler's transaction failed through the handler, which spends an attempt, or the server."""
+"""A handler's transaction fails through the handler, which spends an attempt, or through the server."""
 
 import asyncio
 import re
@@ -18,7 +18,7 @@ from servicebus.stores.postgres.pools import Lender
 from servicebus.stores.postgres.statements import fetch
 
 _OUTLASTED: Final = ("25P03", "25P04")
-"""idle_in_transaction_session_timeout and transaction_timeout."""
+"""These are idle_in_transaction_session_timeout and transaction_timeout."""
 # PgBouncer's limits have no code of their own, and of an error that the handler caught only the text is left.
 _OUTLASTED_TEXT: Final = re.compile(r"(?:idle-in-|idle )?transaction timeout")
 _SLOW_STATEMENT_TEXT: Final = re.compile("query timeout")
@@ -45,14 +45,14 @@ class Blame:
         self._unexplained: WeakKeyDictionary[asyncio.Task[Any], int] = WeakKeyDictionary()
 
     def forget(self) -> int:
-        """Ends this task's run of unexplained failures, and gives its length."""
+        """End this task's run of unexplained failures, and give its length."""
         task = asyncio.current_task()
         return 0 if task is None else self._unexplained.pop(task, 0)
 
     async def judge(
         self, raised: Exception, connection: AsyncConnection[Any], stage: Stage
     ) -> Exception | None:
-        """What to raise in place of the error that left the transaction, if anything."""
+        """Give what to raise in place of the error that left the transaction, if anything."""
         earlier = self.forget()
         if (error := _drivers_error(raised)) is None:
             return None
@@ -98,7 +98,7 @@ class Blame:
         return self._lender.translated(error)
 
     async def _store_works(self, connection: AsyncConnection[Any]) -> bool:
-        """Outside the handler's transaction, and so without whatever it did to that."""
+        """Try the store outside the handler's transaction, and so without whatever the handler did to it."""
         try:
             async with AsyncExitStack() as stack:
                 if connection.closed:

@@ -1,7 +1,8 @@
-"""An open database, and the batches that loads and writes travel in."""
+"""An open database sends loads and writes in batches."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Final
 
 import psycopg
@@ -31,7 +32,7 @@ _FIND_MARKS: Final = """
 _WRITE: Final = "SELECT servicebus_write(%s::jsonb) FROM set_config('search_path', %s, true)"
 
 _BATCH_CHARACTERS: Final = 16_000_000
-"""Far below the 256 MB that a JSONB value can hold."""
+"""This is far below the 256 MB that a JSONB value can hold."""
 _RACES: Final = 10
 
 
@@ -41,19 +42,15 @@ class Database:
         self.location = location
         self.transactions = Transactions(lender, location)
         self.writes = Batcher(self._write, name="postgres-writes")
-        self.loads = Batcher(self._load, name="postgres-loads")
-        self.mark_lookups = Batcher(self._find_marks, name="postgres-marks")
+        self.loads = Batcher(partial(self._answers, _LOAD), name="postgres-loads")
+        self.mark_lookups = Batcher(partial(self._answers, _FIND_MARKS), name="postgres-marks")
 
     @classmethod
     @asynccontextmanager
     async def opened(cls, lender: Lender) -> AsyncIterator["Database"]:
         async with lender:
-            try:
-                async with lender.connection() as connection:
-                    with lender.deadline(connection):
-                        location = await schema.install(connection, await search_path_of(lender, connection))
-            except psycopg.Error as error:
-                raise lender.translated(error) from None
+            async with lender.for_start_up() as connection:
+                location = await schema.install(connection, await search_path_of(lender, connection))
             lender.starting = False
             database = cls(lender, location)
             try:
@@ -63,17 +60,16 @@ class Database:
                     await batcher.drain()
 
     async def check_grants(self, endpoint: str) -> None:
-        try:
-            async with self._lender.connection() as connection:
-                with self._lender.deadline(connection):
-                    remedies = await missing_grants(connection, self.location)
-        except psycopg.Error as error:
-            raise self._lender.translated(error, starting=True) from None
+        async with self._lender.for_start_up() as connection:
+            remedies = await missing_grants(connection, self.location)
         if remedies:
             raise ConfigurationError(
                 f"{self._lender.server} would not let the worker of {endpoint!r} use the store's tables. "
                 f"As their owner, run: {' '.join(remedies)}"
             )
+
+    def write(self, action: str, data_type: str, key: str, **arguments: object) -> Awaitable[bool]:
+        return self.writes.submit(rows.write(action, data_type, key, **arguments))
 
     async def query(self, sql: str, *parameters: object) -> list[Row]:
         escaped = [escape(value) if isinstance(value, str) else value for value in parameters]
@@ -91,12 +87,6 @@ class Database:
                     with suppress(*LOST_A_RACE):
                         return await fetch(connection, sql, parameters)
                 return await fetch(connection, sql, parameters)
-
-    async def _load(self, keys: Sequence[str]) -> list[Row | None]:
-        return await self._answers(_LOAD, keys)
-
-    async def _find_marks(self, questions: Sequence[str]) -> list[Row | None]:
-        return await self._answers(_FIND_MARKS, questions)
 
     async def _answers(self, sql: str, calls: Sequence[str]) -> list[Row | None]:
         found = {row[0]: row[1:] for row in await self.query(sql, f"[{','.join(calls)}]")}

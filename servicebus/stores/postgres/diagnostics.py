@@ -1,6 +1,4 @@
-"""Looking at a database as it is. Opening it for work would make the tables."""
-
-import psycopg
+"""The doctor looks at a database as it is. Opening it for work would make the tables."""
 
 from servicebus.ports.diagnostics import SAMPLE, Examination, Remark
 from servicebus.stores.postgres import schema
@@ -19,15 +17,11 @@ _SAMPLE = f"""
 
 
 async def examine(lender: Lender) -> Examination:
-    try:
-        async with lender, lender.connection() as connection:
-            with lender.deadline(connection):
-                [settings] = await fetch(connection, _SETTINGS)
-                location = await schema.find(connection, await search_path_of(lender, connection))
-                rows = await fetch(connection, location.qualified(_SAMPLE)) if location else []
-                tables, roles = await open_to_the_web(connection, location) if location else ([], [])
-    except psycopg.Error as error:
-        raise lender.translated(error) from None
+    async with lender, lender.for_start_up() as connection:
+        [settings] = await fetch(connection, _SETTINGS)
+        location = await schema.find(connection, await search_path_of(lender, connection))
+        rows = await fetch(connection, location.qualified(_SAMPLE)) if location else []
+        tables, roles = await open_to_the_web(connection, location) if location else ([], [])
     remarks = _judged(*settings)
     if tables:
         text = (

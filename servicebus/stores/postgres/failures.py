@@ -1,4 +1,4 @@
-"""Whose fault each of the driver's errors is, and the errors of ours that they become."""
+"""The driver's errors become ours, according to whose fault each one is."""
 
 import re
 from enum import Enum, auto
@@ -22,13 +22,13 @@ LOST_A_RACE: Final = (errors.DeadlockDetected, errors.SerializationFailure)
 
 
 class Fault(Enum):
-    """Why a statement of the store's own failed."""
+    """This says why a statement of the store's own failed."""
 
     ROW = auto()
-    """Its values, its size or depth, or a user's constraint or trigger."""
+    """The cause is the row's values, size or depth, or a user's constraint or trigger."""
     LOGIN = auto()
     TABLES = auto()
-    """They, or the right to use them, are missing."""
+    """The tables, or the right to use them, are missing."""
     POOL_MODE = auto()
     SERVER = auto()
 
@@ -74,7 +74,7 @@ def fault_of(error: psycopg.Error) -> Fault:
 
 
 def is_held(error: psycopg.Error) -> bool:
-    """Whether a write gave up waiting for a row."""
+    """Say whether a write gave up waiting for a row."""
     return isinstance(error, errors.LockNotAvailable)
 
 

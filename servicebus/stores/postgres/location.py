@@ -1,4 +1,4 @@
-"""Which schema has the store's tables. It is settled once, since a pooler's sessions can differ."""
+"""The schema that has the store's tables is settled once, since a pooler's sessions can differ."""
 
 import re
 from dataclasses import dataclass
@@ -28,9 +28,9 @@ _ELSEWHERE: Final = """
 @dataclass(frozen=True, slots=True)
 class Location:
     schema: str
-    """Quoted, if it needs to be."""
+    """It is quoted, if it needs to be."""
     search_path: str
-    """What `servicebus_write` finds the tables by, and a handler its own."""
+    """`servicebus_write` finds the tables by this, and a handler finds its own."""
 
     def qualified(self, sql: str) -> str:
         return _qualified(self.schema, sql)

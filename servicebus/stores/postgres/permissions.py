@@ -1,4 +1,4 @@
-"""Who may use the store's tables."""
+"""These queries tell who may use the store's tables."""
 
 from typing import Any, Final
 
@@ -41,7 +41,7 @@ _OPEN_TO_THE_WEB: Final = f"""
 
 
 async def missing_grants(connection: AsyncConnection[Any], location: Location) -> list[str]:
-    """The statements that would let this role do all that a worker does."""
+    """Give the statements that would let this role do all that a worker does."""
     schema = location.schema
     return [it for (it,) in await fetch(connection, _REMEDIES, [schema, _WRITTEN, schema, _WRITTEN, schema])]
 
@@ -49,6 +49,6 @@ async def missing_grants(connection: AsyncConnection[Any], location: Location) -
 async def open_to_the_web(
     connection: AsyncConnection[Any], location: Location
 ) -> tuple[list[str], list[str]]:
-    """The tables, and the roles that they are open to."""
+    """Give the tables, and the roles that they are open to."""
     found = await fetch(connection, _OPEN_TO_THE_WEB, [location.schema, [*_WRITTEN, "servicebus_schema"]])
     return sorted({table for table, _ in found}), sorted({role for _, role in found})

@@ -19,7 +19,7 @@ async def is_pooled(connection: AsyncConnection[Any]) -> bool:
 
 
 def settings_in(options: str) -> dict[str, str]:
-    """Those of libpq's `options`, which a pooler refuses or drops."""
+    """Read the settings in libpq's `options`, which a pooler refuses or drops."""
     return {
         name.lower().replace("-", "_"): re.sub(r"\\(.)", r"\1", value)
         for name, value in _SETTING.findall(options)

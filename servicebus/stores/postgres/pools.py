@@ -1,7 +1,6 @@
-"""Borrowing connections, with a prompt answer when the server is away."""
+"""The store borrows connections, and gets a prompt answer when the server is away."""
 
 import asyncio
-import inspect
 import math
 import os
 import socket
@@ -17,6 +16,7 @@ from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
 from servicebus.errors import ConfigurationError, ServiceBusError
+from servicebus.stores.outbox import resolved
 from servicebus.stores.postgres.failures import Fault, fault_of, translated, unavailable
 from servicebus.stores.postgres.poolers import is_pooled, settings_in
 from servicebus.stores.postgres.statements import fetch
@@ -43,7 +43,7 @@ def read_url(url: str) -> dict[str, Any]:
 
 
 def _has_died(idle: AsyncConnection[Any]) -> bool:
-    """Whether a restart or a proxy closed it while it lay in the pool. This costs no round trip."""
+    """Say whether a restart or a proxy closed it while it lay in the pool. This costs no round trip."""
     with suppress(psycopg.OperationalError):
         # The server's farewell comes first, and then the end of the stream.
         idle.pgconn.consume_input()
@@ -57,18 +57,17 @@ def _name_of(host: object, port: object, database: object) -> str:
 
 async def _given(setting: Any) -> Any:
     """A pool takes each of its connection's arguments as a value, or as a function that gives one."""
-    value = setting() if callable(setting) else setting
-    return await value if inspect.isawaitable(value) else value
+    return await resolved(setting() if callable(setting) else setting)
 
 
 class Lender:
-    """Lends the connections of a pool, and leaves them as it found them."""
+    """It lends the connections of a pool, and leaves them as it found them."""
 
     def __init__(self, pool: AsyncConnectionPool[Any], seconds: float) -> None:
         self.pool = pool
         self.seconds = seconds
         self.server = "PostgreSQL"
-        """With its address, once that is known."""
+        """The name gains the server's address once that is known."""
         self.starting = True
         self._pooled_settings: WeakKeyDictionary[AsyncConnection[Any], dict[str, str] | None]
         self._pooled_settings = WeakKeyDictionary()
@@ -84,7 +83,7 @@ class Lender:
         return translated(error, self.server, starting=starting or self.starting)
 
     async def pooled_settings(self, connection: AsyncConnection[Any]) -> dict[str, str] | None:
-        """Behind a pooler, the settings that the connection asked for in vain. None on a direct one."""
+        """Give the settings that a connection asked of a pooler in vain, or None on a direct one."""
         if connection not in self._pooled_settings:
             info = connection.info
             self.server = _name_of(info.host, info.port, info.dbname)
@@ -93,7 +92,7 @@ class Lender:
         return self._pooled_settings[connection]
 
     async def connect_aside(self) -> AsyncConnection[Any]:
-        """A connection like the pool's, which takes none of its places and works on any event loop."""
+        """Open a connection like the pool's, which takes none of its places and works on any event loop."""
         arguments = {**(await _given(self.pool.kwargs) or {}), "autocommit": True}
         arguments.setdefault("connect_timeout", math.ceil(self.seconds))
         kind: type[AsyncConnection[Any]] = self.pool.connection_class
@@ -101,7 +100,7 @@ class Lender:
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[AsyncConnection[Any]]:
-        """In autocommit, so that a statement is one round trip."""
+        """Lend a connection in autocommit, so that a statement is one round trip."""
         try:
             while _has_died(connection := await self._take()):
                 await self._give_back(connection)
@@ -124,9 +123,19 @@ class Lender:
                 await connection.close()
             await self._give_back(connection)
 
+    @asynccontextmanager
+    async def for_start_up(self) -> AsyncIterator[AsyncConnection[Any]]:
+        """Lend a connection with a deadline. A wrong set-up is a `ConfigurationError`, and no outage."""
+        try:
+            async with self.connection() as connection:
+                with self.deadline(connection):
+                    yield connection
+        except psycopg.Error as error:
+            raise self.translated(error, starting=True) from None
+
     @contextmanager
     def deadline(self, connection: AsyncConnection[Any]) -> Iterator[None]:
-        """Cuts the connection when time is up. Cancelling would wait for a server that does not answer."""
+        """Cut the connection when time is up. Cancelling would wait for a server that does not answer."""
         expired = False
 
         def cut() -> None:

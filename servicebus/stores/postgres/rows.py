@@ -1,4 +1,4 @@
-"""Documents as rows, and writes as the calls that `servicebus_write` takes.
+"""Documents become rows, and writes become the calls that `servicebus_write` takes.
 
 JSONB sorts the keys of objects, and reads 1e16 as an integer and -0.0 as 0.0. Where that would change a
 saga's fields, `verbatim` has them as they were written. It counts only while it says what `document` says,
@@ -11,13 +11,13 @@ from typing import Final, NamedTuple
 import msgspec
 
 from servicebus.drivers.tokens import new_token
-from servicebus.errors import StoredFormatError
 from servicebus.formats import record
 from servicebus.ports.store import ConcurrencyToken, SagaDocument
+from servicebus.stores.documents import Columns, damaged
 from servicebus.stores.postgres.statements import from_json, to_json
 
 DOCUMENT: Final = "document::text, CASE WHEN verbatim::jsonb = document - '_saga' THEN verbatim::text END"
-"""The columns that `decode` takes."""
+"""`decode` takes these columns."""
 
 # A false match, inside a string, only costs space.
 _REWRITTEN: Final = re.compile(r"[:,\[](?:\{|-0\.0\b|-?[\d.]+e)")
@@ -41,7 +41,7 @@ def save(
     action: str, data_type: str, document: SagaDocument, expected: ConcurrencyToken | None = None
 ) -> tuple[Write, ConcurrencyToken]:
     token = new_token()
-    bookkeeping = record.bookkeeping_of(document)
+    columns = Columns.of(document)
     fields = to_json({name: value for name, value in document.items() if name != record.BOOKKEEPING})
     call = write(
         action,
@@ -49,24 +49,21 @@ def save(
         document[record.KEY],
         expected=expected,
         token=token,
-        record_id=bookkeeping.get("id"),
-        status=bookkeeping.get("status"),
-        created=record.created_at(document),
-        effects=len(bookkeeping.get("effects", ())),
-        oldest=record.oldest_effect_at(document),
-        expires=bookkeeping.get("expiresAt"),
+        record_id=columns.record_id,
+        status=columns.status,
+        created=columns.created_at,
+        effects=columns.effects,
+        oldest=columns.oldest_effect_at,
+        expires=columns.expires_at,
         document=document,
         verbatim=fields if _REWRITTEN.search(fields) else None,
     )
     return call, token
 
 
-def decode(data_type: str, key: str, document: str, verbatim: str | None) -> SagaDocument:
+def decode(key: tuple[str, str], document: str, verbatim: str | None) -> SagaDocument:
     try:
         decoded: SagaDocument = from_json(document)
         return decoded if verbatim is None else decoded | from_json(verbatim)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise StoredFormatError(
-            f"The document of saga {data_type} {key!r} is damaged: {error}. "
-            "Mend or restore its row in servicebus_sagas; the saga has not been touched."
-        ) from None
+        raise damaged(key, error) from None

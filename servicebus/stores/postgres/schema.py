@@ -1,4 +1,4 @@
-"""The store's tables, and the function that writes to them. Times are milliseconds since 1970, UTC."""
+"""The store has these tables, and a function that writes to them. Times are milliseconds since 1970, UTC."""
 
 from typing import Any, Final
 
@@ -14,7 +14,7 @@ VERSION: Final = 1
 DURABLY: Final = """set_config(
     'synchronous_commit', coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true
 )"""
-"""Makes this transaction's commit wait for the disk, and leaves a setting that already does."""
+"""It makes this transaction's commit wait for the disk, and leaves a setting that already does."""
 
 # Keys have the "C" collation: it orders as Python does, and no upgrade of the system's locales changes it.
 _TABLES: Final = """
@@ -131,7 +131,7 @@ _LOCK: Final = int.from_bytes(b"servbus")
 
 
 async def find(connection: AsyncConnection[Any], search_path: str) -> Location | None:
-    """Where the tables are, if they have been made. Raises if they or the database cannot be used."""
+    """Find the tables, if they have been made. Raise if they or the database cannot be used."""
     [(encoding,)] = await fetch(connection, "SELECT current_setting('server_encoding')")
     if encoding != "UTF8":
         raise ConfigurationError(

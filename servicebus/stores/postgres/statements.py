@@ -1,4 +1,4 @@
-"""Running a statement, and getting any text past PostgreSQL, which cannot hold NUL.
+"""Statements get any text past PostgreSQL, which cannot hold NUL.
 
 NUL is stored as U+0001 U+0001, and U+0001 as U+0001 U+0002. That keeps the order of keys.
 """

@@ -1,21 +1,21 @@
-"""The PostgreSQL saga store."""
+"""Each of the saga store's ports is a PostgreSQL statement here."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Final, Self
+from typing import Any, Final
 
 from psycopg import AsyncConnection
 from psycopg_pool import AsyncConnectionPool
 
-from servicebus.drivers.shares import Shares
+from servicebus.drivers.shares import ServerStore, Shares, seconds_of
 from servicebus.drivers.urls import redact
-from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError, StoredFormatError
+from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
 from servicebus.formats.record import KEY
-from servicebus.logs import get_logger
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.diagnostics import Examination
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import (
     END_OF_TIME,
     Backlog,
@@ -27,14 +27,14 @@ from servicebus.ports.store import (
     SagaDocument,
     SagaKey,
 )
+from servicebus.stores.documents import STATUSES_SQL, backlog_of, listed, page_filter
 from servicebus.stores.postgres import rows
 from servicebus.stores.postgres.database import Database
 from servicebus.stores.postgres.diagnostics import examine
+from servicebus.stores.postgres.outbox import PostgresOutbox
 from servicebus.stores.postgres.pools import Lender, OwnPool, read_url
 from servicebus.stores.postgres.statements import from_json, to_json, unescape
 from servicebus.stores.postgres.timeouts import PostgresTimeoutStore
-
-log = get_logger(__name__)
 
 _CONNECTIONS: Final = 10
 
@@ -46,14 +46,7 @@ _STRANDED: Final = """
 _EXPIRED: Final = """
     SELECT correlation_id FROM servicebus_sagas
     WHERE data_type = %s AND effects = 0 AND expires_at <= %s ORDER BY expires_at LIMIT %s"""
-# One step down the index for each status, where DISTINCT would read all of it.
-_STATUSES: Final = """
-    WITH RECURSIVE found (status) AS (
-        SELECT min(status) FROM servicebus_sagas
-        UNION ALL
-        SELECT (SELECT min(status) FROM servicebus_sagas WHERE status > found.status)
-        FROM found WHERE status IS NOT NULL
-    ) SELECT status FROM found WHERE status IS NOT NULL"""
+_STATUSES: Final = STATUSES_SQL.format("status")
 _COUNT: Final = "SELECT count(*) FROM servicebus_sagas WHERE status = %s AND data_type = %s"
 # Each status has its own run of the index. One statement reads them all, so no saga slips between two.
 # The prefix is no range, which would draw the planner to an index in the wrong order.
@@ -77,8 +70,8 @@ _BACKLOG: Final = f"""
     WHERE oldest_effect_at BETWEEN {-(2**62)} AND {2**62} AND (%s::text IS NULL OR data_type = %s)"""
 
 
-class PostgresSagaStore:
-    """Sagas and timeouts in PostgreSQL. Concurrent calls share a round trip and a commit.
+class PostgresSagaStore(ServerStore):
+    """It keeps sagas and timeouts in PostgreSQL. Concurrent calls share a round trip and a commit.
 
     `database` is a URL, for which the store opens up to `max_connections` (10), or an open
     `psycopg_pool.AsyncConnectionPool`, which is left open.
@@ -94,10 +87,7 @@ class PostgresSagaStore:
         max_connections: int | None = None,
         timeout: timedelta = timedelta(seconds=10),
     ) -> None:
-        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
-            raise ConfigurationError(
-                f"PostgresSagaStore needs a positive timedelta as timeout, not {timeout!r}."
-            )
+        seconds = seconds_of(timeout, "PostgresSagaStore")
         lender: Callable[[float], Lender]
         if isinstance(database, str):
             size = _CONNECTIONS if max_connections is None else max_connections
@@ -117,21 +107,12 @@ class PostgresSagaStore:
         else:
             lender = partial(Lender, database)
             self._shown = f"<pool {database.name!r}>"
-        self._on_callers_pool = not isinstance(database, str)
-        self._lender = partial(lender, timeout.total_seconds())
-        self._shares = Shares("PostgresSagaStore", lambda: Database.opened(self._lender()))
-        self._database = self._shares.current
+        self._on_callers_client = not isinstance(database, str)
+        self._lender = partial(lender, seconds)
+        self._connector = Shares("PostgresSagaStore", lambda: Database.opened(self._lender()))
+        self._database: Callable[[], Database] = self._connector.current
         self.timeouts: ITimeoutStore = PostgresTimeoutStore(self._database)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._shown})"
-
-    async def __aenter__(self) -> Self:
-        await self._shares.acquire()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._shares.release()
+        self.outbox: IOutbox = PostgresOutbox(self, self.timeouts, self._lender)
 
     async def _examine_sagas(self) -> Examination:
         return await examine(self._lender())
@@ -145,7 +126,7 @@ class PostgresSagaStore:
 
     async def find_by_correlation_id(self, data_type: str, correlation_id: str) -> FoundSaga | None:
         row = await self._database().loads.submit(to_json((data_type, correlation_id)))
-        return None if row is None else FoundSaga(rows.decode(data_type, correlation_id, *row[1:]), row[0])
+        return None if row is None else FoundSaga(rows.decode((data_type, correlation_id), *row[1:]), row[0])
 
     async def insert(self, data_type: str, data: SagaDocument) -> ConcurrencyToken:
         call, token = rows.save("insert", data_type, data)
@@ -162,17 +143,15 @@ class PostgresSagaStore:
         return token
 
     async def delete(self, data_type: str, correlation_id: str) -> None:
-        await self._write(rows.write("delete", data_type, correlation_id))
+        await self._database().write("delete", data_type, correlation_id)
 
     async def delete_if_unchanged(
         self, data_type: str, correlation_id: str, expected_token: ConcurrencyToken
     ) -> bool:
-        return await self._write(
-            rows.write("delete", data_type, correlation_id, expected=str(expected_token))
-        )
+        return await self._database().write("delete", data_type, correlation_id, expected=str(expected_token))
 
     async def clear_effects(self, data_type: str, correlation_id: str, effect_ids: Collection[str]) -> None:
-        await self._write(rows.write("clear effects", data_type, correlation_id, ids=list(effect_ids)))
+        await self._database().write("clear effects", data_type, correlation_id, ids=list(effect_ids))
 
     async def find_stranded(self, data_type: str, before: datetime, limit: int) -> Sequence[str]:
         found = await self._database().query(_STRANDED, data_type, to_millis(before), max(limit, 0))
@@ -183,7 +162,7 @@ class PostgresSagaStore:
         return [unescape(key) for (key,) in found]
 
     async def add_marks(self, record_id: str, marks: Collection[str]) -> None:
-        await self._write(rows.write("add marks", "", record_id, ids=sorted(marks)))
+        await self._database().write("add marks", "", record_id, ids=sorted(marks))
 
     async def find_marks(self, record_id: str, marks: Collection[str]) -> Collection[str]:
         wanted = list(marks)
@@ -204,21 +183,14 @@ class PostgresSagaStore:
         after: SagaKey | None = None,
         limit: int = 50,
     ) -> Sequence[ListedSaga]:
-        conditions: dict[str, Sequence[str]] = {"true": ()}
-        if status is not None:
-            conditions["status = %s"] = [status]
-        if data_type is not None:
-            conditions["data_type = %s"] = [data_type]
-        if after is not None and after[0] == data_type:
-            conditions["correlation_id > %s"] = [after[1]]
-        elif after is not None:
-            conditions["(data_type, correlation_id) > (%s, %s)"] = after
+        condition, parameters = page_filter(data_type, status, after)
         sql = f"""
             SELECT data_type, correlation_id, {rows.DOCUMENT} FROM servicebus_sagas
-            WHERE {" AND ".join(conditions)} ORDER BY data_type, correlation_id LIMIT %s"""
-        parameters = [value for values in conditions.values() for value in values]
+            WHERE {condition.replace("?", "%s")} ORDER BY data_type, correlation_id LIMIT %s"""
         page = await self._database().query(sql, *parameters, max(limit, 0))
-        return [_listed(SagaKey(unescape(kind), unescape(key)), *texts) for kind, key, *texts in page]
+        return [
+            listed(SagaKey(unescape(kind), unescape(key)), rows.decode, *texts) for kind, key, *texts in page
+        ]
 
     async def count_by_status(
         self, data_type: str, statuses: Collection[str] | None = None
@@ -247,7 +219,7 @@ class PostgresSagaStore:
         )
         runs = [value for status in wanted for value in (status, data_type, since, *before, prefix, limit)]
         page = await self._database().query(sql, *runs, limit, data_type)
-        return [_listed(SagaKey(data_type, unescape(key)), *texts) for key, *texts in page]
+        return [listed(SagaKey(data_type, unescape(key)), rows.decode, *texts) for key, *texts in page]
 
     async def count_started(self, data_type: str, since: int) -> int:
         query = self._database().query
@@ -255,25 +227,13 @@ class PostgresSagaStore:
 
     async def backlog(self, data_type: str | None = None) -> Backlog:
         [(effects, oldest)] = await self._database().query(_BACKLOG, data_type, data_type)
-        return Backlog(effects, None if oldest is None else from_millis(oldest))
+        return backlog_of(effects, oldest)
 
     async def _statuses(self) -> list[str]:
         return [unescape(status) for (status,) in await self._database().query(_STATUSES)]
-
-    def _write(self, call: rows.Write) -> Awaitable[bool]:
-        return self._database().writes.submit(call)
 
     def _save(self, call: rows.Write) -> Awaitable[bool]:
         database = self._database()
         if (connection := database.transactions.current()) is not None:
             return database.transactions.save(connection, call)
         return database.writes.submit(call)
-
-
-def _listed(key: SagaKey, document: str, verbatim: str | None) -> ListedSaga:
-    try:
-        return ListedSaga(key, rows.decode(*key, document, verbatim))
-    except StoredFormatError as error:
-        # Raising would hide the rest of the page, and every page behind it.
-        log.warning("Listed a saga by its key alone", reason=str(error))
-        return ListedSaga(key, {KEY: key.correlation_id})

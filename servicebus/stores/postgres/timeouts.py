@@ -1,4 +1,4 @@
-"""Timeouts, in the database of the sagas that asked for them."""
+"""Timeouts are kept in the database of the sagas that asked for them."""
 
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
@@ -7,7 +7,6 @@ from typing import Final
 from servicebus.ports.clock import due_millis, from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
 from servicebus.stores.postgres.database import Database
-from servicebus.stores.postgres.rows import write
 from servicebus.stores.postgres.schema import DURABLY
 from servicebus.stores.postgres.statements import unescape
 
@@ -31,16 +30,8 @@ class PostgresTimeoutStore:
         self._database = database
 
     async def schedule(self, timeout: TimeoutRecord) -> None:
-        call = write(
-            "schedule",
-            "",
-            timeout.id,
-            endpoint=timeout.endpoint,
-            due_at=to_millis(timeout.due_at),
-            claims=timeout.claims,
-            payload=timeout.payload,
-        )
-        await self._database().writes.submit(call)
+        row = {"endpoint": timeout.endpoint, "due_at": to_millis(timeout.due_at), "payload": timeout.payload}
+        await self._database().write("schedule", "", timeout.id, claims=timeout.claims, **row)
 
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
@@ -57,12 +48,11 @@ class PostgresTimeoutStore:
         return None if due_at is None else from_millis(due_at)
 
     async def delete(self, timeout_id: str) -> None:
-        await self._database().writes.submit(write("unschedule", "", timeout_id))
+        await self._database().write("unschedule", "", timeout_id)
 
     async def settle(self, claimed: TimeoutRecord) -> bool:
-        return await self._database().writes.submit(write("settle", "", claimed.id, claims=claimed.claims))
+        return await self._database().write("settle", "", claimed.id, claims=claimed.claims)
 
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
         changes = {"due_at": to_millis(due_at), "payload": payload}
-        call = write("release", "", claimed.id, claims=claimed.claims, **changes)
-        return await self._database().writes.submit(call)
+        return await self._database().write("release", "", claimed.id, claims=claimed.claims, **changes)

@@ -1,4 +1,4 @@
-"""Transactions that a handler's own statements share with its save."""
+"""A handler's own statements share a transaction with its save."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -24,7 +24,7 @@ _SAVE: Final = (
     "SELECT servicebus_write(%s::jsonb), set_config('idle_in_transaction_session_timeout', %s, true)"
 )
 _KEPT_FOR_THE_STORE: Final = 3
-"""Connections: one for loads, one for writes, and one for the rest."""
+"""The store keeps one connection for loads, one for writes, and one for the rest."""
 
 
 class Transactions:
@@ -40,7 +40,7 @@ class Transactions:
         self._stages: dict[AsyncConnection[Any], Stage] = {}
 
     async def check(self) -> None:
-        """Runs an empty one, which a pooler in statement mode refuses."""
+        """Run an empty transaction, which a pooler in statement mode refuses."""
         self._require_room()
         try:
             async with self._lender.connection() as connection, self._block(connection):
@@ -90,7 +90,7 @@ class Transactions:
 
     @asynccontextmanager
     async def _block(self, connection: AsyncConnection[Any]) -> AsyncIterator[None]:
-        """The driver's own block, which forbids `commit()`, with a deadline only at either end."""
+        """Enter the driver's own block, which forbids `commit()`, with a deadline only at either end."""
         async with AsyncExitStack() as ending, AsyncExitStack() as block:
             with self._lender.deadline(connection):
                 settings = await self._lender.pooled_settings(connection)

@@ -1,4 +1,4 @@
-"""Sagas and timeouts in a SQLite file, which any number of processes on one machine may share."""
+"""This store keeps sagas and timeouts in a SQLite file, which the processes of one machine may share."""
 
 from servicebus.stores.sqlite.store import SqliteSagaStore
 

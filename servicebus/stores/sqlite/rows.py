@@ -1,4 +1,4 @@
-"""Loading and changing a batch of saga rows in a few statements."""
+"""A few statements load or change a whole batch of saga rows."""
 
 import sqlite3
 import uuid
@@ -12,6 +12,7 @@ from servicebus.drivers.sqlite import execute_rows, json_text, select_rows
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoredFormatError
 from servicebus.formats import record
 from servicebus.ports.store import ConcurrencyToken, FoundSaga, SagaDocument
+from servicebus.stores.documents import Columns, damaged
 
 Key: TypeAlias = tuple[str, str]
 
@@ -40,26 +41,12 @@ _decoder = msgspec.json.Decoder(SagaDocument)
 
 
 class Content(NamedTuple):
-    record_id: str | None
-    status: str | None
-    created_at: int | None
-    effects: int
-    oldest_effect_at: int | None
-    expires_at: int | None
+    columns: Columns
     document: str
 
     @classmethod
     def of(cls, document: SagaDocument) -> Self:
-        bookkeeping = record.bookkeeping_of(document)
-        return cls(
-            bookkeeping.get("id"),
-            bookkeeping.get("status"),
-            record.created_at(document),
-            len(bookkeeping.get("effects", ())),
-            record.oldest_effect_at(document),
-            bookkeeping.get("expiresAt"),
-            json_text(document),
-        )
+        return cls(Columns.of(document), json_text(document))
 
 
 class Save(NamedTuple):
@@ -85,11 +72,11 @@ Change: TypeAlias = Save | Delete | ClearEffects
 
 @dataclass(slots=True)
 class _Row:
-    """A row as the batch's changes so far have left it."""
+    """This is a row as the batch's changes so far have left it."""
 
     id: int | None = None
     token: ConcurrencyToken | None = None
-    """None when there is no such saga."""
+    """It is None when there is no such saga."""
     record_id: str | None = None
     stored_status: str | None = None
     stored_created_at: int | None = None
@@ -97,18 +84,15 @@ class _Row:
     unsaved: Content | None = None
 
     def put(self, content: Content) -> None:
-        self.unsaved, self.record_id = content, content.record_id
-        self.document_with_effects = content.document if content.effects else None
+        self.unsaved, self.record_id = content, content.columns.record_id
+        self.document_with_effects = content.document if content.columns.effects else None
 
 
 def decode(key: Key, text: str) -> SagaDocument:
     try:
         return _decoder.decode(text)
     except msgspec.DecodeError as error:
-        raise StoredFormatError(
-            f"The document of saga {key[0]} {key[1]!r} is damaged: {error}. "
-            "Mend or restore its row in servicebus_sagas; the saga has not been touched."
-        ) from None
+        raise damaged(key, error) from None
 
 
 def load(db: sqlite3.Connection, keys: Sequence[Key]) -> list[FoundSaga | Exception | None]:
@@ -188,11 +172,10 @@ def _write(db: sqlite3.Connection, rows: dict[Key, _Row]) -> None:
     saves: dict[str, list[tuple[object, ...]]] = {_SAVE: [], _SAVE_KEEPING_STATUS: []}
     for key, row in rows.items():
         if row.unsaved is not None:
-            keeps_status = (
-                row.id is not None
-                and row.unsaved.status == row.stored_status
-                and row.unsaved.created_at == row.stored_created_at
-            )
-            saves[_SAVE_KEEPING_STATUS if keeps_status else _SAVE].append((*key, row.token, *row.unsaved))
+            columns, document = row.unsaved
+            stored = (row.stored_status, row.stored_created_at)
+            keeps_status = row.id is not None and (columns.status, columns.created_at) == stored
+            statement = _SAVE_KEEPING_STATUS if keeps_status else _SAVE
+            saves[statement].append((*key, row.token, *columns, document))
     for statement, values in saves.items():
         execute_rows(db, statement, values)

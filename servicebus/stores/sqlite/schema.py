@@ -1,4 +1,4 @@
-"""The store's tables. Times are milliseconds since 1970, UTC."""
+"""The store has these tables. Times are milliseconds since 1970, UTC."""
 
 from servicebus.drivers.sqlite import Schema
 

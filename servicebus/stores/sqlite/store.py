@@ -1,6 +1,7 @@
-"""The SQLite saga store."""
+"""Each of the saga store's ports is a SQLite statement here."""
 
 import asyncio
+import json
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Collection, Sequence
@@ -19,11 +20,12 @@ from servicebus.drivers.sqlite import (
     select_rows,
     transaction,
 )
-from servicebus.errors import StoredFormatError, StoreUnavailableError
+from servicebus.drivers.sqlite.diagnostics import examine
+from servicebus.errors import StoreUnavailableError
 from servicebus.formats import record
-from servicebus.logs import get_logger
-from servicebus.ports.clock import from_millis, to_millis
-from servicebus.ports.diagnostics import Examination
+from servicebus.ports.clock import to_millis
+from servicebus.ports.diagnostics import SAMPLE, Examination
+from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import (
     END_OF_TIME,
     LAST_CHARACTER,
@@ -36,12 +38,11 @@ from servicebus.ports.store import (
     SagaDocument,
     SagaKey,
 )
+from servicebus.stores.documents import STATUSES_SQL, backlog_of, listed, page_filter
 from servicebus.stores.sqlite import rows
-from servicebus.stores.sqlite.diagnostics import examine
+from servicebus.stores.sqlite.outbox import SqliteOutbox
 from servicebus.stores.sqlite.schema import SCHEMA
 from servicebus.stores.sqlite.timeouts import SqliteTimeoutStore
-
-log = get_logger(__name__)
 
 _Marks: TypeAlias = tuple[str, tuple[str, ...]]
 
@@ -50,14 +51,7 @@ _STRANDED = """
         SELECT correlation_id FROM servicebus_sagas INDEXED BY servicebus_sagas_with_effects
         WHERE data_type = ? AND effects > 0 AND oldest_effect_at <= ? ORDER BY oldest_effect_at LIMIT ?
     )"""
-# One step down the index for each status, where DISTINCT would read all of it.
-_STATUSES = """
-    WITH RECURSIVE found (status) AS (
-        SELECT min(status) FROM servicebus_sagas
-        UNION ALL
-        SELECT (SELECT min(status) FROM servicebus_sagas WHERE status > found.status)
-        FROM found WHERE status IS NOT NULL
-    ) SELECT json_group_array(status) FROM found WHERE status IS NOT NULL"""
+_STATUSES = STATUSES_SQL.format("json_group_array(status)")
 _COUNT = """
     SELECT json_quote(count(*)) FROM servicebus_sagas INDEXED BY servicebus_sagas_by_status
     WHERE status = ? AND data_type = ?"""
@@ -85,6 +79,9 @@ _BACKLOG = """
     SELECT json_array(coalesce(sum(effects), 0), min(oldest_effect_at))
     FROM servicebus_sagas INDEXED BY servicebus_sagas_with_effects
     WHERE effects > 0 AND (?1 IS NULL OR data_type = ?1)"""
+_SAMPLE = f"""
+    SELECT data_type, correlation_id, json_quote(json_extract(document, '$._saga')) FROM servicebus_sagas
+    WHERE json_type(document, '$._saga') IS NOT NULL ORDER BY id DESC LIMIT {SAMPLE}"""
 _ADD_MARKS = "INSERT INTO servicebus_marks SELECT * FROM {rows} WHERE true ON CONFLICT DO NOTHING"
 _FIND_MARKS = """
     SELECT json_group_array(column1)
@@ -101,6 +98,7 @@ class SqliteSagaStore:
         self.path = absolute_path(path)
         self._database = Database(self.path, SCHEMA, StoreUnavailableError)
         self.timeouts: ITimeoutStore = SqliteTimeoutStore(self._database)
+        self.outbox: IOutbox = SqliteOutbox(self._database, self.timeouts)
         self._transactions: dict[asyncio.Task[Any] | None, Transaction] = {}
         self._one_at_a_time: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
@@ -118,7 +116,7 @@ class SqliteSagaStore:
         await self._database.check_writable()
 
     async def _examine_sagas(self) -> Examination:
-        return await asyncio.to_thread(examine, self.path)
+        return await asyncio.to_thread(examine, self.path, SCHEMA, _sample)
 
     async def find_by_correlation_id(self, data_type: str, correlation_id: str) -> FoundSaga | None:
         return await self._database.read(rows.load, (data_type, correlation_id))
@@ -172,22 +170,13 @@ class SqliteSagaStore:
             if after[0] > data_type:
                 return []
             after = None
-        conditions: dict[str, Sequence[str]] = {"true": ()}
-        if status is not None:
-            conditions["status = ?"] = [status]
-        if data_type is not None:
-            conditions["data_type = ?"] = [data_type]
-        if after is not None and data_type is not None:
-            conditions["correlation_id > ?"] = [after[1]]
-        elif after is not None:
-            conditions["(data_type, correlation_id) > (?, ?)"] = after
+        condition, parameters = page_filter(data_type, status, after)
         sql = f"""
             SELECT data_type, correlation_id, document FROM servicebus_sagas
             INDEXED BY servicebus_sagas_by_{"key" if status is None else "status"}
-            WHERE {" AND ".join(conditions)} ORDER BY data_type, correlation_id LIMIT ?"""
-        parameters = [*(value for values in conditions.values() for value in values), max(limit, 0)]
-        page = await self._database.query(lambda db: db.execute(sql, parameters).fetchall())
-        return [_listed(SagaKey(kind, key), text) for kind, key, text in page]
+            WHERE {condition} ORDER BY data_type, correlation_id LIMIT ?"""
+        page = await self._database.query(lambda db: db.execute(sql, [*parameters, max(limit, 0)]).fetchall())
+        return [listed(SagaKey(kind, key), rows.decode, text) for kind, key, text in page]
 
     async def count_by_status(
         self, data_type: str, statuses: Collection[str] | None = None
@@ -214,15 +203,14 @@ class SqliteSagaStore:
         runs = (_NEWEST_OF_STATUS.format(len(shared) + 1 + place) for place in range(len(wanted)))
         sql = _NEWEST.format(" UNION ALL ".join(runs))
         page = await self._database.query(lambda db: db.execute(sql, [*shared, *wanted]).fetchall())
-        return [_listed(SagaKey(data_type, key), text) for key, text in page]
+        return [listed(SagaKey(data_type, key), rows.decode, text) for key, text in page]
 
     async def count_started(self, data_type: str, since: int) -> int:
         statuses = await self._select(_STATUSES)
         return sum([await self._select(_STARTED, status, data_type, since) for status in statuses])
 
     async def backlog(self, data_type: str | None = None) -> Backlog:
-        effects, oldest = await self._select(_BACKLOG, data_type)
-        return Backlog(effects, None if oldest is None else from_millis(oldest))
+        return backlog_of(*await self._select(_BACKLOG, data_type))
 
     async def check_transactions(self) -> None:
         """Every SQLite file has them."""
@@ -246,13 +234,8 @@ class SqliteSagaStore:
         return await self._database.query(lambda db: select_json(db, sql, parameters))
 
 
-def _listed(key: SagaKey, text: str) -> ListedSaga:
-    try:
-        return ListedSaga(key, rows.decode(key, text))
-    except StoredFormatError as error:
-        # Raising would hide the rest of the page, and every page behind it.
-        log.warning("Listed a saga by its key alone", reason=str(error))
-        return ListedSaga(key, {record.KEY: key.correlation_id})
+def _sample(db: sqlite3.Connection, found: Examination) -> None:
+    found.sagas += [(data_type, key, json.loads(kept)) for data_type, key, kept in db.execute(_SAMPLE)]
 
 
 def _add_marks(db: sqlite3.Connection, calls: Sequence[_Marks]) -> list[None]:

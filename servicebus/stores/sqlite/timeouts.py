@@ -1,8 +1,8 @@
-"""Timeouts, in the file of the sagas that asked for them."""
+"""Timeouts are kept in the file of the sagas that asked for them."""
 
 import sqlite3
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from servicebus.drivers.sqlite import Database, execute_rows, json_text, select_json, select_rows
 from servicebus.ports.clock import due_millis, from_millis, to_millis
@@ -60,7 +60,7 @@ class SqliteTimeoutStore:
             due = sorted(select_json(db, _DUE, (endpoint, due_by, max(limit, 0))))
             db.execute(_LEASE, (leased_until, json_text([row[1] for row in due])))
             return [
-                TimeoutRecord(timeout_id, endpoint, _time(due_at), _text(payload), claims + 1)
+                TimeoutRecord(timeout_id, endpoint, from_millis(due_at), _text(payload), claims + 1)
                 for _, _, timeout_id, due_at, claims, payload in due
             ]
 
@@ -72,7 +72,7 @@ class SqliteTimeoutStore:
 
     async def next_due(self, endpoint: str) -> datetime | None:
         [(due_at,)] = await self._database.query(lambda db: db.execute(_NEXT_DUE, (endpoint,)).fetchall())
-        return None if due_at is None else _time(due_at)
+        return None if due_at is None else from_millis(due_at)
 
     async def delete(self, timeout_id: str) -> None:
         await self._database.write(_delete, timeout_id)
@@ -83,14 +83,6 @@ class SqliteTimeoutStore:
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
         row = {"id": claimed.id, "claims": claimed.claims, "due_at": to_millis(due_at), "payload": payload}
         return await self._database.change(lambda db: db.execute(_RELEASE, row).rowcount > 0)
-
-
-def _time(milliseconds: int) -> datetime:
-    """The nearest that Python has."""
-    try:
-        return from_millis(milliseconds)
-    except OverflowError:
-        return datetime.max.replace(tzinfo=UTC) if milliseconds > 0 else datetime.min.replace(tzinfo=UTC)
 
 
 def _text(hexadecimal: str) -> str:

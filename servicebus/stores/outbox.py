@@ -1,19 +1,28 @@
-"""Telling what the caller passed as `transaction=`, and running SQL in it, whichever library it is from."""
+"""The stores' outboxes share this code, which writes through whatever the caller passed as `transaction=`.
 
+- A library's object is known by a method that only its kind has, so no library is imported to ask.
+- A blocking caller's write has no event loop. A call of the store's own goes through `aside`.
+- A mistake is raised before any row is written, and leaves the caller's transaction usable.
+"""
+
+import asyncio
 import inspect
 import re
-import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from servicebus.endpoint.outbox import Caller
+from servicebus.drivers.shares import ServerStore
 from servicebus.errors import ConfigurationError, UsageError
-from servicebus.ports.clock import from_millis, to_millis
-from servicebus.ports.store import Backlog, TimeoutRecord
+from servicebus.ports.clock import to_millis
+from servicebus.ports.store import ITimeoutStore, TimeoutRecord
 
+T = TypeVar("T")
 Parameters: TypeAlias = Mapping[str, object]
 Rows: TypeAlias = Sequence[Sequence[Any]]
 
@@ -26,7 +35,7 @@ class Sql:
     execute: Callable[[str, Parameters], Rows | Awaitable[Rows]]
     """Parameters are written `:name`."""
     holds_writes: Callable[[], bool]
-    """Whether a write would wait for a commit. Some libraries begin at the first statement, so ask after."""
+    """This says whether a write would wait for a commit. Some libraries begin at the first statement."""
 
     async def run(self, statement: str, **parameters: object) -> Rows:
         rows: Rows = await resolved(self.execute(statement, parameters))
@@ -40,21 +49,51 @@ class Sql:
         for row in rows:
             await self.run(
                 f"INSERT INTO {table} (id, endpoint, due_at, available_at, claims, payload) "
-                "VALUES (:id, :line, :due_at, :due_at, 0, :payload)",
+                "VALUES (:id, :endpoint, :due_at, :due_at, 0, :payload)",
                 id=row.id,
-                line=row.endpoint,
+                endpoint=row.endpoint,
                 due_at=to_millis(row.due_at),
                 payload=row.payload,
             )
 
 
-def is_a(value: object, module: str, *names: str) -> bool:
-    """Imports nothing: nobody holds an object of a library that is not loaded."""
-    loaded = sys.modules.get(module)
-    return isinstance(value, tuple(getattr(loaded, name) for name in names if hasattr(loaded, name)))
+class ServerOutbox(ABC, Generic[T]):
+    """An outbox on a server learns where it is, in order to refuse a transaction that is elsewhere."""
+
+    def __init__(self, store: ServerStore, timeouts: ITimeoutStore) -> None:
+        self.timeouts = timeouts
+        self._store = store
+        self._identity: T | None = None
+
+    @abstractmethod
+    async def _identify(self) -> T: ...
+
+    async def prepare(self) -> None:
+        await self._known_identity(blocking=False)
+
+    async def _known_identity(self, blocking: bool, *, refresh: bool = False) -> T:
+        can_ask = not (blocking and self._store._on_callers_client)
+        if can_ask and (refresh or self._identity is None):
+            self._identity = await aside(self._identify, blocking)
+        if self._identity is None:
+            raise ConfigurationError(
+                f"bus.blocking() has to open the outbox in {self._store!r}, which only its own event loop "
+                "can do. Nothing was written. Give outbox= the database's URL, or first enter "
+                "`async with bus:` on that loop."
+            )
+        return self._identity
+
+
+async def aside(call: Callable[[], Coroutine[Any, Any, T]], blocking: bool) -> T:
+    """Run a call that needs an event loop."""
+    if not blocking:
+        return await call()
+    with ThreadPoolExecutor(1, thread_name_prefix="servicebus-outbox") as thread:
+        return thread.submit(lambda: asyncio.run(call())).result()
 
 
 async def resolved(result: Any) -> Any:
+    """Libraries differ in which of their calls are awaited."""
     return await result if inspect.isawaitable(result) else result
 
 
@@ -72,69 +111,37 @@ def wrong_database(theirs: str, ours: str) -> ConfigurationError:
     )
 
 
-def bound_to_a_loop(store: object) -> ConfigurationError:
-    return ConfigurationError(
-        f"bus.blocking() has to open the outbox in {store!r}, which only its own event loop can do. Nothing "
-        "was written. Give outbox= the database's URL, or first enter `async with bus:` on that loop."
-    )
+async def recognise(transaction: object, blocking: bool, dialect: str) -> Any:
+    """Give the transaction as `Sql`, or a MongoDB session as it is. Refuse one of another dialect."""
+    sql = await _as_sql(transaction, blocking)
+    if (theirs := "mongodb" if sql is None else sql.dialect) != dialect:
+        raise wrong_database(_NAMES.get(theirs, theirs), _NAMES[dialect])
+    return sql or transaction
 
 
-def backlog_of(rows: int, oldest: int | None) -> Backlog:
-    return Backlog(rows, None if oldest is None else from_millis(oldest))
-
-
-async def sql_of(caller: Caller, dialect: str) -> Sql:
-    sql = await _recognise(caller)
-    _check_dialect("mongodb" if sql is None else sql.dialect, dialect)
-    assert sql is not None
-    return sql
-
-
-async def mongo_session_of(caller: Caller) -> Any:
-    if (sql := await _recognise(caller)) is not None:
-        _check_dialect(sql.dialect, "mongodb")
-    return caller.transaction
-
-
-def _check_dialect(theirs: str, ours: str) -> None:
-    if theirs != ours:
-        raise wrong_database(_NAMES.get(theirs, theirs), _NAMES[ours])
-
-
-async def _recognise(caller: Caller) -> Sql | None:
-    """None for a MongoDB session."""
-    it: Any = caller.transaction
-    if is_a(it, "pymongo.client_session", "ClientSession") or is_a(
-        it, "pymongo.synchronous.client_session", "ClientSession"
-    ):
+async def _as_sql(it: Any, blocking: bool) -> Sql | None:
+    # The class is asked, since a MongoDB client or a mock makes up any attribute.
+    has = partial(hasattr, it.__class__)
+    if has("advance_cluster_time"):  # It is a session of pymongo or motor.
+        _check_can_wait(it, blocking, has("__aenter__"))
         return None
-    if is_a(it, "pymongo.asynchronous.client_session", "AsyncClientSession") or is_a(
-        it, "motor.motor_asyncio", "AsyncIOMotorClientSession"
-    ):
-        _check_can_await(caller)
-        return None
-    if is_a(it, "sqlite3", "Connection"):
+    if isinstance(it, sqlite3.Connection):
         return Sql("sqlite", partial(_in_sqlite, it), partial(_sqlite_holds_writes, it))
-    if is_a(it, "psycopg", "Connection"):
-        return Sql("postgresql", partial(_in_psycopg, it), partial(_psycopg_holds_writes, it))
-    if is_a(it, "psycopg", "AsyncConnection"):
-        _check_can_await(caller)
-        return Sql("postgresql", partial(_in_async_psycopg, it), partial(_psycopg_holds_writes, it))
-    if is_a(it, "sqlalchemy.orm", "Session", "scoped_session"):
-        it = it.connection()
-    elif is_a(it, "sqlalchemy.ext.asyncio", "AsyncSession", "async_scoped_session"):
-        _check_can_await(caller)
-        it = await it.connection()
-    if is_a(it, "sqlalchemy", "Connection"):
+    if has("add_notice_handler"):  # It is a connection of psycopg.
+        _check_can_wait(it, blocking, has("__aenter__"))
+        execute = _in_async_psycopg if has("__aenter__") else _in_psycopg
+        return Sql("postgresql", partial(execute, it), lambda: it.info.transaction_status.name != "IDLE")
+    if has("get_bind"):  # It is a session of SQLAlchemy.
+        _check_can_wait(it, blocking, inspect.iscoroutinefunction(it.connection))
+        return await _as_sql(await resolved(it.connection()), blocking)
+    if has("exec_driver_sql"):  # It is a connection of SQLAlchemy.
+        _check_can_wait(it, blocking, has("run_sync"))
+        if has("run_sync"):
+            holds_writes = partial(_sqlalchemy_holds_writes, it.sync_connection)
+            return Sql(it.dialect.name, partial(it.run_sync, _in_sqlalchemy), holds_writes)
         return Sql(it.dialect.name, partial(_in_sqlalchemy, it), partial(_sqlalchemy_holds_writes, it))
-    if is_a(it, "sqlalchemy.ext.asyncio", "AsyncConnection"):
-        _check_can_await(caller)
-        holds_writes = partial(_sqlalchemy_holds_writes, it.sync_connection)
-        return Sql(it.dialect.name, partial(it.run_sync, _in_sqlalchemy), holds_writes)
-    if is_a(it, "django.utils.connection", "ConnectionProxy") or is_a(
-        it, "django.db.backends.base.base", "BaseDatabaseWrapper"
-    ):
-        if not caller.blocking:
+    if isinstance(getattr(it, "in_atomic_block", None), bool):  # It is Django's connection, or its proxy.
+        if not blocking:
             raise UsageError(
                 "Django has no transactions in async code. Use bus.blocking() inside atomic(), in a plain "
                 "function, and call that through sync_to_async."
@@ -147,10 +154,10 @@ async def _recognise(caller: Caller) -> Sql | None:
     )
 
 
-def _check_can_await(caller: Caller) -> None:
-    if caller.blocking:
+def _check_can_wait(transaction: object, blocking: bool, is_async: bool) -> None:
+    if blocking and is_async:
         raise UsageError(
-            f"bus.blocking() cannot wait for an asynchronous {type(caller.transaction).__name__}. "
+            f"bus.blocking() cannot wait for an asynchronous {type(transaction).__name__}. "
             "Use `await bus.send(...)` or `await bus.publish(...)`."
         )
 
@@ -169,7 +176,8 @@ def _sqlite_holds_writes(connection: Any) -> bool:
 
 
 def _in_psycopg(connection: Any, statement: str, parameters: Parameters) -> Rows:
-    psycopg = sys.modules["psycopg"]
+    import psycopg
+
     # Not `connection.cursor`, whose placeholders and rows the application may have changed.
     with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
         cursor.execute(_with_percents(statement), parameters, prepare=False)
@@ -177,19 +185,18 @@ def _in_psycopg(connection: Any, statement: str, parameters: Parameters) -> Rows
 
 
 async def _in_async_psycopg(connection: Any, statement: str, parameters: Parameters) -> Rows:
-    psycopg = sys.modules["psycopg"]
+    import psycopg
+
     async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
         await cursor.execute(_with_percents(statement), parameters, prepare=False)
         return await cursor.fetchall() if cursor.description else []
 
 
-def _psycopg_holds_writes(connection: Any) -> bool:
-    return bool(connection.info.transaction_status.name != "IDLE")
-
-
 def _in_sqlalchemy(connection: Any, statement: str, parameters: Parameters) -> Rows:
+    from sqlalchemy import text
+
     with _unprepared(connection.connection.driver_connection):
-        result = connection.execute(sys.modules["sqlalchemy"].text(statement), parameters)
+        result = connection.execute(text(statement), parameters)
     return list(result) if result.returns_rows else []
 
 

@@ -1,17 +1,21 @@
-"""The outbox in the application's SQLite file.
+"""The outbox is in the application's SQLite file.
 
-All goes through the caller's connection, even making the tables: any other would wait for the caller's lock.
+Even the tables are made on the caller's connection, since any other would wait for the caller's lock.
 """
 
 import os
 from collections.abc import Sequence
 
+from servicebus.drivers.sqlite import Database
 from servicebus.drivers.sqlite.schema import VERSIONS
-from servicebus.endpoint.outbox import Caller
 from servicebus.errors import StoredFormatError
-from servicebus.outbox.transactions import Sql, backlog_of, sql_of, wrong_database
-from servicebus.ports.store import Backlog, TimeoutRecord
-from servicebus.stores.sqlite import SqliteSagaStore
+from servicebus.ports.store import Backlog, ITimeoutStore, TimeoutRecord
+from servicebus.stores.documents import backlog_of
+from servicebus.stores.outbox import (
+    Sql,
+    recognise,
+    wrong_database,
+)
 from servicebus.stores.sqlite.schema import SCHEMA
 
 _TAKE_THE_WRITE_LOCK = "DELETE FROM servicebus_schema WHERE false"
@@ -19,16 +23,16 @@ _BACKLOG = "SELECT count(*), min(due_at) FROM servicebus_timeouts WHERE endpoint
 
 
 class SqliteOutbox:
-    def __init__(self, store: SqliteSagaStore) -> None:
-        self.timeouts = store.timeouts
-        self._path = store.path
-        self._database = store._database
+    def __init__(self, database: Database, timeouts: ITimeoutStore) -> None:
+        self.timeouts = timeouts
+        self._path = database.path
+        self._database = database
 
     async def prepare(self) -> None:
         pass
 
-    async def write(self, caller: Caller, rows: Sequence[TimeoutRecord]) -> None:
-        sql = await sql_of(caller, "sqlite")
+    async def write(self, transaction: object, rows: Sequence[TimeoutRecord], *, blocking: bool) -> None:
+        sql: Sql = await recognise(transaction, blocking, "sqlite")
         file = os.fsdecode((await sql.run("PRAGMA database_list"))[0][2])
         if not (file and self._path.exists() and self._path.samefile(file)):
             raise wrong_database(file or "a SQLite database in memory", str(self._path))
@@ -37,12 +41,12 @@ class SqliteOutbox:
         await self._install(sql)
         await sql.insert("servicebus_timeouts", rows)
 
-    async def backlog(self, line: str) -> Backlog:
-        [row] = await self._database.query(lambda db: db.execute(_BACKLOG, (line,)).fetchall())
+    async def backlog(self, endpoint: str) -> Backlog:
+        [row] = await self._database.query(lambda db: db.execute(_BACKLOG, (endpoint,)).fetchall())
         return backlog_of(*row)
 
     async def _lock(self, sql: Sql) -> None:
-        """Before any read: a transaction that has read does not wait for a busy file, but fails."""
+        """Take the lock before any read. A transaction that has read fails on a busy file, and won't wait."""
         try:
             await sql.run(_TAKE_THE_WRITE_LOCK)
         except Exception as error:  # Each library wraps it in a class of its own.
