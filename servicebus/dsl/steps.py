@@ -41,11 +41,11 @@ class _PureStyle(Style):
                 has_children=True,
             )
         )
-        self.timer_kinds = ("delayed", "command") if rules.commands else ("delayed",)
+        self.timer_effects = ("delayed", "command") if rules.commands else ("delayed",)
         self._name = rules.name
 
     def check_timeout_store(self, store: ITimeoutStore) -> None:
-        if "command" in self.timer_kinds and not isinstance(store, ITimeoutLeases):
+        if "command" in self.timer_effects and not isinstance(store, ITimeoutLeases):
             raise ConfigurationError(
                 f"{self._name} has durable worker commands, and its timeout store has no settle and "
                 "release. Implement ITimeoutLeases, or lend it a shipped store with Bus(timeout_store=...)."

@@ -73,7 +73,7 @@ def _timer_kinds(session: Session, runtime: Runtime, receiver: Receiver) -> Iter
 
 def _stores_with(kind: str, session: Session) -> list[ITimeoutStore]:
     storages = session.adapters.storages.values()
-    stores = {id(it.timeouts): it.timeouts for it in storages if kind in it.definition.timer_kinds}
+    stores = {id(it.timeouts): it.timeouts for it in storages if kind in it.definition.timer_effects}
     return [store for store in stores.values() if store is not None]
 
 

@@ -45,7 +45,7 @@ class SagaAccess:
 
     def close(self) -> None:
         for runner in self.runners.values():
-            runner.abandon()
+            runner.abandon(self._runtime)
 
     async def storage(self, saga: SagaDefinition) -> Storage:
         if not any(included is saga for included in self._registry.sagas):

@@ -155,7 +155,7 @@ class Style:
     does_io = True
     """If the handlers do no I/O, replaying them is harmless."""
     tracks_key_reuse = False
-    timer_kinds: Collection[str] = ()
+    timer_effects: Collection[str] = ()
     """The kinds of effect, other than timeouts, that it keeps in the timeout store."""
 
     def __init__(self, description: StyleDescription) -> None:
@@ -208,8 +208,8 @@ class SagaDefinition:
         return self.data_type or f"{endpoint}.{self.name}"
 
     @property
-    def timer_kinds(self) -> set[str]:
-        return {*self.style.timer_kinds, *(step.kind for step in self.steps if step.kind == "timeout")}
+    def timer_effects(self) -> set[str]:
+        return {*self.style.timer_effects, *(step.kind for step in self.steps if step.kind == "timeout")}
 
 
 @runtime_checkable

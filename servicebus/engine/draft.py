@@ -122,11 +122,11 @@ class Draft:
         dead = [it.id for it in kept.timeouts if it.id not in live and it.id != input.incoming.id]
         kept.timeouts = list(transition.timeouts)
         self._take_effects(transition, input.mark, now)
-        if self._storage.definition.history:
-            self._add_to_history(input, stages_of(transition, input.step), before, state.now, starts)
         if transition.marked:
             kept.marks.append(input.mark)
             self.applied.add(input.mark)
+        if self._storage.definition.history:
+            self._add_to_history(input, stages_of(transition, input.step), before, state.now, starts)
         return InputResult(ran=True, transition=transition, effects=transition.effects, dead_timeouts=dead)
 
     def _begin_instance(self, now: int) -> None:

@@ -3,10 +3,12 @@
 - Each key has a lane while it has work. Inputs are in order within a lane, and lanes run concurrently.
 - A batch is taken from its lane before the load, or an input could be judged by a state older than itself.
 - A lost save is decided again here a few times. After that the retry policy gets the error.
+- Each worker has its own lanes, and so do direct calls. So a call never waits for a handler, which may be
+  the one that made it. The concurrency token settles their races.
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -72,7 +74,8 @@ class SagaRunner:
         """The latest message that has yet to find its lane. Later ones wait for it, to keep their order."""
         self._runtime = runtime
         self._committer = Committer(storage, self.outbox, self.retention, runtime)
-        self._lanes: dict[str, _Lane] = {}
+        self._lanes: defaultdict[int, dict[str, _Lane]] = defaultdict(dict)
+        """The lanes by the `id` of their runtime, and then by key."""
 
     def submit(self, key: str, input: Input, conflicts_left: int) -> Awaitable[HandlerResult]:
         """Join the key's lane now. The result comes once the input is saved and its effects are out."""
@@ -97,20 +100,11 @@ class SagaRunner:
                 raise report.error
             await runtime.clock.sleep(conflict_delay(conflicts, runtime.random.random()).total_seconds())
 
-    def abandon(self, runtime: Runtime | None = None) -> None:
-        """Cancel the inputs of a worker that is stopping, or else all. Other callers' go on in a new lane."""
-        for key, lane in list(self._lanes.items()):
-            work = [*lane.batch, *lane.waiting]
-            others = [it for it in work if runtime is not None and not _is_from(it, runtime)]
-            if len(others) < len(work) or runtime is None:
-                del self._lanes[key]
-                lane.task.cancel()
-                lane.batch, lane.waiting = [], deque()
-                for pending in work:
-                    if any(pending is it for it in others):
-                        self._join(key, pending, self._runtime)
-                    else:
-                        pending.result.cancel()
+    def abandon(self, runtime: Runtime) -> None:
+        """Cancel the inputs of a worker that is stopping, or the calls of a connection that is closing."""
+        for lane in self._lanes.pop(id(runtime), {}).values():
+            lane.task.cancel()
+            _cancel_work(lane)
 
     async def _report(self, key: str, pending: _PendingInput) -> HandlerResult:
         result = await pending.result
@@ -123,14 +117,16 @@ class SagaRunner:
         return HandlerResult(None, key, 0, partial(self._delete, key) if result.deletes else None)
 
     def _join(self, key: str, pending: _PendingInput | _PendingJob, runtime: Runtime) -> None:
-        if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = _Lane()
-            work, context = self._serve(key, lane, runtime), runtime.context.copy()
+        lanes = self._lanes[id(runtime)]
+        if (lane := lanes.get(key)) is None:
+            lane = lanes[key] = _Lane()
+            work, context = self._serve(key, lanes, runtime), runtime.context.copy()
             lane.task = asyncio.get_running_loop().create_task(work, context=context)
         lane.waiting.append(pending)
 
-    async def _serve(self, key: str, lane: _Lane, runtime: Runtime) -> None:
+    async def _serve(self, key: str, lanes: dict[str, _Lane], runtime: Runtime) -> None:
         unused_context.set(runtime)
+        lane = lanes[key]
         try:
             while lane.waiting:
                 if isinstance(job := lane.waiting[0], _PendingJob):
@@ -139,11 +135,9 @@ class SagaRunner:
                 elif batch := _take_batch(lane):
                     await self._commit(key, lane, batch)
         finally:
-            if self._lanes.get(key) is lane:
-                del self._lanes[key]
+            del lanes[key]
             # Work is left only after a cancellation. If that was no stop, its deliveries must end the worker.
-            for pending in (*lane.batch, *lane.waiting):
-                pending.result.cancel()
+            _cancel_work(lane)
 
     async def _commit(self, key: str, lane: _Lane, batch: list[_PendingInput]) -> None:
         clock, outages = self._runtime.clock, self._runtime.outages
@@ -211,7 +205,11 @@ class SagaRunner:
         return again
 
     async def _in_lane(self, key: str, work: Callable[[], Awaitable[None]]) -> None:
-        self._join(key, job := _PendingJob(work), self._runtime)
+        job = _PendingJob(work)
+        if busy := [lanes[key] for lanes in self._lanes.values() if key in lanes]:
+            busy[-1].waiting.append(job)
+        else:
+            self._join(key, job, self._runtime)
         if (error := (await job.result).error) is not None:
             raise error
 
@@ -247,5 +245,10 @@ def _finish(pending: _PendingInput | _PendingJob, result: InputResult) -> None:
         pending.result.set_result(result)
 
 
-def _is_from(pending: _PendingInput | _PendingJob, runtime: Runtime) -> bool:
-    return isinstance(pending, _PendingInput) and pending.input.runtime is runtime
+def _cancel_work(lane: _Lane) -> None:
+    """Upkeep is only skipped, since it may be another worker's, and comes round again."""
+    for pending in (*lane.batch, *lane.waiting):
+        if isinstance(pending, _PendingJob):
+            _finish(pending, InputResult())
+        else:
+            pending.result.cancel()

@@ -52,7 +52,7 @@ class Storage:
         timeouts = lent if lent is not None else own if isinstance(own, ITimeoutStore) else None
         if timeouts is not None:
             definition.style.check_timeout_store(timeouts)
-        elif definition.timer_kinds:
+        elif definition.timer_effects:
             raise ConfigurationError(
                 f"{definition.name} has timeouts, and {store_name} cannot keep them. "
                 "Lend it a shipped store with Bus(timeout_store=...)."

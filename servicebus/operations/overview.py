@@ -127,7 +127,7 @@ async def _read_saga(connections: Connections, saga: RegisteredSaga, it: SagaFig
 
 
 def _timer_kinds_of(bus: Bus) -> list[str]:
-    return [kind for kind in PREFIXES if any(kind in saga.timer_kinds for saga in view_of(bus).sagas)]
+    return [kind for kind in PREFIXES if any(kind in saga.timer_effects for saga in view_of(bus).sagas)]
 
 
 async def _read_timers(connections: Connections, bus: Bus, it: TimerFigures, now: datetime) -> None:

@@ -1,7 +1,7 @@
 """The steps that every delivery goes through, in order. `Pipeline.__init__` has the list.
 
-A delivery is acknowledged in one place, `_settle`, and only after it was applied, was dropped for a listed
-reason, or has a confirmed copy in a queue. A crash before that costs a duplicate, and never the message.
+`_settle` acknowledges a delivery only after it was applied, was dropped for a listed reason, or has a
+confirmed copy in a queue. A crash before that costs a duplicate, and never the message.
 """
 
 import asyncio

@@ -40,6 +40,8 @@ class Pump:
         self._failed: dict[str, Claim] = {}
         self._unsaved: dict[TimeoutRecord, Reschedule | None] = {}
         """Outcomes that met an outage. Saving them later spares doing their work again."""
+        self._outage: UnavailableError | None = None
+        """A row met this. Nothing more is claimed until `poll` has raised it."""
         self._nothing_due = range(0)
         """The milliseconds in which nothing is known to fall due."""
 
@@ -61,17 +63,21 @@ class Pump:
         now = self._clock.now()
         self._failed = {id: claim for id, claim in self._failed.items() if claim.until > now}
         more = await self._something_may_be_due()
-        while more:
-            while len(self._firing) > self._at_once // 2:
+        while more and self._outage is None:
+            if len(self._firing) > self._at_once // 2:
                 await asyncio.wait(self.tasks, return_when=asyncio.FIRST_COMPLETED)
-            more = await asyncio.shield(self._start(self._claim()))
+            else:
+                more = await asyncio.shield(self._start(self._claim()))
+        if (outage := self._outage) is not None:
+            self._outage = None
+            raise outage
 
     async def _something_may_be_due(self) -> bool:
         if self._forecast is None:
             return True
         await clock_is_right(self._clock)
         now = to_millis(self._clock.now())
-        if now not in self._nothing_due:
+        if now not in self._nothing_due or not self.kind.unseen_ms:
             # This is set before asking, so that a row which is scheduled meanwhile still shortens it.
             self._nothing_due = range(now, now + max(self.kind.unseen_ms, 1))
             try:
@@ -101,12 +107,17 @@ class Pump:
     async def _finish(self, claim: Claim, claimed_at: datetime, claimed_with: int) -> None:
         kind = self.kind
         try:
-            outcome = await self._fire(claim)
-            await self._save(claim.row, outcome)
-        except Exception as error:
+            while True:
+                outcome = await self._fire(claim)
+                await self._save(saved := claim.row, outcome)
+                # A rescheduled row can be claimed again before its store has answered.
+                if outcome is None or claim.row is saved:
+                    break
+        except UnavailableError as error:
+            self._failed[claim.row.id], self._outage = claim, error
+        except Exception:
             self._failed[claim.row.id] = claim
-            tell = log.warning if isinstance(error, UnavailableError) else log.error
-            tell("A due row failed and will come again", queue=kind.queue, row=claim.row.id, exc_info=error)
+            log.exception("A due row failed and will come again", queue=kind.queue, row=claim.row.id)
         finally:
             del self._firing[claim.row.id]
         # Rows that outlast their lease would be retaken by the next worker, and never settled.

@@ -126,7 +126,7 @@ class Sinks:
         self.by_name[name] = destination
 
     def check(self, endpoint: str, sagas: list[SagaDefinition]) -> None:
-        if not self.by_name and (names := [saga.name for saga in sagas if "command" in saga.timer_kinds]):
+        if not self.by_name and (names := [saga.name for saga in sagas if "command" in saga.timer_effects]):
             raise ConfigurationError(
                 f"The saga {names[0]} has durable worker commands, and endpoint {endpoint!r} has no sink to "
                 "hand them to. Add one with bus.command_sink."
