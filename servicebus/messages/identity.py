@@ -18,20 +18,20 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def effect_id(*parts: str | int) -> str:
-    """The UUIDv5 of the parts as a JSON array. By hand, since `uuid.uuid5` takes three times as long."""
+    """Give the UUIDv5 of the parts as a JSON array. `uuid.uuid5` would take three times as long."""
     digits = hashlib.sha1(_NAMESPACE_BYTES + msgspec.json.encode(parts), usedforsecurity=False).hexdigest()
     variant = "89ab"[int(digits[16], 16) & 3]
     return f"{digits[:8]}-{digits[8:12]}-5{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:32]}"
 
 
 def mark_of(message_id: str, type_name: str) -> str:
-    """What a saga keeps of a message. The type counts: .NET gives one id to copies of several types."""
+    """A saga keeps this of a message. The type counts: .NET gives one id to copies of several types."""
     digest = hashlib.blake2b(msgspec.json.encode((message_id, type_name)), digest_size=16).digest()
     return urlsafe_b64encode(digest)[:22].decode()
 
 
 def key_text(value: object, what: str) -> str:
-    """A saga's key or a message's id as it is stored. `what` names it in errors."""
+    """Give a saga's key or a message's id as it is stored. `what` names it in errors."""
     if isinstance(value, str):
         text = str.__str__(value)
     elif isinstance(value, UUID):

@@ -1,6 +1,6 @@
 """A message also counts as each of its base classes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from servicebus.messages.codec.compiler import is_record
@@ -9,10 +9,12 @@ from servicebus.messages.names import type_name
 _LIBRARIES = ("msgspec", "pydantic")
 
 
-@cache
-def ancestors(cls: type) -> tuple[str, ...]:
-    """Give the wire names of its message base classes, nearest first. A private base only lends fields."""
+def _ancestors(cls: type) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(type_name, message_bases(cls))))
+
+
+ancestors: Callable[[type], tuple[str, ...]] = cache(_ancestors)
+"""Gives the wire names of a message's base classes, nearest first. A private base only lends fields."""
 
 
 def message_bases(cls: type) -> Iterator[type]:

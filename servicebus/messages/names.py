@@ -33,7 +33,7 @@ def message(name: str) -> Callable[[_Class], _Class]:
 
 
 def type_name(cls: type) -> str:
-    """The name given with `@message`, or else the bare class name."""
+    """Give the name from `@message`, or else the bare class name."""
     name: str = cls.__dict__.get(_ATTRIBUTE) or cls.__name__
     return name
 

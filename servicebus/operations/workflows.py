@@ -21,7 +21,7 @@ from servicebus.workflows.core.moves import Moves
 from servicebus.workflows.core.names import check_text, effect_id
 from servicebus.workflows.core.payloads import Sealed
 from servicebus.workflows.core.states import Fact
-from servicebus.workflows.listing import Listing
+from servicebus.workflows.listing import WorkflowReader
 
 
 class InstanceView(msgspec.Struct, frozen=True):
@@ -71,7 +71,7 @@ class Workflow:
         self._bus = bus
         self._orchestrator = view_of(bus).orchestrators[self.name]
         data_type = self._orchestrator.saga.data_type_in(bus.name)
-        self._listing = Listing(bus.saga_stores[data_type], data_type)
+        self._listing = WorkflowReader(bus.saga_stores[data_type], data_type)
 
     async def page(
         self, *, status: Status | None = None, paused: bool = False, after: str | None = None, limit: int

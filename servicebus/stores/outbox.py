@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from servicebus.drivers.shares import ServerStore
+from servicebus.drivers.opening import ServerStore
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import ITimeoutStore, TimeoutRecord

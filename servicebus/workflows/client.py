@@ -22,7 +22,7 @@ from servicebus.workflows.core.instance import ActionName, WorkflowInstance
 from servicebus.workflows.core.outcomes import Rejected, Succeeded
 from servicebus.workflows.core.payloads import Payload, Sealed
 from servicebus.workflows.core.states import Fact, Status
-from servicebus.workflows.listing import Listing, WorkflowPage, check_time
+from servicebus.workflows.listing import WorkflowPage, WorkflowReader, check_time
 from servicebus.workflows.orchestrator import ActionRequest, Orchestrator, Start
 from servicebus.workflows.storing import read
 from servicebus.workflows.waiting import ITime
@@ -107,8 +107,8 @@ class WorkflowClient:
     ) -> WorkflowPage:
         """List instances in order of key, without payloads. `paused` lists only the paused ones."""
         storage = await self._sagas().storage(self._saga)
-        listing = Listing(storage.store, storage.data_type)
-        return await listing.page(status, paused, after, limit, (created_after, created_before))
+        reader = WorkflowReader(storage.store, storage.data_type)
+        return await reader.page(status, paused, after, limit, (created_after, created_before))
 
     # These are for operators. Each gives the changed instance, or raises `WorkflowError` and changes nothing.
 

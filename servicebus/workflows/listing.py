@@ -39,7 +39,7 @@ class WorkflowPage:
     """Pass it as `after`. A page that filters much out can be short and still have one."""
 
 
-class Listing:
+class WorkflowReader:
     def __init__(self, store: ISagaStore, data_type: str) -> None:
         if not isinstance(store, ISagaListing):
             raise ConfigurationError(

@@ -10,7 +10,7 @@ from servicebus.telemetry.metrics import SAGA, Metric
 from servicebus.telemetry.recorder import Readings, Telemetry
 from servicebus.workflows.core.instance import WorkflowInstance
 from servicebus.workflows.core.states import Fact, Status
-from servicebus.workflows.listing import Listing
+from servicebus.workflows.listing import WorkflowReader
 from servicebus.workflows.storing import OPEN, stored_status
 
 _STATUS: Final = "servicebus.workflow.status"
@@ -50,20 +50,20 @@ class Gauges:
         """This instance has waited longest. No other can overtake it, so they are read once it has gone."""
 
     async def read(self, store: ISagaStore, data_type: str, clock: IClock) -> Readings:
-        listing = Listing(store, data_type)
-        counts = Counter(await listing.counts())
+        reader = WorkflowReader(store, data_type)
+        counts = Counter(await reader.counts())
         paused = {status: counts[stored_status(status, True)] for status in OPEN}
-        since = await self._longest_wait(listing)
+        since = await self._longest_wait(reader)
         return [
             *((INSTANCES, (data_type, it.value), counts[it.value] + paused[it]) for it in OPEN),
             (PAUSED, (data_type,), sum(paused.values())),
             (MANUAL_AGE, (data_type,), 0 if since is None else max((clock.now() - since).total_seconds(), 0)),
         ]
 
-    async def _longest_wait(self, listing: Listing) -> datetime | None:
-        if self._oldest is None or _wait_of(await listing.get(self._oldest[1])) != self._oldest:
-            rows = listing.rows([stored_status(Status.MANUAL_INTERVENTION, it) for it in (False, True)])
-            waits = [wait async for row in rows if (wait := _wait_of(listing.instance_of(row)))]
+    async def _longest_wait(self, reader: WorkflowReader) -> datetime | None:
+        if self._oldest is None or _wait_of(await reader.get(self._oldest[1])) != self._oldest:
+            rows = reader.rows([stored_status(Status.MANUAL_INTERVENTION, it) for it in (False, True)])
+            waits = [wait async for row in rows if (wait := _wait_of(reader.instance_of(row)))]
             self._oldest = min(waits, default=None)
         return None if self._oldest is None else self._oldest[0]
 

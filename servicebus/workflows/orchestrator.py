@@ -48,7 +48,7 @@ from servicebus.workflows.core.moves import Moves
 from servicebus.workflows.core.payloads import Sealed
 from servicebus.workflows.core.protocol import Result
 from servicebus.workflows.core.states import Fact, Status
-from servicebus.workflows.listing import Listing
+from servicebus.workflows.listing import WorkflowReader
 from servicebus.workflows.storing import OPEN_STATUSES, check_retention, gate_name, read, stored_status
 from servicebus.workflows.waiting import Waiters
 
@@ -251,7 +251,7 @@ class Orchestrator(Style):
         return await self._gauges.read(store, data_type, clock)
 
     async def check_stored_sagas(self, store: ISagaStore, data_type: str) -> None:
-        async for row in Listing(store, data_type).rows(OPEN_STATUSES):
+        async for row in WorkflowReader(store, data_type).rows(OPEN_STATUSES):
             version, digest = row.data.get("version"), row.data.get("digest")
             # A damaged row stops its own messages, and should not stop the worker.
             if not isinstance(version, int) or not isinstance(digest, str):

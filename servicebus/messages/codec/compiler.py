@@ -1,4 +1,4 @@
-"""From annotations to shapes."""
+"""The compiler turns annotations into shapes."""
 
 import dataclasses
 import inspect
@@ -193,7 +193,7 @@ def _is_named_tuple(cls: type) -> bool:
 
 
 def _declared(cls: Any, hints: dict[str, Any]) -> Iterator[tuple[str, bool, str | None]]:
-    """Each field's name, whether it must be given, and its alias."""
+    """Give each field's name, whether it is required, and its alias."""
     if _is_typed_dict(cls):
         for name, hint in hints.items():
             # `__required_keys__` is wrong about postponed annotations.
@@ -224,7 +224,7 @@ def _probe(cls: type) -> tuple[str, ...]:
 
 
 def _hints(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
-    """The annotations of a class and its bases, resolved, with type variables filled in."""
+    """Give the annotations of a class and its bases, resolved, with type variables filled in."""
     bindings = {cls: dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))}
     for owner in cls.__mro__:
         for base in vars(owner).get("__orig_bases__", ()):
@@ -242,7 +242,7 @@ def _hints(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
         for name, annotation in inspect.get_annotations(owner).items():
             if "ClassVar" in str(annotation).partition("[")[0]:
                 continue
-            # One at a time, so that an error can name the field.
+            # Each is resolved alone, so that an error can name the field.
             holder = type(
                 "Holder", (), {"__annotations__": {name: annotation}, "__module__": owner.__module__}
             )

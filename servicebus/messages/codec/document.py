@@ -1,4 +1,4 @@
-"""JSON text to plain values and back, within the limits."""
+"""JSON text becomes plain values, and back, within the limits."""
 
 import json
 from decimal import Decimal
@@ -24,7 +24,7 @@ def _constant(name: str) -> NoReturn:
     raise Mismatch(f"the body has {name}, which is not a JSON number")
 
 
-# Not msgspec, which lets the last of two equal keys win without a word.
+# msgspec is not used here, since it lets the last of two equal keys win without a word.
 _parse = json.JSONDecoder(object_pairs_hook=_object, parse_float=Decimal, parse_constant=_constant).raw_decode
 _render = msgspec.json.Encoder(decimal_format="number").encode
 

@@ -156,7 +156,7 @@ class Record(Shape):
         return new | kept if kept else new
 
     def fit(self, value: dict[str, Any]) -> tuple[bool, int, int] | None:
-        """How well an object's keys and tags suit this class, or None if they rule it out."""
+        """Score how well an object's keys and tags suit this class, or give None if they rule it out."""
         if not self._has_tag(value, default=True):
             return None
         given = {field: raw for key, raw in value.items() if (field := self.field_for(key))}

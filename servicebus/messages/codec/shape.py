@@ -1,4 +1,4 @@
-"""What every annotation is compiled to, and how a value that does not fit is reported."""
+"""Every annotation is compiled to a `Shape`. A value that does not fit it raises `Mismatch`."""
 
 import re
 import reprlib
@@ -38,7 +38,7 @@ class Unsupported(Mismatch):
 
 
 class Shape(ABC):
-    """How values of one type become JSON values, and back. Neither direction shares anything mutable."""
+    """A shape turns values of one type into JSON values, and back. Neither shares anything mutable."""
 
     expected: str
     """What fits, for errors: "a whole number"."""
@@ -54,7 +54,7 @@ class Shape(ABC):
     def write(self, value: Any) -> Any: ...
 
     def keep_unknown(self, new: Any, old: Any) -> Any:
-        """`new` plus the fields of `old` that no class declares, or `new` itself if there are none."""
+        """Give `new` plus the fields of `old` that no class declares, or `new` itself if there are none."""
         return new
 
     def refuse(self, value: object, advice: str = "") -> Mismatch:
@@ -91,7 +91,7 @@ def unwrap(shape: Shape) -> Shape:
 
 
 def fold(name: str) -> str:
-    """What all spellings of a name have in common."""
+    """Give what all spellings of a name have in common."""
     # Normalising takes quadratic time on a run of accents, and no name is that long.
     if len(name) <= limits.NAME_BYTES:
         name = unicodedata.normalize("NFKC", name)
@@ -105,7 +105,7 @@ def fold_key(key: str) -> str:
 
 
 def show(value: object) -> str:
-    """A value for an error: short, and never the inside of a container, which may be private."""
+    """Show a value briefly, for an error. The inside of a container may be private, and is left out."""
     if value is None:
         return "null"
     if isinstance(value, str):

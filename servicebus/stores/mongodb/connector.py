@@ -9,7 +9,7 @@ from pymongo import AsyncMongoClient
 from pymongo.errors import PyMongoError
 from pymongo.topology_description import TopologyDescription
 
-from servicebus.drivers.shares import Shares
+from servicebus.drivers.opening import ConnectionPerLoop
 from servicebus.errors import ConfigurationError
 from servicebus.stores.mongodb.connection import Connection, Settings
 from servicebus.stores.mongodb.rows import Row
@@ -24,7 +24,7 @@ _BAD_URL: Final = (
 )
 
 
-class Connector(Shares[Connection]):
+class Connector(ConnectionPerLoop[Connection]):
     def __init__(self, source: Any, settings: Settings) -> None:
         self._source = source
         self.settings = settings

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from servicebus.drivers.shares import ServerStore
+from servicebus.drivers.opening import ServerStore
 from servicebus.errors import ConfigurationError
 from servicebus.ports.store import Backlog, ITimeoutStore, TimeoutRecord
 from servicebus.stores.documents import backlog_of

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from pymongo import WriteConcern
 
-from servicebus.drivers.shares import ServerStore, seconds_of
+from servicebus.drivers.opening import ServerStore, seconds_of
 from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
 from servicebus.formats.record import KEY, bookkeeping_of
 from servicebus.ports.clock import from_millis, to_millis

@@ -14,7 +14,7 @@ from servicebus.errors import ServiceBusError, StoreUnavailableError, UsageError
 from servicebus.stores.postgres.failures import LOST_A_RACE, Fault, cause_of, conflict, fault_of, unavailable
 from servicebus.stores.postgres.location import Location
 from servicebus.stores.postgres.permissions import missing_grants
-from servicebus.stores.postgres.pools import Lender
+from servicebus.stores.postgres.pools import ConnectionSource
 from servicebus.stores.postgres.statements import fetch
 
 _OUTLASTED: Final = ("25P03", "25P04")
@@ -38,8 +38,8 @@ class Stage(Enum):
 
 
 class Blame:
-    def __init__(self, lender: Lender, location: Location) -> None:
-        self._lender = lender
+    def __init__(self, source: ConnectionSource, location: Location) -> None:
+        self._source = source
         self._location = location
         # The task that meets an outage is the one that tries its message again.
         self._unexplained: WeakKeyDictionary[asyncio.Task[Any], int] = WeakKeyDictionary()
@@ -65,7 +65,7 @@ class Blame:
         if connection.broken:
             if limit := _limit_outlasted(error, connection, stage):
                 return UsageError(
-                    f"The handler outlasted a limit of {self._lender.server}, which ended its transaction: "
+                    f"The handler outlasted a limit of {self._source.server}, which ended its transaction: "
                     f"{limit}. Do slow work outside a transactional handler, or raise that limit."
                 )
         elif isinstance(error, _DENIED) or (saving and fault_of(error) is Fault.TABLES):
@@ -86,7 +86,7 @@ class Blame:
             if earlier + 1 >= _NO_ACCIDENT:
                 return UsageError(
                     f"The handler's transaction failed {_NO_ACCIDENT} times in a row while "
-                    f"{self._lender.server} was working: {cause_of(error)}. Make it shorter or lighter, or "
+                    f"{self._source.server} was working: {cause_of(error)}. Make it shorter or lighter, or "
                     "find what ends it in the logs of the server and of any proxy."
                 )
             self._unexplained[task] = earlier + 1
@@ -94,16 +94,16 @@ class Blame:
 
     def _outage(self, error: psycopg.Error) -> Exception:
         if fault_of(error) is Fault.ROW:
-            return unavailable(self._lender.server, "the transaction's connection was lost")
-        return self._lender.translated(error)
+            return unavailable(self._source.server, "the transaction's connection was lost")
+        return self._source.translated(error)
 
     async def _store_works(self, connection: AsyncConnection[Any]) -> bool:
         """Try the store outside the handler's transaction, and so without whatever the handler did to it."""
         try:
             async with AsyncExitStack() as stack:
                 if connection.closed:
-                    connection = await stack.enter_async_context(self._lender.connection())
-                with self._lender.deadline(connection):
+                    connection = await stack.enter_async_context(self._source.connection())
+                with self._source.deadline(connection):
                     trial = self._location.qualified(_TRIAL)
                     [(writable, _)] = await fetch(connection, trial, [self._location.search_path])
                     return writable and not await missing_grants(connection, self._location)

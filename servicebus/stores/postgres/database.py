@@ -13,7 +13,7 @@ from servicebus.stores.postgres import rows, schema
 from servicebus.stores.postgres.failures import LOST_A_RACE, blames_a_row, conflict, is_held
 from servicebus.stores.postgres.location import Location, search_path_of
 from servicebus.stores.postgres.permissions import missing_grants
-from servicebus.stores.postgres.pools import Lender
+from servicebus.stores.postgres.pools import ConnectionSource
 from servicebus.stores.postgres.statements import Row, escape, fetch
 from servicebus.stores.postgres.transactions import Transactions
 
@@ -37,22 +37,22 @@ _RACES: Final = 10
 
 
 class Database:
-    def __init__(self, lender: Lender, location: Location) -> None:
-        self._lender = lender
+    def __init__(self, source: ConnectionSource, location: Location) -> None:
+        self._source = source
         self.location = location
-        self.transactions = Transactions(lender, location)
+        self.transactions = Transactions(source, location)
         self.writes = Batcher(self._write, name="postgres-writes")
         self.loads = Batcher(partial(self._answers, _LOAD), name="postgres-loads")
         self.mark_lookups = Batcher(partial(self._answers, _FIND_MARKS), name="postgres-marks")
 
     @classmethod
     @asynccontextmanager
-    async def opened(cls, lender: Lender) -> AsyncIterator["Database"]:
-        async with lender:
-            async with lender.for_start_up() as connection:
-                location = await schema.install(connection, await search_path_of(lender, connection))
-            lender.starting = False
-            database = cls(lender, location)
+    async def opened(cls, source: ConnectionSource) -> AsyncIterator["Database"]:
+        async with source:
+            async with source.for_start_up() as connection:
+                location = await schema.install(connection, await search_path_of(source, connection))
+            source.starting = False
+            database = cls(source, location)
             try:
                 yield database
             finally:
@@ -60,11 +60,11 @@ class Database:
                     await batcher.drain()
 
     async def check_grants(self, endpoint: str) -> None:
-        async with self._lender.for_start_up() as connection:
+        async with self._source.for_start_up() as connection:
             remedies = await missing_grants(connection, self.location)
         if remedies:
             raise ConfigurationError(
-                f"{self._lender.server} would not let the worker of {endpoint!r} use the store's tables. "
+                f"{self._source.server} would not let the worker of {endpoint!r} use the store's tables. "
                 f"As their owner, run: {' '.join(remedies)}"
             )
 
@@ -76,12 +76,12 @@ class Database:
         try:
             return await self._run(sql, escaped)
         except psycopg.Error as error:
-            raise self._lender.translated(error) from None
+            raise self._source.translated(error) from None
 
     async def _run(self, sql: str, parameters: Sequence[object]) -> list[Row]:
         sql = self.location.qualified(sql)
-        async with self._lender.connection() as connection:
-            with self._lender.deadline(connection):
+        async with self._source.connection() as connection:
+            with self._source.deadline(connection):
                 # Races are lost where the database's default isolation is stricter than READ COMMITTED.
                 for _ in range(_RACES):
                     with suppress(*LOST_A_RACE):
@@ -105,9 +105,9 @@ class Database:
                 return [done for (done,) in await self._run(_WRITE, [calls, self.location.search_path])]
             except psycopg.Error as error:
                 if not blames_a_row(error):
-                    raise self._lender.translated(error) from None
+                    raise self._source.translated(error) from None
                 if len(batch) == 1:
                     lost = batch[0].saves and is_held(error)
-                    return [(conflict if lost else self._lender.translated)(error)]
+                    return [(conflict if lost else self._source.translated)(error)]
         half = len(batch) // 2
         return [*await self._commit(batch[:half]), *await self._commit(batch[half:])]

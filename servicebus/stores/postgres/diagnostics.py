@@ -4,7 +4,7 @@ from servicebus.ports.diagnostics import SAMPLE, Examination, Remark
 from servicebus.stores.postgres import schema
 from servicebus.stores.postgres.location import search_path_of
 from servicebus.stores.postgres.permissions import open_to_the_web
-from servicebus.stores.postgres.pools import Lender
+from servicebus.stores.postgres.pools import ConnectionSource
 from servicebus.stores.postgres.statements import fetch, from_json, unescape
 
 _SETTINGS = """
@@ -16,10 +16,10 @@ _SAMPLE = f"""
     WHERE document -> '_saga' IS NOT NULL LIMIT {SAMPLE}"""
 
 
-async def examine(lender: Lender) -> Examination:
-    async with lender, lender.for_start_up() as connection:
+async def examine(source: ConnectionSource) -> Examination:
+    async with source, source.for_start_up() as connection:
         [settings] = await fetch(connection, _SETTINGS)
-        location = await schema.find(connection, await search_path_of(lender, connection))
+        location = await schema.find(connection, await search_path_of(source, connection))
         rows = await fetch(connection, location.qualified(_SAMPLE)) if location else []
         tables, roles = await open_to_the_web(connection, location) if location else ([], [])
     remarks = _judged(*settings)

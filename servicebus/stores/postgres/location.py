@@ -8,7 +8,7 @@ from typing import Any, Final
 from psycopg import AsyncConnection
 
 from servicebus.errors import ConfigurationError
-from servicebus.stores.postgres.pools import Lender, OwnPool
+from servicebus.stores.postgres.pools import ConnectionSource, OwnPool
 from servicebus.stores.postgres.statements import fetch
 
 _OUR_NAMES: Final = re.compile(r"\bservicebus_(?:sagas|marks|timeouts|schema|write)\b")
@@ -48,22 +48,22 @@ async def locate(connection: AsyncConnection[Any], search_path: str) -> Location
     return None if schema is None else Location(schema, search_path)
 
 
-async def search_path_of(lender: Lender, connection: AsyncConnection[Any]) -> str:
+async def search_path_of(source: ConnectionSource, connection: AsyncConnection[Any]) -> str:
     [(current, default, is_chosen)] = await fetch(connection, _PATHS)
-    settings = await lender.pooled_settings(connection)
+    settings = await source.pooled_settings(connection)
     if settings is None:
         return str(current)
     if "search_path" in settings:
         return settings["search_path"]
     # A SET in this session may be the work of the caller's pool, of the pooler, or of any other client.
-    is_own = isinstance(lender, OwnPool)
+    is_own = isinstance(source, OwnPool)
     paths: list[str] = [default, current] if is_own else [current, default]
     for path in paths:
         if await locate(connection, path):
             return path
     if not (is_own or is_chosen) and (elsewhere := await fetch(connection, _ELSEWHERE)):
         raise ConfigurationError(
-            f"{lender.server} has the store's tables in the schema {elsewhere[0][0]}, which this session's "
+            f"{source.server} has the store's tables in the schema {elsewhere[0][0]}, which this session's "
             "search_path leaves out. A pooler does not keep what your pool sets on connecting, so no second "
             "set was made. Name the schema that you mean: ALTER ROLE <role> SET search_path = <schema>."
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import psycopg
 
-from servicebus.drivers.shares import ServerStore
+from servicebus.drivers.opening import ServerStore
 from servicebus.ports.store import Backlog, ITimeoutStore, TimeoutRecord
 from servicebus.stores.documents import backlog_of
 from servicebus.stores.outbox import (
@@ -16,7 +16,7 @@ from servicebus.stores.outbox import (
     wrong_database,
 )
 from servicebus.stores.postgres.database import Database
-from servicebus.stores.postgres.pools import Lender
+from servicebus.stores.postgres.pools import ConnectionSource
 from servicebus.stores.postgres.statements import fetch
 
 # Host names do not tell servers apart: there are aliases, sockets and poolers.
@@ -36,10 +36,12 @@ class _Identity(NamedTuple):
 
 
 class PostgresOutbox(ServerOutbox[_Identity]):
-    def __init__(self, store: ServerStore, timeouts: ITimeoutStore, new_pool: Callable[[], Lender]) -> None:
+    def __init__(
+        self, store: ServerStore, timeouts: ITimeoutStore, new_source: Callable[[], ConnectionSource]
+    ) -> None:
         super().__init__(store, timeouts)
         self._database: Callable[[], Database] = store._connector.current
-        self._new_pool = new_pool
+        self._new_source = new_source
 
     async def write(self, transaction: object, rows: Sequence[TimeoutRecord], *, blocking: bool) -> None:
         sql: Sql = await recognise(transaction, blocking, "postgresql")
@@ -75,12 +77,12 @@ class PostgresOutbox(ServerOutbox[_Identity]):
 
     async def _started(self) -> str:
         """This avoids the caller's pool, which may be on another loop, or all lent to senders that wait."""
-        lender = self._new_pool()
-        lender.starting = False
+        source = self._new_source()
+        source.starting = False
         try:
-            async with await lender.connect_aside() as connection:
-                with lender.deadline(connection):
+            async with await source.connect_aside() as connection:
+                with source.deadline(connection):
                     [(started,)] = await fetch(connection, _STARTED)
         except psycopg.Error as error:
-            raise lender.translated(error) from None
+            raise source.translated(error) from None
         return str(started)

@@ -60,7 +60,7 @@ async def _given(setting: Any) -> Any:
     return await resolved(setting() if callable(setting) else setting)
 
 
-class Lender:
+class ConnectionSource:
     """It lends the connections of a pool, and leaves them as it found them."""
 
     def __init__(self, pool: AsyncConnectionPool[Any], seconds: float) -> None:
@@ -174,7 +174,7 @@ class Lender:
         await self.pool.putconn(connection)
 
 
-class OwnPool(Lender):
+class OwnPool(ConnectionSource):
     """Left alone, a pool hides why it cannot connect, keeps callers waiting, and backs off for minutes."""
 
     def __init__(self, options: dict[str, Any], size: int, seconds: float) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Final
 from psycopg import AsyncConnection
 from psycopg_pool import AsyncConnectionPool
 
-from servicebus.drivers.shares import ServerStore, Shares, seconds_of
+from servicebus.drivers.opening import ConnectionPerLoop, ServerStore, seconds_of
 from servicebus.drivers.urls import redact
 from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
 from servicebus.formats.record import KEY
@@ -32,7 +32,7 @@ from servicebus.stores.postgres import rows
 from servicebus.stores.postgres.database import Database
 from servicebus.stores.postgres.diagnostics import examine
 from servicebus.stores.postgres.outbox import PostgresOutbox
-from servicebus.stores.postgres.pools import Lender, OwnPool, read_url
+from servicebus.stores.postgres.pools import ConnectionSource, OwnPool, read_url
 from servicebus.stores.postgres.statements import from_json, to_json, unescape
 from servicebus.stores.postgres.timeouts import PostgresTimeoutStore
 
@@ -88,14 +88,14 @@ class PostgresSagaStore(ServerStore):
         timeout: timedelta = timedelta(seconds=10),
     ) -> None:
         seconds = seconds_of(timeout, "PostgresSagaStore")
-        lender: Callable[[float], Lender]
+        source: Callable[[float], ConnectionSource]
         if isinstance(database, str):
             size = _CONNECTIONS if max_connections is None else max_connections
             if not isinstance(size, int) or size < 1:
                 raise ConfigurationError(
                     f"PostgresSagaStore needs max_connections of 1 or more, not {size!r}."
                 )
-            lender = partial(OwnPool, read_url(database), size)
+            source = partial(OwnPool, read_url(database), size)
             self._shown = repr(redact(database))
         elif not isinstance(database, AsyncConnectionPool):
             raise ConfigurationError(
@@ -105,17 +105,17 @@ class PostgresSagaStore(ServerStore):
         elif max_connections is not None:
             raise ConfigurationError("max_connections goes with a URL. Set max_size on your pool instead.")
         else:
-            lender = partial(Lender, database)
+            source = partial(ConnectionSource, database)
             self._shown = f"<pool {database.name!r}>"
         self._on_callers_client = not isinstance(database, str)
-        self._lender = partial(lender, seconds)
-        self._connector = Shares("PostgresSagaStore", lambda: Database.opened(self._lender()))
+        self._source = partial(source, seconds)
+        self._connector = ConnectionPerLoop("PostgresSagaStore", lambda: Database.opened(self._source()))
         self._database: Callable[[], Database] = self._connector.current
         self.timeouts: ITimeoutStore = PostgresTimeoutStore(self._database)
-        self.outbox: IOutbox = PostgresOutbox(self, self.timeouts, self._lender)
+        self.outbox: IOutbox = PostgresOutbox(self, self.timeouts, self._source)
 
     async def _examine_sagas(self) -> Examination:
-        return await examine(self._lender())
+        return await examine(self._source())
 
     async def _check_for_worker(self, endpoint: str) -> None:
         await self._database().check_grants(endpoint)

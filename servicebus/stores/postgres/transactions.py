@@ -14,7 +14,7 @@ from servicebus.stores.postgres.blame import Blame, Stage
 from servicebus.stores.postgres.failures import LOST_A_RACE, conflict, is_held
 from servicebus.stores.postgres.location import Location
 from servicebus.stores.postgres.poolers import set_for_transaction
-from servicebus.stores.postgres.pools import Lender
+from servicebus.stores.postgres.pools import ConnectionSource
 from servicebus.stores.postgres.rows import Write
 from servicebus.stores.postgres.schema import DURABLY
 from servicebus.stores.postgres.statements import fetch
@@ -28,11 +28,11 @@ _KEPT_FOR_THE_STORE: Final = 3
 
 
 class Transactions:
-    def __init__(self, lender: Lender, location: Location) -> None:
-        self._lender = lender
+    def __init__(self, source: ConnectionSource, location: Location) -> None:
+        self._source = source
         self._location = location
-        self._blame = Blame(lender, location)
-        size = lender.pool.max_size
+        self._blame = Blame(source, location)
+        size = source.pool.max_size
         self._limit = size - min(_KEPT_FOR_THE_STORE, (size + 1) // 2)
         self._turns = asyncio.Semaphore(self._limit)
         # By task, since a context variable would be inherited by the tasks that a handler starts.
@@ -43,10 +43,10 @@ class Transactions:
         """Run an empty transaction, which a pooler in statement mode refuses."""
         self._require_room()
         try:
-            async with self._lender.connection() as connection, self._block(connection):
+            async with self._source.connection() as connection, self._block(connection):
                 pass
         except psycopg.Error as error:
-            raise self._lender.translated(error, starting=True) from None
+            raise self._source.translated(error, starting=True) from None
 
     def current(self) -> AsyncConnection[Any] | None:
         return self._open.get(asyncio.current_task()) if self._open else None
@@ -60,7 +60,7 @@ class Transactions:
                 "This task is already in a transaction of the store. For a savepoint, use the "
                 "connection's own transaction()."
             )
-        async with self._turns, self._lender.connection() as connection:
+        async with self._turns, self._source.connection() as connection:
             self._open[task], self._stages[connection] = connection, Stage.BEGINNING
             try:
                 async with self._block(connection):
@@ -79,12 +79,12 @@ class Transactions:
         self._require_intact(connection)
         self._stages[connection] = Stage.SAVING
         try:
-            with self._lender.deadline(connection):
-                parameters = [f"[{call.json}]", f"{self._lender.seconds * 1000:.0f}"]
+            with self._source.deadline(connection):
+                parameters = [f"[{call.json}]", f"{self._source.seconds * 1000:.0f}"]
                 [(done, _)] = await fetch(connection, self._location.qualified(_SAVE), parameters)
         except psycopg.Error as error:
             lost = isinstance(error, LOST_A_RACE) or is_held(error)
-            raise (conflict if lost else self._lender.translated)(error) from None
+            raise (conflict if lost else self._source.translated)(error) from None
         self._stages[connection] = Stage.SAVED
         return bool(done)
 
@@ -92,8 +92,8 @@ class Transactions:
     async def _block(self, connection: AsyncConnection[Any]) -> AsyncIterator[None]:
         """Enter the driver's own block, which forbids `commit()`, with a deadline only at either end."""
         async with AsyncExitStack() as ending, AsyncExitStack() as block:
-            with self._lender.deadline(connection):
-                settings = await self._lender.pooled_settings(connection)
+            with self._source.deadline(connection):
+                settings = await self._source.pooled_settings(connection)
                 await block.enter_async_context(connection.transaction())
                 if settings is not None:
                     # The driver names prepared statements alike on every connection, so in another
@@ -107,7 +107,7 @@ class Transactions:
                 # The driver would swallow it, and the block would seem to have committed.
                 raise _ended_early() from None
             finally:
-                ending.enter_context(self._lender.deadline(connection))
+                ending.enter_context(self._source.deadline(connection))
             self._require_intact(connection)
             await fetch(connection, f"SELECT {DURABLY}")
 
@@ -122,7 +122,7 @@ class Transactions:
         """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
         if connection.broken:
             lost = psycopg.OperationalError("the transaction's connection was lost")
-            raise self._lender.translated(lost) from lost
+            raise self._source.translated(lost) from lost
         status = connection.pgconn.transaction_status
         if status == TransactionStatus.INERROR:
             raise UsageError(

@@ -1,1 +1,1 @@
-"""What workflows decide. Nothing here does I/O or reads a clock."""
+"""These modules decide what a workflow does next. Nothing here does I/O or reads a clock."""

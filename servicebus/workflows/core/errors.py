@@ -1,4 +1,4 @@
-"""Refusals that carry a code for programs to act on. None quotes a payload."""
+"""These errors carry a code for programs to act on. None quotes a payload."""
 
 from servicebus.errors import ConfigurationError, TerminalError
 

@@ -1,4 +1,4 @@
-"""What a step's handler may answer. An exception is no answer: the bus retries it, and nothing is undone."""
+"""A step's handler answers with these. An exception is no answer: it is retried, and nothing is undone."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
@@ -17,7 +17,7 @@ class Succeeded:
 
 @dataclass(frozen=True, slots=True)
 class Rejected:
-    """A promise that no effect exists, or ever will."""
+    """This promises that no effect exists, or ever will."""
 
     fact: ClassVar = Fact.REJECTED
     reason: str | None = None
@@ -41,7 +41,7 @@ class Halted:
 
 @dataclass(frozen=True, slots=True)
 class CancelConfirmed:
-    """A promise that the execute has not taken effect, and never can."""
+    """This promises that the execute has not taken effect, and never can."""
 
     fact: ClassVar = Fact.CANCEL_CONFIRMED
     reason: str | None = None

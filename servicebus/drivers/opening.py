@@ -13,54 +13,54 @@ Connection = TypeVar("Connection")
 
 
 @dataclass(slots=True)
-class _Share(Generic[Connection]):
+class _Shared(Generic[Connection]):
     users: int = 0
     connection: Connection | None = None
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
 
 
-class Shares(Generic[Connection]):
+class ConnectionPerLoop(Generic[Connection]):
     """A forked child runs a loop of its own, so it never touches its parent's sockets."""
 
     def __init__(self, owner: str, connect: Callable[[], AbstractAsyncContextManager[Connection]]) -> None:
         self._owner = owner
         self._connect = connect
-        self._shares: dict[asyncio.AbstractEventLoop, _Share[Connection]] = {}
+        self._by_loop: dict[asyncio.AbstractEventLoop, _Shared[Connection]] = {}
 
     def current(self) -> Connection:
-        share = self._shares.get(asyncio.get_running_loop())
-        if share is None or share.connection is None:
+        shared = self._by_loop.get(asyncio.get_running_loop())
+        if shared is None or shared.connection is None:
             raise UsageError(
                 f"This {self._owner} is not open on this event loop. Use it inside `async with store:`, "
                 "or in a handler of a bus that has it."
             )
-        return share.connection
+        return shared.connection
 
     async def acquire(self) -> None:
-        share = self._shares.setdefault(asyncio.get_running_loop(), _Share())
-        share.users += 1
+        shared = self._by_loop.setdefault(asyncio.get_running_loop(), _Shared())
+        shared.users += 1
         try:
-            async with share.opening:
-                if share.connection is None:
-                    share.connection = await share.cleanup.enter_async_context(self._connect())
+            async with shared.opening:
+                if shared.connection is None:
+                    shared.connection = await shared.cleanup.enter_async_context(self._connect())
         except BaseException:
             await self.release()
             raise
 
     async def release(self) -> None:
         loop = asyncio.get_running_loop()
-        share = self._shares[loop]
-        share.users -= 1
-        if share.users == 0:
-            del self._shares[loop]
-            await share.cleanup.aclose()
+        shared = self._by_loop[loop]
+        shared.users -= 1
+        if shared.users == 0:
+            del self._by_loop[loop]
+            await shared.cleanup.aclose()
 
 
 class ServerStore:
     """A store opens when it is first entered on an event loop, and closes when it is last left."""
 
-    _connector: Shares[Any]
+    _connector: ConnectionPerLoop[Any]
     _shown: str
     """This says where the store is, and holds no password."""
     _on_callers_client: bool
