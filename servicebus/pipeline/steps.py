@@ -52,7 +52,7 @@ class Pipeline:
         around_run: Sequence[PipelineStep] = (),
     ) -> None:
         """Metrics name only the `known_types`, since a stranger's could be anything."""
-        self.on_failure: Callable[[Failure], None] | None = None
+        self.failure_observers: list[Callable[[Failed], None]] = []
         self._runtime = runtime
         self._known_types = known_types
         self._matcher = Matcher(handlers, runtime.telemetry)
@@ -104,8 +104,8 @@ class Pipeline:
     async def _settle(self, delivery: IDelivery, handled: Handled, processing: Processing) -> None:
         for failed in handled.failed:
             processing.failed(failed.failure.error)
-            if self.on_failure is not None:
-                self.on_failure(failed.failure)
+            for observe in self.failure_observers:
+                observe(failed)
             if not delivery.held:
                 # The broker has the original back, and a copy would make two of it.
                 log.warning(

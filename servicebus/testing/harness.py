@@ -32,7 +32,8 @@ from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text
 from servicebus.messages.lineage import ancestors
 from servicebus.patterns.chunks import is_chunk
-from servicebus.pipeline.poison import Failure, PoisonedMessage
+from servicebus.pipeline.incoming import Failed
+from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.routing import Router, with_slip
 from servicebus.ports.clock import to_millis
 from servicebus.ports.outbox import IOutbox
@@ -117,7 +118,7 @@ class Harness:
                 await stack.enter_async_context(bus)
             for bus in self._buses:
                 worker = await stack.enter_async_context(view_of(bus).working_without_jobs())
-                worker.receiver.pipeline.on_failure = self._note
+                worker.receiver.pipeline.failure_observers.append(self._note)
                 self._workers.append(worker)
             self._stack = stack.pop_all()
         return self
@@ -311,8 +312,8 @@ class Harness:
                 (envelope.message_id, envelope.type_name, envelope.text(h.DESTINATION)), envelope
             )
 
-    def _note(self, failure: Failure) -> None:
-        error = failure.error
+    def _note(self, failed: Failed) -> None:
+        error = failed.failure.error
         early = isinstance(error, SagaNotFoundError) and error.may_be_early
         if self._raise_errors and not early and not isinstance(error, _NOT_FAULTS):
             self._errors.append(error)
