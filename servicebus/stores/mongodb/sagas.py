@@ -46,6 +46,7 @@ from servicebus.stores.mongodb.marks import entries, rows_of
 from servicebus.stores.mongodb.outbox import MongoOutbox
 from servicebus.stores.mongodb.rows import Row, document_of, encode_saga, holding, saga_id, text, token_of
 from servicebus.stores.mongodb.timeouts import MongoTimeoutStore
+from servicebus.stores.mongodb.transactions import AT_ONCE
 from servicebus.stores.mongodb.writes import Write
 from servicebus.stores.outbox import resolved
 
@@ -62,6 +63,8 @@ class MongoSagaStore(ServerStore):
     Writes wait for a majority and the journal, whatever the URL or client says; only `write_concern` changes
     that. A round trip that takes longer than `timeout` raises `StoreUnavailableError`.
     """
+
+    _transactions_at_once: int | None = AT_ONCE
 
     def __init__(
         self,

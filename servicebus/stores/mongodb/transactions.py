@@ -12,7 +12,7 @@ from servicebus.stores.mongodb.failures import Server, cause_of, code_of, lacks_
 from servicebus.stores.mongodb.writes import Write, failed
 from servicebus.stores.outbox import resolved
 
-_AT_ONCE: Final = 32
+AT_ONCE: Final = 32
 _NO_SUCH_TRANSACTION: Final = 251
 _OUTLIVED_ITS_LIMIT: Final = 290
 # TransactionTooLarge and TransactionTooLargeForCache.
@@ -37,7 +37,7 @@ class Transactions:
         self._concern = concern
         self._server = server
         self._try_saving = try_saving
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._room = asyncio.Semaphore(AT_ONCE)
 
     @asynccontextmanager
     async def begin(self) -> AsyncIterator[Any]:

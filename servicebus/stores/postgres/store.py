@@ -35,6 +35,7 @@ from servicebus.stores.postgres.outbox import PostgresOutbox
 from servicebus.stores.postgres.pools import ConnectionSource, OwnPool, read_url
 from servicebus.stores.postgres.statements import from_json, to_json, unescape
 from servicebus.stores.postgres.timeouts import PostgresTimeoutStore
+from servicebus.stores.postgres.transactions import at_once
 
 _CONNECTIONS: Final = 10
 
@@ -106,7 +107,9 @@ class PostgresSagaStore(ServerStore):
             raise ConfigurationError("max_connections goes with a URL. Set max_size on your pool instead.")
         else:
             source = partial(ConnectionSource, database)
+            size = database.max_size
             self._shown = f"<pool {database.name!r}>"
+        self._transactions_at_once: int | None = at_once(size)
         self._on_callers_client = not isinstance(database, str)
         self._source = partial(source, seconds)
         self._connector = ConnectionPerLoop("PostgresSagaStore", lambda: Database.opened(self._source()))

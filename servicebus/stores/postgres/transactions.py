@@ -27,13 +27,17 @@ _KEPT_FOR_THE_STORE: Final = 3
 """The store keeps one connection for loads, one for writes, and one for the rest."""
 
 
+def at_once(connections: int) -> int:
+    """Say how many handlers may have a transaction open, with a pool of this size."""
+    return connections - min(_KEPT_FOR_THE_STORE, (connections + 1) // 2)
+
+
 class Transactions:
     def __init__(self, source: ConnectionSource, location: Location) -> None:
         self._source = source
         self._location = location
         self._blame = Blame(source, location)
-        size = source.pool.max_size
-        self._limit = size - min(_KEPT_FOR_THE_STORE, (size + 1) // 2)
+        self._limit = at_once(source.pool.max_size)
         self._turns = asyncio.Semaphore(self._limit)
         # By task, since a context variable would be inherited by the tasks that a handler starts.
         self._open: dict[asyncio.Task[Any] | None, AsyncConnection[Any]] = {}

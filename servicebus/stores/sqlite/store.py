@@ -94,6 +94,8 @@ class SqliteSagaStore:
     Use it inside `async with`, which may be nested and repeated. A bus does that for you.
     """
 
+    _transactions_at_once: int | None = 1
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = absolute_path(path)
         self._database = Database(self.path, SCHEMA, StoreUnavailableError)
