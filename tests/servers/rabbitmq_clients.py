@@ -39,6 +39,8 @@ class Relay:
         self.connections = 0
         self._peers = {}
         self._silent = set()
+        self._dead = set()
+        self._partitioned = False
         self._lock = threading.Lock()
         self._done = False
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -50,7 +52,7 @@ class Relay:
     def __exit__(self, *_):
         self._done = True
         self._thread.join()
-        for end in (self._listener, *self._peers):
+        for end in (self._listener, *self._peers, *self._dead):
             end.close()
 
     def cut(self):
@@ -64,6 +66,18 @@ class Relay:
         with self._lock:
             self._silent.update(self._peers)
 
+    def partition(self):
+        """Until `heal`, nothing passes. Every connection that it touches is dead for good, and neither
+        end hears that the other has closed."""
+        with self._lock:
+            self._partitioned = True
+            self._dead.update(self._peers)
+
+    def heal(self):
+        """New connections work again."""
+        with self._lock:
+            self._partitioned = False
+
     def _work(self):
         while not self._done:
             ready, _, _ = select.select([self._listener, *self._peers], [], [], 0.05)
@@ -76,6 +90,9 @@ class Relay:
 
     def _accept(self):
         near = self._listener.accept()[0]
+        if self._partitioned:
+            self._dead.add(near)
+            return
         try:
             far = socket.create_connection(("127.0.0.1", self._target))
         except OSError:  # The server is down.
@@ -89,9 +106,14 @@ class Relay:
     def _forward(self, end):
         with contextlib.suppress(OSError):
             if data := end.recv(65536):
-                if end not in self._silent:
+                if end not in self._silent and end not in self._dead:
                     self._peers[end].sendall(data)
                 return
+        if end in self._dead:
+            del self._peers[end]
+            self._dead.remove(end)
+            end.close()
+            return
         other = self._peers.pop(end)
         del self._peers[other]
         end.close()
