@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from servicebus.dsl.commands.timer import CommandInbox, WorkerCommands
+from servicebus.endpoint import stalls
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.takeover.queued import NodeTimeoutInbox
+from servicebus.endpoint.watchdog import ROUND_SECONDS, Watchdog
 from servicebus.engine.inbox import SagaInbox
 from servicebus.engine.links import LinkInbox
-from servicebus.formats.timers import outbox_queue
+from servicebus.formats.timers import PREFIXES, outbox_queue, timer_queue
 from servicebus.messages import headers as h
 from servicebus.patterns.audit import audit
 from servicebus.patterns.slips import follow_slip
@@ -19,7 +21,7 @@ from servicebus.pipeline.plain import PlainHandler
 from servicebus.pipeline.receiver import Receiver
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.steps import Pipeline, only_with
-from servicebus.ports.store import ITimeoutStore
+from servicebus.ports.store import ITimeoutForecast, ITimeoutStore
 from servicebus.telemetry import metrics, probes
 from servicebus.telemetry.recorder import GAUGE_SECONDS
 from servicebus.timers.clock import COMPARE_SECONDS, CheckedClock
@@ -90,6 +92,36 @@ def build_jobs(session: Session, pumps: Sequence[Pump]) -> Iterator[BackgroundJo
         yield BackgroundJob("gauges", session.telemetry.export_gauges, GAUGE_SECONDS)
 
 
+def build_watchdog(
+    session: Session, runtime: Runtime, receiver: Receiver, pumps: Sequence[Pump], jobs: list[BackgroundJob]
+) -> Watchdog:
+    """It watches the `jobs` too, and adds its own to them."""
+    watchdog, put_back = Watchdog(session.telemetry), stalls.PutBack(runtime.endpoint)
+    receiver.pipeline.failure_observers.append(put_back.hear)
+    queues = [stalls.OverdueRows(it.kind.queue, it.waiting_since, runtime.clock, taken=True) for it in pumps]
+    for store, queue in _without_a_pump(session, pumps):
+        queues.append(stalls.OverdueRows(queue, partial(store.next_due, queue), runtime.clock, taken=False))
+    jobs += [BackgroundJob(f"overdue:{rows.queue}", rows.read, stalls.READ_ROWS_SECONDS) for rows in queues]
+    watchdog.sources += [put_back.stalls, *(rows.stalls for rows in queues), *(job.stalls for job in jobs)]
+    jobs.append(BackgroundJob("watchdog", watchdog.look, ROUND_SECONDS))
+    return watchdog
+
+
+def _without_a_pump(session: Session, pumps: Sequence[Pump]) -> Iterator[tuple[ITimeoutForecast, str]]:
+    """The timer queues that only earlier code can have left rows in."""
+    endpoint, pumped = session.registry.name, {(id(pump.kind.store), pump.kind.queue) for pump in pumps}
+    queues = [timer_queue(kind, endpoint) for kind in PREFIXES]
+    if session.adapters.outbox is None:
+        queues.append(outbox_queue(endpoint))
+    for store in _forecasts(session):
+        yield from ((store, queue) for queue in queues if (id(store), queue) not in pumped)
+
+
+def _forecasts(session: Session) -> list[ITimeoutForecast]:
+    stores = {id(it.timeouts): it.timeouts for it in session.adapters.storages.values()}
+    return [store for store in stores.values() if isinstance(store, ITimeoutForecast)]
+
+
 def start_metrics(session: Session, pumps: Sequence[Pump]) -> None:
     """Start the counters at zero, so that an alert sees the first event, and say how to read the gauges."""
     telemetry, adapters, clock = session.telemetry, session.adapters, session.adapters.clock
@@ -108,4 +140,7 @@ def start_metrics(session: Session, pumps: Sequence[Pump]) -> None:
     if adapters.outbox is not None:
         queue = outbox_queue(telemetry.endpoint)
         probes.watch_backlog(telemetry, queue, partial(adapters.outbox.backlog, queue), clock)
-    probes.watch_timeouts(telemetry, _stores_with("timeout", session), clock)
+    for forecast, queue in _without_a_pump(session, pumps):
+        if queue in (timer_queue("delayed", telemetry.endpoint), outbox_queue(telemetry.endpoint)):
+            probes.watch_timer_queue(telemetry, queue, partial(forecast.next_due, queue), clock)
+    probes.watch_timeouts(telemetry, _forecasts(session), clock)

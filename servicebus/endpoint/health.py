@@ -14,7 +14,7 @@ from servicebus.errors import ConfigurationError, QueueNotFoundError
 from servicebus.messages.checks import check_name
 from servicebus.messages.outgoing import wire_time
 from servicebus.pipeline.functions import annotations_of, is_async, name_of
-from servicebus.telemetry.health import Check, Health, run_checks
+from servicebus.telemetry.health import Check, CheckRunner, Health
 from servicebus.telemetry.tally import plain
 from servicebus.timers.clock import CheckedClock
 
@@ -31,6 +31,7 @@ class Checkup:
         self._registry = registry
         self._shared = shared
         self._workers = workers
+        self._runner = CheckRunner()
 
     def add(self, check: Check) -> None:
         name = check_name("A health check's name", name_of(check))
@@ -45,12 +46,12 @@ class Checkup:
         self.own[name] = check
 
     async def everything(self, idle_after: timedelta) -> dict[str, Health]:
-        producer, own = await asyncio.gather(run_checks({_PRODUCER: self._producer}), self.run_own())
+        producer, own = await asyncio.gather(self._runner.run({_PRODUCER: self._producer}), self.run_own())
         return producer | self.of_consumer(idle_after) | own
 
     async def run_own(self) -> dict[str, Health]:
         context = self._workers[0].runtime.context.copy() if self._workers else None
-        return await asyncio.create_task(run_checks(self.own), context=context)
+        return await asyncio.create_task(self._runner.run(self.own), context=context)
 
     def of_consumer(self, idle_after: timedelta = IDLE_AFTER) -> dict[str, Health]:
         if not self.meant_to_consume:
@@ -75,6 +76,8 @@ def _troubles(worker: Worker) -> Iterator[tuple[str, Health]]:
         yield "serverOutage", Health("unhealthy", plain(outages.cause or "A server is not answering.", 1024))
     if isinstance(clock, CheckedClock) and clock.complaint is not None:
         yield "clockSkew", Health("unhealthy" if clock.far_off else "degraded", clock.complaint)
+    if (stalled := worker.watchdog.health) is not None:
+        yield "stalled", stalled
 
 
 def _busy(last: float, idle_after: timedelta) -> Health:

@@ -36,6 +36,7 @@ class Worker:
         self._pumps = assembly.build_pumps(session, self.runtime, self.receiver)
         assembly.start_metrics(session, self._pumps)
         self.jobs = list(assembly.build_jobs(session, self._pumps))
+        self.watchdog = assembly.build_watchdog(session, self.runtime, self.receiver, self._pumps, self.jobs)
         self._consumers: list[IConsumer] = []
         self._background: list[asyncio.Task[None]] = []
         self._stopping = False
@@ -55,6 +56,7 @@ class Worker:
 
     async def start(self, stack: AsyncExitStack, *, jobs: bool) -> None:
         session, registry = self.session, self.session.registry
+        stack.callback(self.watchdog.stop)
         for runner, pump in product(self._runners, self._pumps):
             runner.outbox.on_scheduled.add(pump.expect)
             stack.callback(runner.outbox.on_scheduled.discard, pump.expect)

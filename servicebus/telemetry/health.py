@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, Final, Literal, TypeAlias
 
 from servicebus.drivers.urls import redact
@@ -28,25 +30,41 @@ class Health:
 Check: TypeAlias = Callable[[], Awaitable[Health]]
 
 
-async def run_checks(checks: Mapping[str, Check]) -> dict[str, Health]:
-    return dict(zip(checks, await asyncio.gather(*map(_run, checks.values())), strict=True))
+class CheckRunner:
+    def __init__(self) -> None:
+        self._overdue: dict[str, asyncio.Task[Health]] = {}
+        """The runs that were cancelled for taking too long. One that ignores this gets no company."""
 
+    async def run(self, checks: Mapping[str, Check]) -> dict[str, Health]:
+        return dict(zip(checks, await asyncio.gather(*starmap(self._run, checks.items())), strict=True))
 
-async def _run(check: Check) -> Health:
-    try:
-        async with asyncio.timeout(CHECK_SECONDS) as deadline:
-            result: object = await check()
-    except (Exception, asyncio.CancelledError) as error:
-        # A cancellation that leaked from something the check awaited is its failure, and not our stop.
-        if (
-            isinstance(error, asyncio.CancelledError)
-            and (task := asyncio.current_task())
-            and task.cancelling()
-        ):
-            raise
-        if deadline.expired():
+    async def _run(self, name: str, check: Check) -> Health:
+        if name in self._overdue and not self._overdue[name].done():
+            return Health("unhealthy", "An earlier run of the check was cancelled, and has not ended.")
+        run = asyncio.create_task(_outcome(check))
+        try:
+            await asyncio.wait([run], timeout=CHECK_SECONDS)
+        finally:
+            run.cancel()
+        if not run.done():
+            self._overdue[name] = run
             return Health("unhealthy", f"The check took more than {CHECK_SECONDS:g} s.")
-        return Health("unhealthy", plain(redact(f"{type(error).__name__}: {error}"), 1024))
+        return Health("unhealthy", "The check was cancelled.") if run.cancelled() else run.result()
+
+
+async def _outcome(check: Check) -> Health:
+    try:
+        result: object = await check()
+    except BaseException as error:
+        # This task is the check's alone, so not even an exit or a cancellation is meant for anything else.
+        return Health("unhealthy", described(error))
     if not isinstance(result, Health):
         return Health("unhealthy", f"The check returned {type(result).__name__}. Have it return a Health.")
     return result
+
+
+def described(error: BaseException) -> str:
+    text = ""
+    with suppress(BaseException):  # A user's error may have a broken `__str__`.
+        text = str(error)
+    return plain(redact(f"{type(error).__name__}: {text}"), 1024)

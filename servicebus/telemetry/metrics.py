@@ -17,7 +17,7 @@ class Metric(msgspec.Struct, frozen=True, cache_hash=True):
     """Named as in OpenTelemetry. Never label one by a key or an id."""
 
     kind: Literal["counter", "histogram", "gauge"]
-    """A gauge describes a whole store, so the readings of several workers are not added up."""
+    """The gauges of several workers are never added up. The highest counts."""
     name: str
     unit: str
     description: str
@@ -89,4 +89,11 @@ OVERDUE: Final = Metric(
     "s",
     "How long the most overdue timeout has waited for a worker.",
     (DESTINATION,),
+)
+STALLED: Final = Metric(
+    "gauge",
+    "servicebus.stalled",
+    "s",
+    "How long something has made no progress. It is zero once it moves again.",
+    (DESTINATION, "servicebus.stall.kind", "servicebus.stall.name"),
 )

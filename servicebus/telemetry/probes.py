@@ -1,6 +1,6 @@
 """The gauges that are read from stores."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from functools import partial
 
@@ -40,9 +40,7 @@ def watch_backlog(
     telemetry.watch(probe)
 
 
-def watch_timeouts(telemetry: Telemetry, stores: Iterable[object], clock: IClock) -> None:
-    forecasts = [store for store in stores if isinstance(store, ITimeoutForecast)]
-
+def watch_timeouts(telemetry: Telemetry, forecasts: Sequence[ITimeoutForecast], clock: IClock) -> None:
     async def probe() -> Sequence[tuple[Metric, Labels, float]]:
         waits = [_seconds_since(await store.next_due(telemetry.endpoint), clock) for store in forecasts]
         return [(metrics.OVERDUE, (telemetry.endpoint,), max(waits))]

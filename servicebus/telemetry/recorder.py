@@ -1,5 +1,6 @@
 """An endpoint makes all its spans and measurements through one object."""
 
+import asyncio
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 log = get_logger(__name__)
 
 GAUGE_SECONDS: Final = 10.0
+_PROBE_SECONDS: Final = 20.0
 Readings: TypeAlias = Iterable[tuple[Metric, Labels, float]]
 Probe: TypeAlias = Callable[[], Awaitable[Readings]]
 
@@ -96,6 +98,13 @@ class Telemetry:
         if self._meter is not None:
             self._meter.record(histogram, self._tally.bounded(histogram, labels), value)
 
+    def set(self, gauge: Metric, value: float, *labels: str) -> Series:
+        """Export a gauge that this worker knows without asking a store."""
+        labels = self._tally.bounded(gauge, labels)
+        if self._meter is not None:
+            self._meter.record(gauge, labels, value)
+        return Series(gauge, labels, [value])
+
     def watch(self, probe: Probe) -> None:
         """Read these gauges for each scrape, and every `GAUGE_SECONDS` if OpenTelemetry exports them."""
         self._probes.append(probe)
@@ -114,9 +123,13 @@ class Telemetry:
         gauges: dict[tuple[Metric, Labels], float] = {}
         for probe in self._probes:
             try:
-                readings = await probe()
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    readings = await probe()
             except Exception as error:
-                log.warning("A gauge could not be read", error=redact(str(error)))
+                log.warning("A gauge could not be read", error=redact(str(error) or type(error).__name__))
                 continue
-            gauges |= {(gauge, self._tally.bounded(gauge, labels)): it for gauge, labels, it in readings}
+            for gauge, labels, value in readings:
+                # A timer queue may be in several stores.
+                key = gauge, self._tally.bounded(gauge, labels)
+                gauges[key] = max(value, gauges.get(key, value))
         return [Series(*key, [value]) for key, value in gauges.items()]

@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 
 class Stall(NamedTuple):
-    kind: Literal["work", "rows", "put_back", "pool"]
+    kind: Literal["work", "rows", "put_back", "pool", "job"]
     name: str
-    """A saga's data type, a handler, a timer queue or a pool. A metric's label holds it, so it is no key."""
+    """A saga's data type, a handler, a timer queue, a pool or a job. It is a label, so it is no key."""
     seconds: float
     detail: str
     """One sentence, with the saga's key if there is one, the cause and the next move."""
