@@ -5,11 +5,22 @@ import uvloop
 
 from benchmarks.report import Report, WrongResult
 from benchmarks.rig import Rig
-from benchmarks.scenarios import chain, footprint, history, hot, latency, postgres, scale, sqlite, timeouts
+from benchmarks.scenarios import (
+    chain,
+    footprint,
+    history,
+    hot,
+    hung,
+    latency,
+    postgres,
+    scale,
+    sqlite,
+    timeouts,
+)
 
 SCENARIOS = {
     module.__name__.rpartition(".")[2]: module.run
-    for module in (chain, postgres, sqlite, history, latency, hot, timeouts, footprint, scale)
+    for module in (chain, postgres, sqlite, history, latency, hot, hung, timeouts, footprint, scale)
 }
 
 

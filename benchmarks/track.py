@@ -36,6 +36,23 @@ class Contender:
             writer.write(b"!")
         return time.perf_counter()
 
+    @asynccontextmanager
+    async def memory(self) -> AsyncIterator[list[float]]:
+        """The only worker's resident size in MB, ten times a second while the block lasts."""
+        (worker,) = self.workers
+        sizes = []
+
+        async def watch() -> None:
+            while True:
+                sizes.append(worker.memory_info().rss / 1e6)
+                await asyncio.sleep(0.1)
+
+        watching = asyncio.create_task(watch())
+        try:
+            yield sizes
+        finally:
+            watching.cancel()
+
 
 @dataclass
 class Track:

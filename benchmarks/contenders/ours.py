@@ -7,9 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from benchmarks.contenders import gun
 from servicebus import Bus, Process, ProcessContext, ProcessData
+
+RELEASE = "release"
+"""A file of this name, beside the gun, ends a hang."""
 
 
 @dataclass
@@ -44,6 +48,11 @@ class Reminder:
 class Dawdle:
     order_id: str
     seconds: float
+
+
+@dataclass
+class Hang:
+    order_id: str
 
 
 @dataclass
@@ -100,6 +109,13 @@ async def reminded(message: Reminder, data: OrderData, context: ProcessContext) 
 @order.starts_with
 async def dawdle(message: Dawdle, data: OrderData, context: ProcessContext) -> None:
     await asyncio.sleep(message.seconds)
+
+
+@order.starts_with
+async def hang(message: Hang, data: OrderData, context: ProcessContext) -> None:
+    while not Path(os.environ["BENCH_GUN"]).with_name(RELEASE).exists():
+        await asyncio.sleep(0.25)
+    data.steps += 1
 
 
 bus = Bus(gun.QUEUE)

@@ -46,14 +46,19 @@ async def race(track: Track, contender: str, sagas: int, **settings: str) -> flo
     async with track.ready(contender, **settings) as running:
         began = running.fire()
         ended, _ = (await track.until_sunk(sagas))[-1]
-    expect("The sink's orders", sorted(done.order_id for done in await track.sunk()), sorted(keys))
-    if contender == "ours":
-        expect("The steps of the sagas", set(await steps_of(track, keys)), {gun.STEPS})
-    elif contender == "by_hand":
+    await check(track, keys, ours=contender == "ours")
+    if contender == "by_hand":
         with MongoClient(track.store) as client:
             finished = client.get_default_database().orders.count_documents({"steps": gun.STEPS})
         expect("The finished orders", finished, sagas)
     return sagas / (ended - began)
+
+
+async def check(track: Track, keys: list[str], *, ours: bool = True) -> None:
+    """Empty the sink, and see that each of these sagas has ended once."""
+    expect("The sink's orders", sorted(done.order_id for done in await track.sunk()), sorted(keys))
+    if ours:
+        expect("The steps of the sagas", set(await steps_of(track, keys)), {gun.STEPS})
 
 
 async def race_dbos(track: Track, sagas: int) -> float:

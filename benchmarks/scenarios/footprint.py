@@ -41,12 +41,8 @@ async def _idle(track: Track) -> float:
 
 async def _peak_memory(track: Track, backlog: int) -> float:
     await track.fill(Start(key, gun.STEPS) for key in new_keys(backlog))
-    async with track.ready("ours") as running:
+    async with track.ready("ours") as running, running.memory() as sizes:
         running.fire()
-        (worker,) = running.workers
-        peak, finishing = 0, asyncio.create_task(track.until_sunk(backlog))
-        while not finishing.done():
-            await asyncio.wait([finishing], timeout=0.1)
-            peak = max(peak, worker.memory_info().rss)
+        await track.until_sunk(backlog)
     expect("The sink's depth", await track.connection.depth(gun.SINK), backlog)
-    return peak / 1e6
+    return max(sizes)
