@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from functools import partial
 
+from servicebus.errors import MessageRefusedError
 from tests.simulation.loop import PROCESS, at_once
 
 
@@ -18,9 +19,17 @@ class Broker:
     def __init__(self, world, transport):
         self.transport = transport
         self.accepted = Counter()
+        self.full = set()
+        """The queues that refuse what is sent to them."""
         self._world = world
         self._connected = transport.connect()
         self.connection = at_once(self._connected.__aenter__())
+
+    def enqueue(self, queue, envelope, *, delay):
+        if queue in self.full:
+            self._world.ledger.note("refused by a full queue", envelope.message_id)
+            raise MessageRefusedError(f"The queue {queue} is full.")
+        return self.connection.send(queue, envelope, delay=delay)
 
     def accept(self, put, envelope):
         """Take a message, and perhaps a copy of it, now or much later."""
@@ -51,7 +60,7 @@ class Transport:
         await self._world.to_broker.call("declare", lambda: at_once(self._server.declare(queue, **options)))
 
     def send(self, queue, envelope, *, delay=None):
-        return self._post(partial(self._server.send, queue, delay=delay), envelope)
+        return self._post(partial(self._world.broker.enqueue, queue, delay=delay), envelope)
 
     def publish(self, type_name, envelope):
         return self._post(partial(self._server.publish, type_name), envelope)

@@ -24,6 +24,8 @@ class Check(StrEnum):
     DELAYS = "a delayed message leaves in its time, and while its saga is kept"
     HISTORY = "the history is whole, and replays"
     NOT_STRANDED = "nothing stays stranded"
+    PROGRESS = "healthy work ends in time"
+    WAITING_IS_FREE = "waiting spends no attempt, and parks nothing"
     CLOCK = "handlers are told the time"
     NO_ERRORS = "no unexpected error"
 
@@ -217,13 +219,17 @@ class Ledger:
         counted = (PROCESS.get(), input) in self._counted_drops
         self.require(applied or counted, Check.NOT_DROPPED, f"{input} was neither applied nor counted")
 
-    def debts(self):
-        """What must still happen, each with the check that fails if it never does."""
+    def debts(self, but=None):
+        """What must still happen, each with the check that fails if it never does. `but` leaves out a key."""
         for name in sorted(self._unsent):
-            yield Check.NOT_LOST, f"{name} was saved and never sent"
+            if but is None or not name.startswith(f"{but}/"):
+                yield Check.NOT_LOST, f"{name} was saved and never sent"
         for input, key in self._unapplied.items():
-            yield Check.NOT_LOST, f"{input} never reached {key}"
+            if key != but:
+                yield Check.NOT_LOST, f"{input} never reached {key}"
         for key, saga in self.sagas.items():
+            if key == but:
+                continue
             for stamp, _ in saga.timeouts.values():
                 yield Check.TIMEOUTS, f"timeout {stamp} of {key} never fired"
             for reply in sorted(saga.awaited):

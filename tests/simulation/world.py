@@ -33,6 +33,7 @@ _LONGEST_SILENCE = 60
 """Beyond retention. No lease, freeze or sweep takes this long, so nothing more is coming."""
 _LOOK_EVERY = 5
 _ERRORS = "errors"
+_WORTH_A_RETRY = ("WorkerCrashError", "UnhandledMessageError", "MessageRefusedError")
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _replay_advice(workload, seed, fixed):
 def simulate(workload, seed, **fixed):
     """`fixed` overrides settings that the seed would pick."""
     random = Random(seed)
-    settings = replace(Settings.drawn(random), **fixed)
+    settings = replace(WORKLOADS[workload].suited(Settings.drawn(random)), **fixed)
     with VirtualLoop() as loop:
         world = World(loop, random, settings, WORKLOADS[workload])
         ledger = world.ledger
@@ -109,7 +110,7 @@ class World:
             for _ in range(workers):
                 WorkerProcess(self, bus._registry)
         for moment, queue, message_id, message in self.workload.traffic():
-            self.loop.outside(moment, self._send, queue, message_id, message)
+            self.loop.outside(moment, self.send, queue, message_id, message)
         for _ in range(settings.outages):
             network, seconds = random.choice([self.to_store, self.to_broker]), random.choice([0.5, 4, 40])
             self.loop.outside(random.uniform(0, settings.traffic_seconds), self._cut, network, seconds)
@@ -119,6 +120,7 @@ class World:
             self.stormy = self.loop.time() < storm
             if not self.stormy:
                 at_once(self._empty_poison_queue())
+                self.workload.calm()
                 if next(self._debts(), None) is None:
                     self.histories.check_all()
                     return
@@ -137,8 +139,22 @@ class World:
         if not (self.chance(0.3) and (start := self.workload.reuse(key, message_id))):
             return False
         queue, message = start
-        self.loop.outside(0, self._send, queue, message_id, message)
+        self.loop.outside(0, self.send, queue, message_id, message)
         return True
+
+    def healthy_debts(self, troubled):
+        """What must still happen to every saga but this one, its upkeep included."""
+        yield from self.ledger.debts(but=troubled)
+        if self.settings.four_methods:
+            return
+        for row in at_once(self.store.list_sagas(limit=10_000)):
+            key, books = row.data["correlationId"], row.data.get("_saga", {})
+            if key != troubled and books.get("effects"):
+                yield Check.NOT_STRANDED, f"{key} still holds effects"
+        for key, saga in self.ledger.sagas.items():
+            due = not saga.open and self.loop.now() - saga.changed_at > self.settings.keep_completed
+            if due and key != troubled:
+                yield Check.NOT_STRANDED, f"{key} has completed and never expired"
 
     def end(self):
         self.over, self.stormy = True, False
@@ -148,7 +164,7 @@ class World:
             process.thaw()
         self.loop.unwind()
 
-    def _send(self, queue, message_id, message):
+    def send(self, queue, message_id, message):
         self.ledger.note("message", f"{message_id} {message}")
         now = to_millis(self.loop.now())
         outgoing = self._router.compose(message, id=message_id, to=queue, headers=None, now=now)
@@ -163,12 +179,13 @@ class World:
                 process.drop_connection()
 
     async def _empty_poison_queue(self):
-        """As an operator would: retry what only met too many crashes, or too much old code."""
+        """As an operator would: retry what only met too many crashes, too much old code or a full queue."""
         connection = self.broker.connection
         async with connection.browse(_ERRORS) as deliveries:
             async for delivery in deliveries:
                 parked = PoisonedMessage(delivery.envelope)
-                if parked.error_type.endswith(("WorkerCrashError", "UnhandledMessageError")):
+                self.workload.parked(parked)
+                if parked.error_type.endswith(_WORTH_A_RETRY):
                     self.ledger.note("parked and retried", parked.message_id)
                     fresh = parked.envelope.with_headers({}, without=h.COUNTS | h.FAILURE)
                     await connection.send(parked.queue, fresh)
@@ -182,6 +199,7 @@ class World:
 
     def _debts(self):
         yield from self.ledger.debts()
+        yield from self.workload.debts()
         transport = self.broker.transport
         if transport.busy() or transport.next_due() is not None:
             yield Check.NOT_STRANDED, "the queues are not empty"

@@ -3,5 +3,6 @@
 from tests.simulation.workloads.deploy import Deploy
 from tests.simulation.workloads.tally import Tally
 from tests.simulation.workloads.trip import Trip
+from tests.simulation.workloads.trouble import Trouble
 
-WORKLOADS = {"process": Tally, "define_saga": Trip, "deploy": Deploy}
+WORKLOADS = {"process": Tally, "define_saga": Trip, "deploy": Deploy, "trouble": Trouble}

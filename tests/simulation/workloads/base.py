@@ -27,6 +27,11 @@ class Workload(ABC):
     situations = frozenset()
     """Notes of the ledger, particular to this workload, that the seeds in CI must reach."""
 
+    @classmethod
+    def suited(cls, settings):
+        """The settings that a seed drew, within what this workload can afford."""
+        return settings
+
     def __init__(self, world):
         self.world, self.ledger, self.settings = world, world.ledger, world.settings
 
@@ -43,6 +48,18 @@ class Workload(ABC):
 
     def delivered(self, envelope, registry):
         """Hear of each delivery, and of the code that it meets."""
+        return
+
+    def calm(self):
+        """Look at the world, every few seconds once the faults have stopped."""
+        return
+
+    def debts(self):
+        """What must still happen, beyond what the ledger knows of."""
+        return ()
+
+    def parked(self, message):
+        """Hear of each message that is found in the poison queue."""
         return
 
     def reuse(self, key, message_id):
