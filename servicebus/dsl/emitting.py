@@ -39,7 +39,7 @@ class TransitionBuilder:
         is_new = state.status is None
         self._rules, self._state, self._runtime = rules, state, runtime
         self._notes = _first_notes(incoming, state) if is_new else dict(state.notes)
-        self._timeouts = list(state.timeouts)
+        self._timeouts = state.timeouts.copy()
         self._stages: list[Stage] = []
         fields, id = rules.form.initial() if is_new else state.fields, rules.instance_id(key, self._notes)
         self.saga = Saga(fields, key, id, cast(Status, state.status or "pending"), state.revision)
@@ -71,7 +71,7 @@ class TransitionBuilder:
 
     def _start_timeout(self, after: timedelta) -> None:
         effect = self._add(TimedOut(), self._runtime.endpoint, {})
-        self._timeouts.append(as_timeout(effect, self._state.address, due_millis(self._state.now, after)))
+        self._timeouts.add(as_timeout(effect, self._state.address, due_millis(self._state.now, after)))
 
     def _end(self, status: Status, result: object, reason: str | None) -> None:
         if result is not None:

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checka
 
 from servicebus.errors import ConfigurationError
 from servicebus.formats.journal import Stage
-from servicebus.formats.record import Fields, LiveTimeout, Loaded
+from servicebus.formats.live_timeouts import LiveTimeouts
+from servicebus.formats.record import Fields, Loaded
 from servicebus.messages.codec import MessageCodec
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
@@ -41,7 +42,7 @@ class SagaState:
     status: str | None
     """A new instance has None."""
     closed: bool
-    timeouts: Sequence[LiveTimeout]
+    timeouts: LiveTimeouts
     now: datetime
     links: Sequence[tuple[str, str]] = ()
     revision: int = 0
@@ -59,7 +60,7 @@ class Transition:
     status: str
     closed: bool
     effects: list[Outgoing]
-    timeouts: Sequence[LiveTimeout]
+    timeouts: LiveTimeouts = field(default_factory=LiveTimeouts)
     """All the timeouts that are live afterwards."""
     notes: Fields | None = None
     """None leaves the notes as they are."""

@@ -14,6 +14,7 @@ from servicebus.errors import SagaNotFoundError
 from servicebus.formats import record
 from servicebus.formats.journal import Stage, entries_of
 from servicebus.formats.links import link_effect, link_of, links_of
+from servicebus.formats.live_timeouts import LiveTimeouts
 from servicebus.formats.record import Bookkeeping, Fields, Loaded
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
@@ -42,6 +43,9 @@ class Draft:
         )
         self.applied = set(kept.marks)
         """The marks that are known to have been applied under this key."""
+        # A batch changes these two, and `document` lists them once for all its inputs.
+        self._timeouts = LiveTimeouts(kept.timeouts)
+        self._delayed = {id: due_at for id, due_at in kept.delayed if due_at > now}
         self.saved_marks = len(kept.marks)
         self.saved_history = len(kept.history) if kept.history_is_full() else 0
         """How many entries are due to move to a page."""
@@ -61,7 +65,7 @@ class Draft:
         """Give the state that the input's handler runs on, or the reason not to run it. It may raise."""
         step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
         if step.kind == "timeout":
-            if not any(timeout.id == input.incoming.id for timeout in kept.timeouts):
+            if input.incoming.id not in self._timeouts:
                 return Drop.TIMEOUT_CANCELLED
         elif input.instance is not None and (not self.exists or input.instance != kept.instance):
             return self._instance_is_gone(input, input.instance)
@@ -69,15 +73,17 @@ class Draft:
             return missing(step, data_type, self.key)
         elif not self.exists or (self.closed and step.when_closed == "restart"):
             address = SagaAddress(f"{kept.id}-{kept.generation + self.exists}", data_type, self.key)
-            return SagaState(address, {}, None, False, (), now, key_reused=self.key_reused)
+            return SagaState(address, {}, None, False, LiveTimeouts(), now, key_reused=self.key_reused)
         elif self.closed and step.when_closed == "skip":
             return Drop.SAGA_ENDED
+        timeouts = LiveTimeouts(over=self._timeouts)
+        timeouts.cancel(input.incoming.id)
         return SagaState(
             SagaAddress(kept.instance, data_type, self.key),
             self._storage.upgraded(self.key, self.fields, kept.state_version),
             kept.status,
             self.closed,
-            [timeout for timeout in kept.timeouts if timeout.id != input.incoming.id],
+            timeouts,
             now,
             kept.links,
             kept.revision,
@@ -118,9 +124,7 @@ class Draft:
         before = self.fields
         self._take_state(transition, now)
         drop_dead_timeouts(transition)
-        live = {timeout.id for timeout in transition.timeouts}
-        dead = [it.id for it in kept.timeouts if it.id not in live and it.id != input.incoming.id]
-        kept.timeouts = list(transition.timeouts)
+        dead = [id for id in self._timeouts.become(transition.timeouts) if id != input.incoming.id]
         self._take_effects(transition, input.mark, now)
         if transition.marked:
             kept.marks.append(input.mark)
@@ -154,8 +158,7 @@ class Draft:
             kept.closed_at = kept.expires_at = None
 
     def _take_effects(self, transition: Transition, mark: str, now: int) -> None:
-        kept, effects = self.bookkeeping, []
-        delayed = {id: due_at for id, due_at in kept.delayed if due_at > now}
+        kept, delayed, effects = self.bookkeeping, self._delayed, []
         for effect in transition.effects:
             # A keyed delayed message that is already waiting has the same id, and stays as it was saved.
             if effect.id in delayed:
@@ -168,7 +171,7 @@ class Draft:
                 kept.links.append((link.name, link.value))
             elif effect.kind == "delayed":
                 delayed[effect.id] = effect.due_at or now
-        transition.effects, kept.delayed = effects, list(delayed.items())
+        transition.effects = effects
         kept.effects += effects
 
     def _add_to_history(
@@ -199,7 +202,9 @@ class Draft:
         self.bookkeeping.spilled = True
 
     def document(self) -> SagaDocument:
-        return record.join(self.key, self.fields, self.bookkeeping)
+        kept = self.bookkeeping
+        kept.timeouts, kept.delayed = list(self._timeouts), list(self._delayed.items())
+        return record.join(self.key, self.fields, kept)
 
 
 def missing(step: Step, data_type: str, key: str) -> Drop:
@@ -225,8 +230,8 @@ def stages_of(transition: Transition, step: Step) -> Sequence[Stage]:
 def drop_dead_timeouts(transition: Transition) -> None:
     """Take out the timeouts that were asked for and then cancelled, or that the saga's end cancels."""
     if transition.closed:
-        transition.timeouts = ()
-    live = {timeout.id for timeout in transition.timeouts}
+        transition.timeouts = LiveTimeouts()
+    live = transition.timeouts
     transition.effects = [it for it in transition.effects if it.kind != "timeout" or it.id in live]
     for stage in transition.stages:
         stage.effects = [it for it in stage.effects if it.kind != "timeout" or it.id in live]

@@ -83,6 +83,8 @@ class History:
             raise StoredFormatError(
                 f"An entry in the history of saga {key!r} is damaged: {error}. Mend or restore its row."
             ) from None
+        for entry in entries:
+            entry.changes = entry.shifts or entry.changes
         states: _States = {(bookkeeping.generation, bookkeeping.revision): fields}
         for entry in reversed(entries):
             _work_out(states, entry, stored.before, entry.revision, entry.revision - 1)

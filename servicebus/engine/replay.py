@@ -15,6 +15,7 @@ from servicebus.errors import StoredFormatError, TerminalError, UsageError
 from servicebus.formats.history import Effect
 from servicebus.formats.journal import Stage
 from servicebus.formats.links import link_of
+from servicebus.formats.live_timeouts import LiveTimeouts
 from servicebus.formats.record import Fields
 from servicebus.messages import headers as h
 from servicebus.messages.codec import MessageCodec, message_codec
@@ -49,7 +50,7 @@ async def replay(storage: Storage, history: Sequence[HistoryEntry], runtime: Run
     entries = _whole_instance(history)
     first = entries[0]
     address = SagaAddress(first.instance, storage.data_type, first.key)
-    state = SagaState(address, {}, None, False, (), first.at, key_reused=first._stored.key_reused)
+    state = SagaState(address, {}, None, False, LiveTimeouts(), first.at, key_reused=first._stored.key_reused)
     for recorded in _by_input(entries):
         entry = recorded[0]
         if (found := _step_for(storage, entry)) is None:
@@ -63,7 +64,7 @@ async def replay(storage: Storage, history: Sequence[HistoryEntry], runtime: Run
         if not _would_run(step, state):
             return Difference(entry, "handler", entry.handler, None)
         state.now = entry.at
-        state.timeouts = [timeout for timeout in state.timeouts if timeout.id != entry.message_id]
+        state.timeouts.cancel(entry.message_id)
         try:
             transition = await step.decide(_incoming(entry, step, reader), state, runtime)
         except Exception as error:

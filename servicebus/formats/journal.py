@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import msgspec
 
-from servicebus.formats.history import Effect, Entry, changes_between
+from servicebus.formats.history import Effect, Entry, set_changes
 from servicebus.formats.record import Bookkeeping, Fields
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
@@ -58,7 +58,7 @@ def entries_of(
             id=message_id,
             body="" if follows else envelope.body.decode(errors="replace"),
             status=stage.status,
-            changes=changes_between(before, stage.fields),
+            changes=None,
             effects=[Effect(it.id, it.type, it.body, it.to, it.kind, it.due_at) for it in stage.effects],
             headers={} if follows else _recorded(envelope.headers),
             generation=bookkeeping.generation,
@@ -69,6 +69,7 @@ def entries_of(
             follows=follows,
             error=stage.error,
         )
+        set_changes(entry, before, stage.fields)
         text = _encode(entry)
         texts.append(text if len(text) <= limit else _trimmed(entry, limit))
         before = stage.fields
@@ -95,7 +96,8 @@ def _trimmed(entry: Entry, limit: int) -> bytes:
     """It gives up its largest parts, until it fits."""
     entry.trimmed = True
     listed = [msgspec.structs.replace(it, body=None) for it in entry.effects[:_LISTED_EFFECTS]]
-    smaller: dict[str, Any] = {"effects": listed, "body": None, "headers": {}, "changes": None}
+    changes = "changes" if entry.shifts is None else "shifts"
+    smaller: dict[str, Any] = {"effects": listed, "body": None, "headers": {}, changes: None}
     by_size = sorted(smaller.items(), key=lambda part: len(_encode(getattr(entry, part[0]))), reverse=True)
     by_size.append(("effects", []))
     for name, value in by_size:

@@ -40,6 +40,14 @@ def write_payload(message: Outgoing) -> str:
     return msgspec.json.encode(message).decode()
 
 
+def text_for(name: str, value: str | None, *, in_body: bool = False) -> str | None:
+    """Give the text by which a store can tell the payloads whose field or header `name` has this value."""
+    if value is None:
+        return None
+    text = msgspec.json.encode({name: value}).decode()[1:-1]
+    return msgspec.json.encode(text).decode()[1:-1] if in_body else text
+
+
 def read_payload(payload: str) -> Outgoing:
     """Raises `StoredFormatError` if the payload is malformed, or has a time that no header can hold."""
     try:

@@ -98,6 +98,16 @@ class ITimeoutLeases(Protocol):
 
 
 @runtime_checkable
+class _IFairTimeouts(Protocol):
+    """The shipped timeout stores can claim the rows that wait behind a flood."""
+
+    async def _claim_others(
+        self, endpoint: str, now: datetime, limit: int, lease: timedelta, without: Sequence[str], among: int
+    ) -> Sequence[TimeoutRecord]:
+        """As `claim_due`, among the first `among` due rows, but none whose payload has one of these texts."""
+
+
+@runtime_checkable
 class IHousekeeping(Protocol):
     """This is what lets the engine keep records small, finish stranded work and expire closed sagas.
 

@@ -43,7 +43,7 @@ class ProcessContext(ConsumeContext):
         self._state = state
         self._expected = expected
         self._complete = state.closed
-        self._timeouts = list(state.timeouts)
+        self._timeouts = state.timeouts.copy()
         self._new_links: set[tuple[str, str]] = set()
 
     @property
@@ -90,16 +90,15 @@ class ProcessContext(ConsumeContext):
         limits.check(f"This {process}", len(live) + 1, limits.EFFECTS, "Cancel some.", "live timeouts")
         # The instance is in the id, or a key's next saga could take over a row that is being deleted.
         effect = self._effects.add(message, to=self._router.endpoint, headers=None, salt=(address.instance,))
-        live.append(as_timeout(effect, address, due_at, name))
+        live.add(as_timeout(effect, address, due_at, name))
 
     def cancel_timeout(self, which: str | type) -> None:
         """Cancel the timeout with this name, or all of this type. Having none is not an error."""
         self._effects.check_open()
-        live = self._timeouts
         if isinstance(which, str):
-            live[:] = [timeout for timeout in live if timeout.name != which]
+            self._timeouts.cancel_all(("name", which))
         elif isinstance(which, type):
-            live[:] = [timeout for timeout in live if timeout.type != type_name(which)]
+            self._timeouts.cancel_all(("type", type_name(which)))
         else:
             raise UsageError(f"cancel_timeout takes a name or a class, not a {type(which).__name__} object.")
 

@@ -15,7 +15,7 @@ def as_saga(handler: PlainRegistration) -> SagaDefinition:
         effects = Effects(runtime.router, scope, state.now)
         context = ConsumeContext(incoming, effects, runtime.router)
         await function.run(runtime, effects, incoming.take(), context)
-        return Transition({}, "completed", True, effects.messages, ())
+        return Transition({}, "completed", True, effects.messages)
 
     step = Step(
         name=function.name,

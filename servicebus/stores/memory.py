@@ -122,10 +122,17 @@ class InMemoryTimeoutStore:
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
+        return await self._claim_others(endpoint, now, limit, lease, (), limit)
+
+    async def _claim_others(
+        self, endpoint: str, now: datetime, limit: int, lease: timedelta, without: Sequence[str], among: int
+    ) -> Sequence[TimeoutRecord]:
         async with self._lock:
             available = self._available[endpoint]
-            due = [self._timeouts[timeout_id] for timeout_id in available.earliest(to_millis(now), limit)]
-            claimed = [replace(timeout, claims=timeout.claims + 1) for timeout in due]
+            due = [self._timeouts[timeout_id] for timeout_id in available.earliest(to_millis(now), among)]
+            for text in without:
+                due = [timeout for timeout in due if text not in timeout.payload]
+            claimed = [replace(timeout, claims=timeout.claims + 1) for timeout in due[:limit]]
             for timeout in claimed:
                 self._timeouts[timeout.id] = timeout
                 available.put(timeout.id, to_millis(now + lease))

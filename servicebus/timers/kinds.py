@@ -18,6 +18,9 @@ class Claim:
 
     row: TimeoutRecord
     until: datetime
+    saga: str | None = None
+    destination: str | None = None
+    """`fire` may set these two with `text_for`. The pump then lets other rows pass a crowd of either."""
 
 
 class Reschedule(NamedTuple):

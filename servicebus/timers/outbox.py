@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable
 
-from servicebus.formats.timers import outbox_queue
+from servicebus.formats.timers import outbox_queue, text_for
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.store import ITimeoutStore
@@ -15,4 +15,5 @@ class OutboxRows(TimerKind):
         self._sender = runtime.sender
 
     def fire(self, message: Outgoing, claim: Claim) -> Awaitable[None]:
+        claim.destination = text_for("to", message.to) or text_for("type", message.type)
         return self._sender.deliver([message])

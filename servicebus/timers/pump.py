@@ -3,12 +3,14 @@
 - A row is claimed under a lease, fired, and only then deleted. A crash brings it back when the lease ends.
 - An outcome counts only under the row's latest claim, so a slow worker cannot undo a faster one's.
 - A damaged row is parked whole, and no row holds up another.
+- Rows are claimed oldest first. When one saga's or destination's fill the pump, those of others pass them.
 - Nothing is claimed while the store's forecast says that nothing is due.
 """
 
 import asyncio
-from collections.abc import Coroutine
-from datetime import datetime
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from servicebus.errors import NewerStateError, StoredFormatError, UnavailableError
@@ -16,12 +18,20 @@ from servicebus.formats.timers import read_payload, write_payload
 from servicebus.logs import get_logger
 from servicebus.pipeline.sender import Sender
 from servicebus.ports.clock import IClock, to_millis
-from servicebus.ports.store import ITimeoutForecast, ITimeoutLeases, TimeoutRecord
+from servicebus.ports.store import ITimeoutForecast, ITimeoutLeases, TimeoutRecord, _IFairTimeouts
 from servicebus.timers.clock import clock_is_right
+from servicebus.timers.crowds import crowds_among
 from servicebus.timers.kinds import Claim, Reschedule, TimerKind
 
 T = TypeVar("T")
 log = get_logger(__name__)
+
+_GATHER_SECONDS = 0.05
+"""How long a few free places wait for more, so that rows are claimed in batches."""
+_SLOW = timedelta(seconds=1)
+_CROWDS = 8
+"""One in this many places makes a crowd. With its crowds, a pump holds up to this many times its places."""
+_LOOK_PAST = 100_000
 
 
 class Pump:
@@ -35,7 +45,12 @@ class Pump:
         self._clock = clock
         self._forecast = kind.store if isinstance(kind.store, ITimeoutForecast) else None
         self._leases = kind.store if isinstance(kind.store, ITimeoutLeases) else None
+        self._fair = kind.store if isinstance(kind.store, _IFairTimeouts) else None
         self._at_once = kind.most_at_once
+        self._refill_at = 0
+        """The next claim follows at once when no more rows than this are in hand."""
+        self._refill = asyncio.Event()
+        self._look_past_at = 0.0
         self._firing: dict[str, Claim] = {}
         self._failed: dict[str, Claim] = {}
         self._unsaved: dict[TimeoutRecord, Reschedule | None] = {}
@@ -64,10 +79,11 @@ class Pump:
         self._failed = {id: claim for id, claim in self._failed.items() if claim.until > now}
         more = await self._something_may_be_due()
         while more and self._outage is None:
-            if len(self._firing) > self._at_once // 2:
-                await asyncio.wait(self.tasks, return_when=asyncio.FIRST_COMPLETED)
-            else:
+            if len(self._firing) < self._at_once:
                 more = await asyncio.shield(self._start(self._claim()))
+            if more and self._outage is None:
+                await self._let_others_pass()
+                await self._wait_for_room()
         if (outage := self._outage) is not None:
             self._outage = None
             raise outage
@@ -96,12 +112,49 @@ class Pump:
             return False
         room, now = max(self._at_once - len(self._firing), 1), self._clock.now()
         rows = await kind.store.claim_due(kind.queue, now, room, kind.lease)
+        self._take(rows, now)
+        return len(rows) == room
+
+    def _take(self, rows: Sequence[TimeoutRecord], now: datetime) -> None:
+        # Rows that are still here from earlier claims may hang, so the next claim does not wait for them.
+        self._refill_at = max(len(self._firing), self._at_once // 2)
         for row in rows:
             if (claim := self._firing.get(row.id)) is not None:
-                claim.row, claim.until = row, now + kind.lease
+                claim.row, claim.until = row, now + self.kind.lease
             else:
-                claim = self._firing[row.id] = Claim(row, now + kind.lease)
+                claim = self._firing[row.id] = Claim(row, now + self.kind.lease)
                 self._start(self._finish(claim, now, len(rows)))
+
+    async def _wait_for_room(self) -> None:
+        if len(self._firing) > min(self._refill_at, self._at_once - 1):
+            self._refill.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_GATHER_SECONDS):
+                    await self._refill.wait()
+
+    async def _let_others_pass(self) -> None:
+        """Claim rows from behind the crowds in hand. A crowd counts as one row, which leaves them room."""
+        kind, time = self.kind, asyncio.get_running_loop().time
+        if self._fair is None or (began := time()) < self._look_past_at:
+            return
+        claims, slow_before = self._firing.values(), self._clock.now() + kind.lease - _SLOW
+        slow = [claim for claim in claims if claim.until <= slow_before]
+        crowds = crowds_among(claims, slow, min(max(self._at_once // _CROWDS, 2), self._at_once))
+        most = kind.most_at_once
+        room = min(self._at_once, most - crowds.places, most * _CROWDS - len(claims))
+        if not crowds.texts or room <= 0:
+            return
+        if not await asyncio.shield(self._start(self._claim_others(self._fair, room, crowds.texts))):
+            # The store has read the whole crowd to find no more, which may take a tenth of its time.
+            self._look_past_at = time() + max(kind.poll_seconds, min(9 * (time() - began), 5))
+
+    async def _claim_others(self, store: _IFairTimeouts, room: int, crowds: Sequence[str]) -> bool:
+        kind = self.kind
+        if not await clock_is_right(self._clock) and kind.never_early:
+            return False
+        now = self._clock.now()
+        if rows := await store._claim_others(kind.queue, now, room, kind.lease, crowds, _LOOK_PAST):
+            self._take(rows, now)
         return len(rows) == room
 
     async def _finish(self, claim: Claim, claimed_at: datetime, claimed_with: int) -> None:
@@ -120,6 +173,8 @@ class Pump:
             log.exception("A due row failed and will come again", queue=kind.queue, row=claim.row.id)
         finally:
             del self._firing[claim.row.id]
+            if len(self._firing) <= self._refill_at:
+                self._refill.set()
         # Rows that outlast their lease would be retaken by the next worker, and never settled.
         if self._clock.now() - claimed_at > kind.lease / 2:
             self._at_once = max(min(self._at_once, claimed_with // 4), kind.fewest_at_once)

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from servicebus.formats.timers import timer_queue
+from servicebus.formats.timers import text_for, timer_queue
+from servicebus.messages import headers as h
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.receiver import Receiver
 from servicebus.pipeline.runtime import Runtime
@@ -24,6 +25,7 @@ class Timeouts(TimerKind):
         self._clock = runtime.clock
 
     async def fire(self, message: Outgoing, claim: Claim) -> Reschedule | None:
+        claim.saga = text_for(h.SAGA_TIMEOUT, message.headers.get(h.SAGA_TIMEOUT))
         delivery = _DueTimeout(message, claim, self._clock)
         if (handling := self._receiver.receive(delivery)) is not None:
             await asyncio.wait([handling])

@@ -20,6 +20,7 @@ from servicebus.engine.definition import (
     Transition,
 )
 from servicebus.errors import InvalidMessageError, NewerStateError
+from servicebus.formats.live_timeouts import LiveTimeouts
 from servicebus.formats.record import LiveTimeout
 from servicebus.formats.timers import as_timeout
 from servicebus.logs import get_logger
@@ -284,10 +285,10 @@ def _transition(moves: Moves, was: WorkflowInstance | None, state: SagaState, ru
         effect.headers[h.FOR_SAGA] = gate_name(moves.definition, step.name)
     effects += _announcements(instance, was, compose)
     armed = {timer.id for timer in was.timers.values()} if was else set()
-    timeouts = []
+    timeouts = LiveTimeouts()
     for kind, timer in instance.timers.items():
         if not timer.fired:
-            timeouts.append(LiveTimeout(timer.id, type_name(Due), to_millis(timer.due_at), kind))
+            timeouts.add(LiveTimeout(timer.id, type_name(Due), to_millis(timer.due_at), kind))
         if timer.id not in armed:
             effects.append(effect := compose(Due(kind), id=timer.id, to=runtime.endpoint))
             as_timeout(effect, state.address, to_millis(timer.due_at))

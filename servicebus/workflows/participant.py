@@ -262,7 +262,7 @@ class Participant:
 
 def _transition(gate: Gate, sent: list[Outgoing], *, marked: bool = True) -> Transition:
     status = "completed" if gate.settled else "running"
-    return Transition(msgspec.to_builtins(gate), status, gate.settled, sent, (), marked=marked)
+    return Transition(msgspec.to_builtins(gate), status, gate.settled, sent, marked=marked)
 
 
 def _mark(incoming: Incoming, _: str) -> str:

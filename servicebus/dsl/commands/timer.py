@@ -7,15 +7,16 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Final, cast
+from typing import Final, NamedTuple, cast
 
 from servicebus.dsl.canonical import canonical
 from servicebus.dsl.commands.effects import Kind
 from servicebus.dsl.commands.model import Command, CommandError, FailureClass, Receipt, Sink
 from servicebus.dsl.commands.rows import CODEC, NAME_PREFIX, VERSION, StoredCommand, as_effect
-from servicebus.dsl.commands.sinks import LEASE, BusSink, Destination, Sinks, is_id
+from servicebus.dsl.commands.sinks import LEASE, BusSink, Sinks, is_id
 from servicebus.errors import (
     MessageRefusedError,
     NewerStateError,
@@ -25,13 +26,12 @@ from servicebus.errors import (
     TerminalError,
     UnavailableError,
 )
-from servicebus.formats.timers import timer_queue
+from servicebus.formats.timers import text_for, timer_queue
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline import retry
-from servicebus.pipeline.functions import being_cancelled
 from servicebus.pipeline.groups import representative_error
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.poison import Failure
@@ -61,6 +61,10 @@ class CommandFailedError(TerminalError):
     """The poison queue shows this in place of a sink's own error, whose text may hold a secret."""
 
 
+class _Raised(NamedTuple):
+    error: Exception
+
+
 class CommandInbox:
     """Takes a command that an operator has sent back from the poison queue."""
 
@@ -87,11 +91,14 @@ class CommandInbox:
 
 class WorkerCommands(TimerKind):
     lease = LEASE
-    most_at_once = 64
+    # Each call has a timeout within the lease, so a slow sink need not cost the others their places.
+    most_at_once = fewest_at_once = 64
 
     def __init__(self, store: ITimeoutStore, sinks: Sinks, runtime: Runtime) -> None:
         super().__init__(store, timer_queue("command", runtime.endpoint))
         self._sinks = sinks.by_name
+        self._overrunning: defaultdict[str, set[asyncio.Task[object]]] = defaultdict(set)
+        """By sink, the calls that were cancelled and have not ended."""
         self._runtime = runtime
 
     async def fire(self, effect: Outgoing, claim: Claim) -> Reschedule | None:
@@ -101,34 +108,56 @@ class WorkerCommands(TimerKind):
             command = _command(effect, stored, envelope.count(h.RETRY_COUNT) + 1)
         except (TerminalError, ValueError, OverflowError, RecursionError):
             raise StoredFormatError("it holds no command") from None
+        claim.saga = text_for(h.REQUEST_ID, effect.headers.get(h.REQUEST_ID))
+        claim.destination = text_for("destination", stored.destination, in_body=True)
         if h.ATTEMPTS in effect.headers:
             await self._park(envelope, command, stored.destination)
             return None
         try:
-            await self._hand_over(self._sinks.get(stored.destination), command)
+            await self._hand_over(stored.destination, command)
         except ExceptionGroup as group:
             return self._after_failure(cast(Exception, representative_error(group)), effect, stored)
         except Exception as error:
             return self._after_failure(error, effect, stored)
         return None
 
-    async def _hand_over(self, destination: Destination | None, command: Command) -> None:
-        if destination is None or not destination.takes(command):
+    async def _hand_over(self, name: str, command: Command) -> None:
+        if (destination := self._sinks.get(name)) is None or not destination.takes(command):
             raise CommandError("misconfigured")
+        if len(overrunning := self._overrunning[name]) >= self.most_at_once:
+            raise TimeoutError(
+                f"The sink {name} has {len(overrunning)} calls that ran past its timeout and will not be "
+                "cancelled. It gets no more until some end. Have it let CancelledError through."
+            )
+        # The sink has its own task, so nothing that it sets or cancels reaches the pump or a command.
+        call = asyncio.create_task(
+            self._call(destination.sink, command), context=self._runtime.context.copy()
+        )
         try:
-            # The sink has its own task, so nothing that it sets or cancels reaches the pump or a command.
-            context = self._runtime.context.copy()
-            call = asyncio.create_task(self._call(destination.sink, command), context=context)
-            receipt = await asyncio.wait_for(call, destination.timeout.total_seconds())
-        except asyncio.CancelledError:
-            if being_cancelled():
-                raise
-            raise CommandError("timeout") from None
-        if not _is_receipt_for(receipt, command):
+            await asyncio.wait([call], timeout=destination.timeout.total_seconds())
+        finally:
+            if late := call.cancel():
+                overrunning.add(call)
+                call.add_done_callback(overrunning.discard)
+        if late or call.cancelled():
+            raise CommandError("timeout")
+        if isinstance(answer := call.result(), _Raised):
+            raise answer.error
+        if not _is_receipt_for(answer, command):
             raise CommandError("invalid_response")
 
     async def _call(self, sink: Sink | BusSink, command: Command) -> object:
-        return await (sink.send(command, self._runtime) if isinstance(sink, BusSink) else sink(command))
+        try:
+            return await (sink.send(command, self._runtime) if isinstance(sink, BusSink) else sink(command))
+        except asyncio.CancelledError:
+            raise
+        except Exception as error:
+            return _Raised(error)
+        except BaseException as error:
+            # An exit that left this task would end the event loop.
+            failure = CommandError("unavailable")
+            failure.__cause__ = error
+            return _Raised(failure)
 
     def _after_failure(self, error: Exception, effect: Outgoing, stored: StoredCommand) -> Reschedule:
         destination, envelope = self._sinks.get(stored.destination), effect.envelope()

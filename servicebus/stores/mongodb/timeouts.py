@@ -1,6 +1,7 @@
 """Each timeout is a row. A claim moves `availableAt` from the due time to the end of its lease."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -13,6 +14,7 @@ from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
 from servicebus.stores.mongodb.connector import Connector
 from servicebus.stores.mongodb.rows import Row, check_timeout, text
+from servicebus.stores.outbox import resolved
 
 _LAST_TIME: Final = to_millis(datetime.max.replace(tzinfo=UTC))
 
@@ -28,6 +30,11 @@ class MongoTimeoutStore:
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
+        return await self._claim_others(endpoint, now, limit, lease, (), limit)
+
+    async def _claim_others(
+        self, endpoint: str, now: datetime, limit: int, lease: timedelta, without: Sequence[str], among: int
+    ) -> Sequence[TimeoutRecord]:
         connection = self._connector.current()
         timeouts = connection.lenient_timeouts
         # All but those whose time is still to come, so that one with no valid time is found too.
@@ -37,15 +44,10 @@ class MongoTimeoutStore:
         # If a rival takes every candidate first, more may be due behind them.
         while limit > 0:
             with connection.settings.server.bounded():
-                candidates = timeouts.find(
-                    {"endpoint": text(endpoint), **available},
-                    {"availableAt": 1, "claims": 1},
-                    sort=[("availableAt", 1)],
-                    limit=limit,
-                    batch_size=limit + 1,
-                )
                 ids = []
-                for row in await candidates.to_list(None):
+                for row in await _first(
+                    timeouts, {"endpoint": text(endpoint), **available}, limit, without, among
+                ):
                     if _millis(row.get("availableAt")) is None or not _is_count(row.get("claims")):
                         await _mend(timeouts, {"_id": row["_id"], **available})
                     ids.append(row["_id"])
@@ -84,6 +86,17 @@ class MongoTimeoutStore:
         # The token is new, since a write that changes nothing would not count as a hit.
         changes = {name: row[name] for name in ("dueAt", "availableAt", "payload")} | {"claim": new_token()}
         return bool(await self._connector.write("update_one", self._name, _held(claimed), {"$set": changes}))
+
+
+async def _first(timeouts: Any, due: Row, limit: int, without: Sequence[str], among: int) -> list[Row]:
+    wanted = {"availableAt": 1, "claims": 1}
+    if without:
+        others = {"$nor": [{"payload": {"$regex": re.escape(it)}} for it in without]}
+        stages = [{"$match": due}, {"$sort": {"availableAt": 1}}, {"$limit": among}, {"$match": others}]
+        found = await resolved(timeouts.aggregate([*stages, {"$limit": limit}, {"$project": wanted}]))
+    else:
+        found = timeouts.find(due, wanted, sort=[("availableAt", 1)], limit=limit, batch_size=limit + 1)
+    return list(await found.to_list(None))
 
 
 def _held(claimed: TimeoutRecord) -> Row:

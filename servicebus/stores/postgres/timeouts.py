@@ -1,5 +1,6 @@
 """Timeouts are kept in the database of the sagas that asked for them."""
 
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Final
@@ -14,7 +15,7 @@ _MOST_CLAIMS: Final = 2**31 - 1
 # A count that is out of range starts again, or its overflow would fail the claim of all the others.
 _CLAIM: Final = f"""
     WITH due AS MATERIALIZED (
-        SELECT id, available_at, number FROM servicebus_timeouts WHERE endpoint = %s AND available_at <= %s
+        SELECT id, available_at, number FROM servicebus_timeouts WHERE {{which}} AND available_at <= %s
         ORDER BY available_at, number LIMIT %s FOR UPDATE SKIP LOCKED
     ), leased AS (
         UPDATE servicebus_timeouts SET available_at = %s,
@@ -22,6 +23,15 @@ _CLAIM: Final = f"""
         WHERE id = ANY (ARRAY(SELECT id FROM due)) RETURNING id, due_at, payload, claims, {DURABLY}
     )
     SELECT id, due_at, payload, claims FROM due JOIN leased USING (id) ORDER BY available_at, number"""
+_CLAIM_DUE: Final = _CLAIM.format(which="endpoint = %s")
+_CLAIM_OTHERS: Final = _CLAIM.format(
+    which="""id = ANY (ARRAY(
+        SELECT id FROM (
+            SELECT id, payload FROM servicebus_timeouts WHERE endpoint = %s AND available_at <= %s
+            ORDER BY available_at, number LIMIT %s
+        ) AS waiting WHERE payload NOT LIKE ALL (%s::text[]) LIMIT %s
+    ))"""
+)
 _NEXT_DUE: Final = "SELECT min(available_at) FROM servicebus_timeouts WHERE endpoint = %s"
 
 
@@ -36,8 +46,18 @@ class PostgresTimeoutStore:
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
-        leased_until = due_millis(now + lease)
-        due = await self._database().query(_CLAIM, endpoint, to_millis(now), max(limit, 0), leased_until)
+        values = (endpoint, to_millis(now), max(limit, 0), due_millis(now + lease))
+        return await self._claim(_CLAIM_DUE, endpoint, values)
+
+    async def _claim_others(
+        self, endpoint: str, now: datetime, limit: int, lease: timedelta, without: Sequence[str], among: int
+    ) -> Sequence[TimeoutRecord]:
+        due_by, patterns = to_millis(now), ["%" + re.sub(r"[\\%_]", r"\\\g<0>", it) + "%" for it in without]
+        values = (endpoint, due_by, among, patterns, limit, due_by, limit, due_millis(now + lease))
+        return await self._claim(_CLAIM_OTHERS, endpoint, values)
+
+    async def _claim(self, sql: str, endpoint: str, values: Sequence[object]) -> Sequence[TimeoutRecord]:
+        due = await self._database().query(sql, *values)
         return [
             TimeoutRecord(unescape(timeout_id), endpoint, from_millis(due_at), unescape(payload), claims)
             for timeout_id, due_at, payload, claims in due

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
 from servicebus.drivers.sqlite import Database, execute_rows, json_text, select_json, select_rows
 from servicebus.ports.clock import due_millis, from_millis, to_millis
@@ -26,10 +27,18 @@ _NEXT_DUE = f"""
     SELECT CASE WHEN {_ANY_UNTIMED} THEN 0
     ELSE (SELECT min(available_at) FROM servicebus_timeouts WHERE endpoint = ?1) END"""
 # With casts, so that one damaged row cannot fail the claim of all the others.
-_DUE = f"""
+_ROWS = """
     SELECT json_group_array(json_array(
         available_at, number, CAST(id AS TEXT), CAST(due_at AS INTEGER), CAST(claims AS INTEGER), hex(payload)
-    )) FROM (SELECT * {_AVAILABLE} LIMIT ?)"""
+    ))"""
+_DUE = f"{_ROWS} FROM (SELECT * {_AVAILABLE} LIMIT ?)"
+_OTHERS = f"""
+    SELECT json_group_array(number) FROM (
+        SELECT number FROM (SELECT number, payload {_AVAILABLE} LIMIT ?) WHERE true {{without}} LIMIT ?
+    )"""
+_STILL_DUE = f"""
+    {_ROWS} FROM servicebus_timeouts
+    WHERE number IN (SELECT value FROM json_each(?)) AND +endpoint = ? AND +available_at <= ?"""
 _LEASE = """
     UPDATE servicebus_timeouts SET available_at = ?, claims = claims + 1
     WHERE number IN (SELECT value FROM json_each(?))"""
@@ -57,18 +66,29 @@ class SqliteTimeoutStore:
         def claim(db: sqlite3.Connection) -> list[TimeoutRecord]:
             if untimed:
                 db.execute(_CONDEMN, (endpoint,))
-            due = sorted(select_json(db, _DUE, (endpoint, due_by, max(limit, 0))))
-            db.execute(_LEASE, (leased_until, json_text([row[1] for row in due])))
-            return [
-                TimeoutRecord(timeout_id, endpoint, from_millis(due_at), _text(payload), claims + 1)
-                for _, _, timeout_id, due_at, claims, payload in due
-            ]
+            return _lease(
+                db, select_json(db, _DUE, (endpoint, due_by, max(limit, 0))), endpoint, leased_until
+            )
 
         # Looking first keeps an idle poll away from the write lock.
         any_due, untimed = await self._database.query(lambda db: select_json(db, _LOOK, (endpoint, due_by)))
         if not (any_due or untimed):
             return []
         return await self._database.change(claim)
+
+    async def _claim_others(
+        self, endpoint: str, now: datetime, limit: int, lease: timedelta, without: Sequence[str], among: int
+    ) -> Sequence[TimeoutRecord]:
+        due_by, others = to_millis(now), _OTHERS.format(without="AND NOT instr(payload, ?) " * len(without))
+
+        def claim(db: sqlite3.Connection) -> list[TimeoutRecord]:
+            due = select_json(db, _STILL_DUE, (json_text(numbers), endpoint, due_by))
+            return _lease(db, due, endpoint, due_millis(now + lease))
+
+        # The long read is made without the write lock.
+        values = (endpoint, due_by, among, *without, limit)
+        numbers = await self._database.query(lambda db: select_json(db, others, values))
+        return await self._database.change(claim) if numbers else []
 
     async def next_due(self, endpoint: str) -> datetime | None:
         [(due_at,)] = await self._database.query(lambda db: db.execute(_NEXT_DUE, (endpoint,)).fetchall())
@@ -83,6 +103,14 @@ class SqliteTimeoutStore:
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
         row = {"id": claimed.id, "claims": claimed.claims, "due_at": to_millis(due_at), "payload": payload}
         return await self._database.change(lambda db: db.execute(_RELEASE, row).rowcount > 0)
+
+
+def _lease(db: sqlite3.Connection, due: list[Any], endpoint: str, until: int) -> list[TimeoutRecord]:
+    db.execute(_LEASE, (until, json_text([row[1] for row in due])))
+    return [
+        TimeoutRecord(timeout_id, endpoint, from_millis(due_at), _text(payload), claims + 1)
+        for _, _, timeout_id, due_at, claims, payload in sorted(due)
+    ]
 
 
 def _text(hexadecimal: str) -> str:
