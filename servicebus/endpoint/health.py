@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Final
@@ -46,12 +46,13 @@ class Checkup:
         self.own[name] = check
 
     async def everything(self, idle_after: timedelta) -> dict[str, Health]:
-        producer, own = await asyncio.gather(self._runner.run({_PRODUCER: self._producer}), self.run_own())
+        producer, own = await asyncio.gather(self.run({_PRODUCER: self._producer}), self.run(self.own))
         return producer | self.of_consumer(idle_after) | own
 
-    async def run_own(self) -> dict[str, Health]:
+    async def run(self, checks: Mapping[str, Check]) -> dict[str, Health]:
+        """Run checks where they can use the worker's resources."""
         context = self._workers[0].runtime.context.copy() if self._workers else None
-        return await asyncio.create_task(self._runner.run(self.own), context=context)
+        return await asyncio.create_task(self._runner.run(checks), context=context)
 
     def of_consumer(self, idle_after: timedelta = IDLE_AFTER) -> dict[str, Health]:
         if not self.meant_to_consume:

@@ -5,6 +5,9 @@ supervisor has died. The worker writes a `Report` every second from its event lo
 loop is stuck. Both are lines of JSON. A byte on the third pipe asks for a report with the stores' gauges.
 """
 
+import os
+import select
+from contextlib import suppress
 from enum import StrEnum
 from typing import Final
 
@@ -15,6 +18,8 @@ from servicebus.telemetry.health import Health
 from servicebus.telemetry.tally import Series
 
 REPORT_SECONDS: Final = 1.0
+CUT_SHORT: Final = 70
+"""The exit code of a worker that stopped while a handler's thread was still running."""
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,7 +60,32 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Since the last report."""
     gauges: list[Series] | None = None
     """Only when they were asked for."""
+    stalled: list[Series] = []
+    """The watchdog's gauges, which are this worker's own."""
 
 
 def encode(value: Settings | Report) -> bytes:
     return msgspec.json.encode(value) + b"\n"
+
+
+class Reporter:
+    """The worker's end of the reports. A supervisor that does not read them must not hold up its work."""
+
+    def __init__(self, pipe: int) -> None:
+        os.set_blocking(pipe, False)
+        self._pipe = pipe
+        self._unsent = bytearray()
+
+    def send(self, report: Report) -> None:
+        self._unsent += encode(report)
+        self._write(REPORT_SECONDS)
+
+    def caught_up(self) -> bool:
+        """Ask before making a report, so that they do not pile up."""
+        self._write(0)
+        return not self._unsent
+
+    def _write(self, patience: float) -> None:
+        while self._unsent and select.select([], [self._pipe], [], patience)[1]:
+            with suppress(BlockingIOError):
+                del self._unsent[: os.write(self._pipe, self._unsent)]

@@ -11,11 +11,15 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 import msgspec
 
-from servicebus.hosting.channel import Report, Settings, encode
+from servicebus.hosting.channel import CUT_SHORT, Report, Settings, encode
 from servicebus.hosting.metrics import Totals
+from servicebus.logs import get_logger
 
 _RESOURCE = "OTEL_RESOURCE_ATTRIBUTES"
 _INSTANCE = "service.instance.id"
+_DYING_SECONDS = 5.0
+
+log = get_logger(__name__)
 
 
 class Child:
@@ -45,6 +49,10 @@ class Child:
     @property
     def running(self) -> bool:
         return self._process.returncode is None
+
+    @property
+    def cut_threads_short(self) -> bool:
+        return self._process.returncode == CUT_SHORT
 
     @property
     def ending(self) -> str:
@@ -115,7 +123,11 @@ async def spawn(
         finally:
             loop.remove_reader(reports)
             child.kill()
-            await process.wait()
+            # Even a killed process stays while it waits for a disk that has hung.
+            try:
+                await asyncio.wait_for(process.wait(), _DYING_SECONDS)
+            except TimeoutError:
+                log.error("Worker was killed and has not ended; going on without it", pid=child.pid)
 
 
 def _own_resource() -> str:

@@ -55,6 +55,11 @@ class _Exchange(BaseHTTPRequestHandler):
         """The base class would write plain text among the log's JSON lines."""
 
 
+def _drop_if_unread(transport: asyncio.WriteTransport) -> None:
+    if transport.get_write_buffer_size():
+        transport.abort()
+
+
 async def serve_health(
     host: str, port: int, supervisor: Callable[[], Supervisor], totals: Totals
 ) -> asyncio.Server:
@@ -62,7 +67,7 @@ async def serve_health(
         if path == "/metrics":
             await totals.refresh_gauges(supervisor().ask_for_gauges)
             states = (worker.state for worker in supervisor().workers())
-            return HTTPStatus.OK, CONTENT_TYPE, totals.text(states, State)
+            return HTTPStatus.OK, CONTENT_TYPE, totals.text(states, State, supervisor().stalled())
         status, value = answer(path, supervisor().workers())
         return status, "application/json", msgspec.json.encode(value) + b"\n"
 
@@ -72,6 +77,9 @@ async def serve_health(
             if exchange.parse_request():
                 exchange.respond(*await route(exchange.path.partition("?")[0].rstrip("/")))
             writer.write(exchange.answer.getvalue())
+            # Closing waits until all is written, which is for ever if the client does not read.
+            if writer.transport.get_write_buffer_size():
+                asyncio.get_running_loop().call_later(_REQUEST_SECONDS, _drop_if_unread, writer.transport)
 
     try:
         return await asyncio.start_server(respond, host, port)

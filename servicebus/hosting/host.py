@@ -26,7 +26,7 @@ class Host:
         self._woken = asyncio.Event()
 
     async def run(self, *, reload: bool, health: tuple[str, int] | None) -> bool:
-        """Run until a signal. Gives True if every worker drained, and False if any had to be killed."""
+        """Run until a signal. Gives False if a worker had to be killed, or cut a handler's thread short."""
         loop = asyncio.get_running_loop()
         with ExitStack() as stack:
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -37,7 +37,7 @@ class Host:
                 stack.enter_context(closing(server))
             await (self._run_reloading() if reload else self._supervisor.run())
         log.info("Stopped")
-        return not self._supervisor.killed
+        return self._supervisor.drained
 
     def _on_signal(self) -> None:
         if self._leaving.is_set():

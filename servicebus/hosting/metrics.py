@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from servicebus.hosting.channel import Report
-from servicebus.telemetry.metrics import Metric
-from servicebus.telemetry.tally import Series, Tally
+from servicebus.telemetry.metrics import STALLED, Metric
+from servicebus.telemetry.tally import Labels, Series, Tally
 
 if TYPE_CHECKING:
     from prometheus_client import Metric as Family
@@ -32,11 +32,13 @@ class Totals:
         self._tally = Tally()
         self._tally.count(_RESTARTS, (), 0)
         self._gauges: list[Series] = []
+        self._ever_stalled: set[Labels] = set()
         self._fresh_until = 0.0
         self._gauges_heard = asyncio.Event()
 
     def hear(self, report: Report) -> None:
         self._tally.add(report.counts)
+        self._ever_stalled.update(series.labels for series in report.stalled)
         if report.gauges is not None:
             self._gauges, self._fresh_until = report.gauges, time.monotonic() + _FRESH_SECONDS
             self._gauges_heard.set()
@@ -54,13 +56,20 @@ class Totals:
     def count_restart(self) -> None:
         self._tally.count(_RESTARTS, ())
 
-    def text(self, states: Iterable[str], every_state: Iterable[str]) -> bytes:
+    def text(
+        self, states: Iterable[str], every_state: Iterable[str], stalled: Iterable[Series] = ()
+    ) -> bytes:
+        """`stalled` has the watchdogs' gauges of the workers that are running now."""
         # Not at the top: it takes as long to import as the rest of the command does.
         from prometheus_client import generate_latest
 
         counted = Counter(states)
         workers = [Series(_WORKERS, (str(state),), [counted[state]]) for state in every_state]
-        return generate_latest(_Collector([*self._tally.counts(), *self._gauges, *workers]))
+        longest = dict.fromkeys(sorted(self._ever_stalled), 0.0)
+        for _, labels, (seconds,) in stalled:
+            longest[labels] = max(seconds, longest.get(labels, 0.0))
+        stalls = [Series(STALLED, labels, [seconds]) for labels, seconds in longest.items()]
+        return generate_latest(_Collector([*self._tally.counts(), *self._gauges, *stalls, *workers]))
 
 
 class _Collector:

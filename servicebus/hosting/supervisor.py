@@ -15,9 +15,11 @@ from servicebus.hosting.metrics import Totals
 from servicebus.hosting.restarts import is_hopeless, next_delay
 from servicebus.logs import get_logger
 from servicebus.telemetry.health import Health
+from servicebus.telemetry.tally import Series
 
 # Beyond the bus's shutdown timeout, for acknowledgements and for closing connections and resources.
 _CLOSING_SECONDS = 5.0
+_REMIND_SECONDS = 60.0
 _ERRORS: dict[Cause, type[ServiceBusError]] = {
     Cause.IMPORT: BrokenModuleError,
     Cause.CONFIGURATION: ConfigurationError,
@@ -75,8 +77,8 @@ class Supervisor:
         self._stopping = asyncio.Event()
         self._fatal: Fault | None = None
         self.ever_ready = False
-        self.killed = 0
-        """How many workers had to be killed, because they did not drain."""
+        self.drained = True
+        """False if a worker had to be killed, or cut a handler's thread short as it stopped."""
 
     async def run(self) -> None:
         """Return once `stop` or `kill` has ended the workers. Raises if they cannot be started."""
@@ -94,7 +96,7 @@ class Supervisor:
         self.stop()
         for slot in self._slots:
             if slot.child and slot.child.running:
-                self.killed += 1
+                self.drained = False
                 slot.child.kill()
 
     def workers(self) -> list[WorkerStatus]:
@@ -108,6 +110,10 @@ class Supervisor:
             )
             for slot in self._slots
         ]
+
+    def stalled(self) -> list[Series]:
+        reports = (slot.child.report for slot in self._slots if slot.child and slot.child.running)
+        return [series for report in reports if report for series in report.stalled]
 
     def ask_for_gauges(self) -> bool:
         """Ask one worker, since they all read the same stores. Gives False if none could answer."""
@@ -175,7 +181,7 @@ class Supervisor:
         """Wait until the worker has ended, by itself or because it was told to."""
         ended, stopping = asyncio.create_task(child.wait()), asyncio.create_task(self._stopping.wait())
         try:
-            was_stuck = False
+            was_stuck, remind_at = False, time.monotonic() + self._stuck_after
             while not ended.done() and not stopping.done():
                 stuck = self._state(slot) is State.STUCK
                 if stuck and not was_stuck:
@@ -183,6 +189,10 @@ class Supervisor:
                         "Worker is stuck: something blocks its event loop", worker=slot.number, pid=child.pid
                     )
                 was_stuck = stuck
+                if child.ready_at is None and time.monotonic() > remind_at:
+                    remind_at += _REMIND_SECONDS
+                    doing = "opening its servers and resources" if child.report else "importing the bus"
+                    log.warning("Worker is still starting", worker=slot.number, pid=child.pid, doing=doing)
                 await asyncio.wait(
                     [ended, stopping], timeout=REPORT_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
@@ -191,7 +201,10 @@ class Supervisor:
             await asyncio.wait([ended], timeout=allowed)
             if not ended.done():
                 log.error("Worker did not stop in time; killing it", worker=slot.number, pid=child.pid)
-                self.killed += 1
+                self.drained = False
+            elif child.cut_threads_short:
+                log.error("Worker cut a handler's thread short", worker=slot.number, pid=child.pid)
+                self.drained = self.drained and not self._stopping.is_set()
         finally:
             ended.cancel()
             stopping.cancel()

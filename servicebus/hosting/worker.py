@@ -15,10 +15,11 @@ import uvloop
 
 from servicebus.bus import Bus, view_of
 from servicebus.errors import ConfigurationError, ServiceBusError, UnavailableError
-from servicebus.hosting.channel import REPORT_SECONDS, Cause, Fault, Report, Settings, encode
+from servicebus.hosting.channel import CUT_SHORT, REPORT_SECONDS, Cause, Fault, Report, Reporter, Settings
 from servicebus.hosting.checks import Checks
 from servicebus.hosting.loading import BrokenModuleError, load_bus
 from servicebus.hosting.output import configure_logging, printable
+from servicebus.hosting.threads import LoopThreads, unfinished_handlers
 from servicebus.logs import get_logger
 from servicebus.pipeline.poison import reason_of
 from servicebus.stores import InMemorySagaStore
@@ -37,22 +38,17 @@ def main() -> int:
     del sys.argv[1:]
     for pipe in pipes:
         os.set_inheritable(pipe, False)
-    lifeline, reports = os.fdopen(pipes[0], "rb", closefd=False), os.fdopen(pipes[1], "wb", closefd=False)
+    lifeline, reporter = os.fdopen(pipes[0], "rb", closefd=False), Reporter(pipes[1])
     settings = msgspec.json.decode(lifeline.readline(), type=Settings)
     _die_with_supervisor(lifeline)
     configure_logging(settings.log_level, settings.log_format)
     if settings.workers > 1:
         label_by_process()
-
-    def report(value: Report) -> None:
-        reports.write(encode(value))
-        reports.flush()
-
     try:
         _tune_collector()
-        uvloop.run(_serve(_checked_bus(settings), report, pipes[2], watched=settings.watched))
+        uvloop.run(_serve(_checked_bus(settings), reporter, pipes[2], watched=settings.watched))
     except Exception as error:
-        report(Report(fault=_fault(error)))
+        reporter.send(Report(fault=_fault(error)))
         return 1
     return 0
 
@@ -89,19 +85,24 @@ def _checked_bus(settings: Settings) -> Bus:
     return bus
 
 
-async def _serve(bus: Bus, report: Callable[[Report], None], asks: int, *, watched: bool) -> None:
-    tally, checks = view_of(bus).tally, Checks(bus)
+async def _serve(bus: Bus, reporter: Reporter, asks: int, *, watched: bool) -> None:
+    threads = LoopThreads()
+    asyncio.get_running_loop().set_default_executor(threads)
+    tally, workers, checks = view_of(bus).tally, view_of(bus).workers, Checks(bus, threads)
     running = asyncio.create_task(bus.run(), name="servicebus-run")
     watchers: list[asyncio.Task[None]] = []
 
     def tell(gauges: list[Series] | None = None) -> bool:
         ready = bus.ready and not running.cancelling()
+        if not reporter.caught_up():
+            return ready
         status = Report(ready=ready, shutdown_seconds=bus.shutdown_timeout.total_seconds())
         if watched:
+            stalled = [series for worker in workers for series in worker.watchdog.gauges]
             status = msgspec.structs.replace(
-                status, checks=checks.latest, counts=tally.take_counts(), gauges=gauges
+                status, checks=checks.latest, counts=tally.take_counts(), gauges=gauges, stalled=stalled
             )
-        report(status)
+        reporter.send(status)
         return ready
 
     def drain() -> None:
@@ -129,9 +130,20 @@ async def _serve(bus: Bus, report: Callable[[Report], None], asks: int, *, watch
             watcher.cancel()
         # Python would wait for ever for the thread of a `def` handler that has outlasted the drain.
         if running.done():
-            leave = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+            leave = threading.Timer(_EXIT_SECONDS, _leave, [bus.name, threads, int(not running.cancelled())])
             leave.daemon = True
             leave.start()
+
+
+def _leave(endpoint: str, threads: LoopThreads, code: int) -> None:
+    if unfinished := unfinished_handlers(endpoint, threads):
+        code = CUT_SHORT
+        log.error(
+            "Cutting handlers' threads short. Their messages will come again; check what they left half done",
+            count=len(unfinished),
+            places=sorted(set(unfinished)),
+        )
+    os._exit(code)
 
 
 async def _answer(asks: int, bus: Bus, tell: Callable[[list[Series]], object]) -> None:

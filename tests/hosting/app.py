@@ -82,6 +82,8 @@ async def work(message: Job, context: ConsumeContext) -> None:
         case "wait":
             while not Path("release").exists():
                 await asyncio.sleep(0.01)
+        case "wait in a thread":
+            await asyncio.to_thread(time.sleep, 60)
         case "block":
             while not Path("release").exists():
                 time.sleep(0.01)

@@ -39,8 +39,11 @@ def test_handlers_that_outlast_the_grace_period_give_their_messages_back(project
     project.wait_for("started-slow")
     project.wait_for("started-thread")
 
-    assert service.stop() == 0
+    assert service.stop() == 1
 
+    [cut] = service.logged("Cutting handlers' threads short")
+    assert cut["count"] == 1
+    assert "work_in_thread" in cut["places"][0]
     assert project.done() == []
     (project.path / "started-thread").unlink()
     project.touch("release")
@@ -48,6 +51,16 @@ def test_handlers_that_outlast_the_grace_period_give_their_messages_back(project
     wait_until(lambda: project.done() == ["slow one"])
     project.wait_for("started-thread")
     assert project.json("errors", "list")["total"] == 0
+
+
+@pytest.mark.parametrize(("action", "code"), [("wait", 0), ("wait in a thread", 1)])
+def test_an_async_handler_that_is_cancelled_fails_the_stop_only_if_it_leaves_a_thread(project, action, code):
+    project.env["APP_GRACE"] = "0.1"
+    project.send("Job", name="a", action=action)
+    service = project.start()
+    project.wait_for("started-a")
+
+    assert service.stop() == code
 
 
 def test_a_blocked_worker_fails_the_probes_and_is_killed_when_it_overruns_a_stop(project):

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import pytest
@@ -70,6 +70,57 @@ async def test_a_check_that_fails_in_any_way_is_unhealthy_and_spares_the_others(
     assert found["raises"] == Health("unhealthy", "OSError: postgresql://shop:***@localhost is away")
     assert found["hangs"] == Health("unhealthy", "The check took more than 0.2 s.")
     assert found["cancelled"].status == found["vague"].status == "unhealthy"
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise SystemExit
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        SystemExit(1),
+        GeneratorExit(),
+        KeyboardInterrupt(),
+        BaseExceptionGroup("", [SystemExit()]),
+        Unprintable(),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+async def test_whatever_a_check_raises_fails_it_alone(error):
+    bus = new_bus()
+
+    @bus.health_check
+    async def raises():
+        await asyncio.sleep(0)
+        raise error
+
+    async with bus:
+        found = await bus.health()
+
+    assert (found["raises"].status, found["producerConnectivity"].status) == ("unhealthy", "healthy")
+    assert found["raises"].description.startswith(type(error).__name__)
+
+
+async def test_a_check_that_ignores_its_cancellation_holds_up_nothing_and_does_not_pile_up(monkeypatch):
+    monkeypatch.setattr(health, "CHECK_SECONDS", 0.2)
+    bus, released, runs = new_bus(), asyncio.Event(), []
+
+    @bus.health_check
+    async def stubborn():
+        runs.append(asyncio.current_task())
+        while not released.is_set():
+            with suppress(asyncio.CancelledError):
+                await released.wait()
+        return Health("healthy")
+
+    async with bus:
+        found = [(await statuses(bus))["stubborn"] for _ in range(3)]
+        released.set()
+        assert (found, len(runs)) == (["unhealthy"] * 3, 1)
+        await runs[0]
+        assert (await statuses(bus))["stubborn"] == "healthy"
 
 
 def test_a_wrong_check_is_refused():
