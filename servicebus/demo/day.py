@@ -26,7 +26,7 @@ from servicebus.demo.shop import RUN_PREFIX, BankAnswered, Buy, Happened, Shop
 from servicebus.hosting.channel import Settings
 from servicebus.hosting.output import LogLevel
 from servicebus.hosting.supervisor import State, Supervisor
-from servicebus.pipeline.admission import suspects_queue
+from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.transport import IConnection
 
 WORKERS = 3

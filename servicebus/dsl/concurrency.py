@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Final
 from weakref import WeakValueDictionary
 
 from servicebus.engine.definition import SagaHandle
 from servicebus.messages import headers as h
+from servicebus.pipeline.admission import Place, Pool
 from servicebus.pipeline.incoming import HandlerResult, Incoming
+from servicebus.pipeline.runtime import Runtime
 from servicebus.telemetry.metrics import SAGA, Metric
 
 THROTTLED: Final = Metric(
@@ -21,24 +24,34 @@ class ConcurrencyLimit:
     def __init__(self, limit: int, key: Callable[[Any], object] | None) -> None:
         self._limit = limit
         self._key = key
-        self._slots: WeakValueDictionary[tuple[int, str], asyncio.Semaphore] = WeakValueDictionary()
-        self._lines: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+        self._pools: WeakValueDictionary[tuple[int, str], Pool] = WeakValueDictionary()
+        self._latest: WeakValueDictionary[tuple[int, str], asyncio.Future[None]] = WeakValueDictionary()
 
     async def __call__(self, incoming: Incoming, saga: SagaHandle) -> HandlerResult:
         key: object = incoming.envelope.text(h.CONCURRENCY_KEY) or None
         if key is None and self._key is not None:
             key = self._key(incoming.peek())
-        worker = id(saga.runtime)
-        slot = self._slots.setdefault(
-            (worker, "" if key is None else str(key)), asyncio.Semaphore(self._limit)
-        )
-        line = self._lines.setdefault((worker, saga.key), asyncio.Lock())
-        if slot.locked():
+        pool = self._pool_of(saga.runtime, "" if key is None else str(key))
+        if pool.in_use >= pool.size:
             saga.runtime.telemetry.count(THROTTLED, saga.data_type)
-        # One saga's messages ask in turn, or one with a free slot would overtake one that waits.
-        async with line:
-            await slot.acquire()
+        earlier = self._latest.get((id(saga.runtime), saga.key))
+        joined = self._latest[id(saga.runtime), saga.key] = asyncio.Future()
+        # It is a copy, or its lane would take every message that has a slot here for a running one.
+        ticket = replace(incoming, saga=(saga.data_type, saga.key))
         try:
-            return await saga.apply()
+            async with Place(pool, saga.data_type, ticket):
+                # A message with a free slot must not overtake one of its saga that still waits for another.
+                if earlier is not None and not earlier.done():
+                    await asyncio.wait([earlier])
+                result = saga.apply()
+                joined.set_result(None)
+                return await result
         finally:
-            slot.release()
+            if not joined.done():
+                joined.set_result(None)
+
+    def _pool_of(self, runtime: Runtime, key: str) -> Pool:
+        assert runtime.admission is not None
+        if (pool := self._pools.get((id(runtime), key))) is None:
+            pool = self._pools[id(runtime), key] = Pool(runtime.admission, "saga slots", self._limit)
+        return pool

@@ -44,7 +44,7 @@ class Decider:
 
         # The effects are made inside the middleware, so that it wraps the sends, as for any other handler.
         function = UserFunction(handle, self.handler.name)
-        await function.run(runtime, builder.effects, incoming.take(), outer, bare=self.is_signal)
+        await function.run(runtime, incoming, builder.effects, incoming.take(), outer, bare=self.is_signal)
         transition = builder.transition()
         transition.saved = partial(_report, chain, state, runtime)
         return transition

@@ -69,8 +69,9 @@ def _timer_kinds(session: Session, runtime: Runtime, receiver: Receiver) -> Iter
         yield WorkerCommands(store, registry.sinks, runtime)
     if adapters.outbox is not None:
         yield OutboxRows(adapters.outbox.timeouts, runtime)
+    assert runtime.admission is not None
     for store in _stores_with("timeout", session):
-        yield Timeouts(store, runtime, receiver, registry.concurrency)
+        yield Timeouts(store, runtime, receiver, runtime.admission.timeout_slots.most)
 
 
 def _stores_with(kind: str, session: Session) -> list[ITimeoutStore]:

@@ -18,10 +18,10 @@ from servicebus.messages.checks import check_count, check_duration, check_sent_n
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.patterns.chunks import send_stream
 from servicebus.patterns.requests import ANSWERS, Question, Replies, Requester, open_requester, reply_classes
-from servicebus.pipeline.admission import suspects_queue
 from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.sender import Sender
+from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.clock import to_millis
 from servicebus.ports.transport import IConnection, broker_of
 from servicebus.telemetry.recorder import Telemetry

@@ -12,10 +12,13 @@ from typing import Any, cast
 
 from servicebus.endpoint import assembly, resources
 from servicebus.endpoint.session import Session
+from servicebus.endpoint.suspects import SuspectsConsumer
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
-from servicebus.pipeline.admission import suspects_queue
+from servicebus.pipeline.admission import Admission
 from servicebus.pipeline.receiver import Receiver
+from servicebus.pipeline.review import Reviewer
+from servicebus.pipeline.suspects import Suspects, suspects_queue
 from servicebus.ports.diagnostics import IWorkerCheck
 from servicebus.ports.transport import IConsumer, IDelivery
 from servicebus.timers.clock import clock_is_right
@@ -24,15 +27,24 @@ log = get_logger(__name__)
 
 _LAST_WRITES_SECONDS = 2.0
 _STOP_INTAKE_SECONDS = 0.5
+# In this time a busy saga with a quick handler finishes what it has in hand, and so keeps its order.
+_GRACE_SECONDS = 0.25
+_LARGEST_PREFETCH = 65_535  # AMQP has 16 bits for it.
 
 
 class Worker:
-    def __init__(self, session: Session, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, session: Session, threads: ThreadPoolExecutor, admission: Admission) -> None:
         """Handlers will run in copies of the current context, so the resources must be open in it."""
         self.session = session
-        self.runtime = replace(session.runtime, threads=threads, context=contextvars.copy_context())
+        context = contextvars.copy_context()
+        self.runtime = replace(session.runtime, threads=threads, context=context, admission=admission)
         self.receiver = Receiver(self.runtime, assembly.build_pipeline(session, self.runtime))
         self._runners = session.sagas.runners.values()
+        self._admission = admission
+        self._prefetch = min(admission.slots.most, _LARGEST_PREFETCH)
+        admission.lanes += [partial(runner.lanes_of, self.runtime) for runner in self._runners]
+        handlers = self.receiver.pipeline.handler_count + len(session.registry.streams)
+        self.reviewer = Reviewer(admission, lambda: len(self.receiver.in_hand), handlers=handlers)
         self._pumps = assembly.build_pumps(session, self.runtime, self.receiver)
         assembly.start_metrics(session, self._pumps)
         self.jobs = list(assembly.build_jobs(session, self._pumps))
@@ -62,11 +74,11 @@ class Worker:
             stack.callback(runner.outbox.on_scheduled.discard, pump.expect)
         # Suspects come first, so that after a crash they get to run before anything else can cause another.
         try:
-            for queue, suspect in ((suspects_queue(registry.name), True), (registry.name, False)):
-                prefetch = 1 if suspect else registry.concurrency
-                receive = cast(Callable[[IDelivery], None], partial(self.receiver.receive, suspect=suspect))
-                consume = session.connection.consume(queue, receive, prefetch=prefetch)
-                self._consumers.append(await stack.enter_async_context(consume))
+            suspects = SuspectsConsumer(session.connection, suspects_queue(registry.name), self.receiver)
+            self._consumers.append(await stack.enter_async_context(suspects))
+            receive = cast(Callable[[IDelivery], None], self.receiver.receive)
+            consume = session.connection.consume(registry.name, receive, prefetch=self._prefetch)
+            self._consumers.append(await stack.enter_async_context(consume))
         finally:
             stack.push_async_callback(self._stop)
         if jobs:
@@ -74,6 +86,7 @@ class Worker:
                 asyncio.create_task(job.repeat(session.adapters.clock, session.outages), name=job.name)
                 for job in self.jobs
             ]
+            self._background.append(asyncio.create_task(self.reviewer.repeat(), name="review"))
 
     async def failure(self) -> BaseException:
         """Wait until intake has ended for good, and give the reason."""
@@ -99,15 +112,18 @@ class Worker:
 
     async def _stop(self) -> None:
         self._stopping = True
+        self._admission.stop()
         for task in self._background:
             task.cancel()
         intake = asyncio.create_task(self._stop_intake())
+        closing = asyncio.create_task(self._close_admission(intake))
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.session.registry.shutdown_timeout.total_seconds()):
                     await asyncio.shield(intake)
                     await self.finish()
         finally:
+            closing.cancel()
             try:
                 await self._cut_short(intake)
             finally:
@@ -125,6 +141,12 @@ class Worker:
         for consumer in self._consumers:
             with suppress(UnavailableError):
                 await consumer.stop()
+
+    async def _close_admission(self, intake: asyncio.Task[None]) -> None:
+        await asyncio.sleep(_GRACE_SECONDS)
+        # Until intake has stopped, what is put back would only come here again.
+        await asyncio.wait([intake], timeout=_STOP_INTAKE_SECONDS)
+        self._admission.close()
 
     async def _cut_short(self, intake: asyncio.Task[None]) -> None:
         abandoned = self.receiver.abandon()
@@ -159,9 +181,11 @@ async def work(session: Session, *, jobs: bool = True) -> AsyncIterator[Worker]:
             )
     async with AsyncExitStack() as stack:
         values = await resources.open_all(registry.resources, adapters.stand_ins, stack)
-        threads = ThreadPoolExecutor(registry.threads, thread_name_prefix=f"servicebus-{registry.name}")
+        suspects = Suspects(registry.name, session.sender, registry.concurrency)
+        admission = Admission(suspects, registry.concurrency, registry.threads)
+        threads = ThreadPoolExecutor(admission.threads.most, thread_name_prefix=f"servicebus-{registry.name}")
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         with resources.seeing(values):
-            worker = Worker(session, threads)
+            worker = Worker(session, threads, admission)
         await worker.start(stack, jobs=jobs)
         yield worker

@@ -9,6 +9,7 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from datetime import datetime
 
@@ -24,6 +25,7 @@ from servicebus.engine.retention import Retention
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, UnavailableError
 from servicebus.pipeline.drops import Drop, record_drop
+from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 from servicebus.telemetry import metrics
@@ -112,6 +114,8 @@ class Committer:
         began = to_millis(now)
         results: list[InputResult] = []
         for input in inputs:
+            if input.incoming.put_off:
+                break
             if results:
                 now = self._runtime.clock.now()
                 if draft.weight > _HEAVY_BYTES or to_millis(now) - began > _LONGEST_BATCH_MS:
@@ -142,13 +146,25 @@ class Committer:
             return InputResult(ran=ran, error=error)
 
     async def _run_handler(self, input: Input, state: SagaState) -> Transition | None:
-        incoming, (instance, data_type, key) = input.incoming, state.address
+        incoming, (_, data_type, key) = input.incoming, state.address
         bind_contextvars(
             message_id=incoming.id, message_type=incoming.codec.name, saga=data_type, saga_key=key
         )
         telemetry = self._runtime.telemetry
-        if (tracer := telemetry.tracer) is None:
-            return await input.step.decide(incoming, state, input.runtime)
+        try:
+            if telemetry.tracer is None:
+                return await input.step.decide(incoming, state, input.runtime)
+            return await self._run_handler_in_span(input, state)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                raise
+            raise as_failure(error, input.step.name) from error
+
+    async def _run_handler_in_span(self, input: Input, state: SagaState) -> Transition | None:
+        incoming, (instance, data_type, key) = input.incoming, state.address
+        telemetry = self._runtime.telemetry
+        tracer = telemetry.tracer
+        assert tracer is not None
         about = {
             metrics.SAGA: data_type,
             "servicebus.saga.key": key,
@@ -165,11 +181,15 @@ class Committer:
         self, draft: Draft, input: Input
     ) -> tuple[list[InputResult], Exception | None]:
         """Such an input has its batch to itself, so that its failure rolls back nobody else's work."""
-        assert self._storage.transactions is not None
+        store, admission, incoming = self._storage.transactions, input.runtime.admission, input.incoming
+        assert store is not None
+        place = (
+            nullcontext() if admission is None else admission.transaction(store, input.step.name, incoming)
+        )
         results = []
         try:
             await self._spill(draft)
-            async with self._storage.transactions.transaction() as input.incoming.transaction:
+            async with place, store.transaction() as incoming.transaction:
                 results.append(result := await self._decide(draft, input, self._runtime.clock.now()))
                 if result.error is not None:
                     raise result.error
@@ -178,7 +198,7 @@ class Committer:
         except Exception as error:
             return results, error
         finally:
-            input.incoming.transaction = None
+            incoming.transaction = None
         return results, None
 
     # Save

@@ -13,6 +13,7 @@ from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress, key_text, mark_of
 from servicebus.pipeline.drops import record_drop
+from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.incoming import HandlerResult, Incoming
 from servicebus.pipeline.runtime import Runtime
 
@@ -56,8 +57,8 @@ class SagaInbox:
                 return asyncio.create_task(handle.run())
             if runner.link_being_read is None and (step.linked_by is None or instance is not None):
                 return self.submit(incoming, key, instance)
-        except Exception as error:
-            return _failed(error)
+        except BaseException as error:
+            return _failed(as_failure(error, f"The function that finds the key for {self.name}"))
         earlier, runner.link_being_read = runner.link_being_read, asyncio.Future()
         return asyncio.create_task(
             self._join_in_order(incoming, key, instance, earlier, runner.link_being_read)
@@ -122,8 +123,8 @@ class _Handle:
         assert self._inbox.step.around is not None
         try:
             return await self._inbox.step.around(self._incoming, self)
-        except Exception as error:
-            return HandlerResult(error, self.key)
+        except BaseException as error:
+            return HandlerResult(as_failure(error, self._inbox.name), self.key)
 
     def apply(self) -> Awaitable[HandlerResult]:
         return self._inbox.submit(self._incoming, self.key, self._instance)

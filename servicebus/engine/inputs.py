@@ -30,7 +30,7 @@ class Input(msgspec.Struct, frozen=True):
 class InputResult(msgspec.Struct, frozen=True):
     ran: bool = False
     """Whether its handler was run."""
-    error: BaseException | None = None
+    error: Exception | None = None
     duplicate: bool = False
     dropped: Drop | None = None
     transition: Transition | None = None
@@ -44,5 +44,5 @@ class InputResult(msgspec.Struct, frozen=True):
 class BatchResult(msgspec.Struct, frozen=True):
     results: Sequence[InputResult]
     """There is one for each input that was reached. They hold only if there is no `error`."""
-    error: BaseException | None = None
+    error: Exception | None = None
     """Why the batch could not be loaded or saved. After an outage it may have been saved all the same."""

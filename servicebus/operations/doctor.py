@@ -9,7 +9,7 @@ from servicebus.bus import Bus, view_of
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
 from servicebus.formats import record
-from servicebus.pipeline.admission import suspects_queue
+from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.diagnostics import (
     Examination,
     IExaminedStore,

@@ -251,7 +251,8 @@ class _StreamHandler:
         effects = Effects(runtime.router, scope, runtime.clock.now())
         context = ConsumeContext(incoming, effects, runtime.router)
         try:
-            await self._function.run(runtime, effects, stream, context)
+            # A stream cannot be put off, since its earlier chunks are gone. It has a limit of its own.
+            await self._function.call(runtime, effects, (stream, context))
             await runtime.sender.deliver(effects.messages)
         except (TerminalError, Filtered):
             raise

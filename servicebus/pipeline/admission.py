@@ -1,96 +1,244 @@
-"""Admission is the one place that tells a delivery "not now".
+"""Admission is the one place that tells a message "not now".
 
-Today it does so in order to find the message that kills its worker, without blaming its neighbours:
-
-- Brokers say only that a message was delivered before. So a redelivery does not run: it is sent again with a
-  count, and the copy runs.
-- A crash counts against every message in hand. After two, a message moves to a queue of suspects, and only
-  crashes there can park it.
-- A worker holds one suspect at a time, and other messages wait a little while it runs.
+- A message waits in a line: for its saga, or for a place in a pool of slots, threads or transactions.
+- Waiting costs a slot. So when the worker is full, the waiters of lines that do not move are put off: each
+  goes back to its queue as a delayed copy, and spends no attempt. `review.py` decides which.
+- A line that makes progress is left alone if its order matters.
+- The worker takes a few more messages than it may run, and has a few spare threads. It lends those only
+  while a handler is stuck, so that one which hangs in every place does not stop the others.
+- A stop begins no new work.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
+from weakref import WeakSet
 
-from servicebus.errors import WorkerCrashError
 from servicebus.messages import headers as h
-from servicebus.messages.readable import check_readable
-from servicebus.pipeline.failures import FailureRouter
-from servicebus.pipeline.incoming import Handled, Proceed, Received
+from servicebus.pipeline.incoming import Handled, Incoming, Proceed, Received
+from servicebus.pipeline.lines import PATIENCE, Line, PutOff
+from servicebus.pipeline.suspects import Suspects
 
-SUSPECT_AT = 2
-PARKED_AT = 5
-# This lets the original's acknowledgement reach the broker before the copy can cause another crash.
-_PAUSE = timedelta(milliseconds=250)
-_SHORT_ISOLATION = 1.0
-_LONG_ISOLATION = 20.0
-_GAP_BETWEEN_SUSPECTS = 0.25
-
-
-def suspects_queue(endpoint: str) -> str:
-    return f"{endpoint}.Suspects"
+_LONGEST_USUAL = 80
 
 
 class Admission:
-    def __init__(self, endpoint: str, failures: FailureRouter) -> None:
-        self._endpoint = endpoint
-        self._failures = failures
-        self._being_counted: set[asyncio.Task[Any]] = set()
-        self._others_may_start = asyncio.Event()
-        self._others_may_start.set()
-        self._end_of_isolation: asyncio.TimerHandle | None = None
+    def __init__(self, suspects: Suspects, concurrency: int, threads: int) -> None:
+        self.suspects = suspects
+        self.reviews = 0
+        self.stopping = False
+        self.closed = False
+        self.pools: WeakSet[Pool] = WeakSet()
+        self.lanes: list[Callable[[], Iterable[Line]]] = []
+        """Each gives the lines of one type of saga."""
+        self.slots = Pool(self, "slots", concurrency, spare=concurrency // 8)
+        # Timeouts come from the store and not from the queue, so neither should starve the other.
+        self.timeout_slots = Pool(self, "timeout slots", concurrency, spare=concurrency // 8)
+        # One thread is a promise that no two `def` handlers overlap, and that they run in order.
+        spare = 0 if threads == 1 else max(threads // 4, 1)
+        self.threads = Pool(self, "threads", threads, spare=spare, ordered=threads == 1)
+        self._transactions: dict[int, Pool] = {}
 
     def admit(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
-        if message.suspect:
-            return self._isolate(proceed, message)
-        if self._being_counted or message.delivery.redelivered or not self._others_may_start.is_set():
-            return self._admit_after_a_crash(proceed, message)
+        """This is the first step of the pipeline."""
+        interrupted = message.delivery.redelivered or h.INTERRUPTION_COUNT in message.envelope.headers
+        if interrupted or message.suspect or self.suspects.isolating:
+            return self.suspects.admit(proceed, message)
         return proceed(message)
 
-    async def _isolate(self, proceed: Proceed, message: Received) -> Handled:
-        self._others_may_start.clear()
-        # A slow suspect would otherwise take the blame for each new killer that starts beside it.
-        blamed = message.envelope.count(h.INTERRUPTION_COUNT) > SUSPECT_AT
-        self._end_isolation_in(_LONG_ISOLATION if blamed else _SHORT_ISOLATION)
+    def slot(self, handler: str, incoming: Incoming) -> "Place":
+        is_timeout = h.SAGA_TIMEOUT in incoming.envelope.headers
+        return Place(self.timeout_slots if is_timeout else self.slots, handler, incoming)
+
+    def transaction(self, store: object, handler: str, incoming: Incoming) -> "Place":
+        if (pool := self._transactions.get(id(store))) is None:
+            size = getattr(store, "_transactions_at_once", None) or self.slots.size
+            pool = self._transactions[id(store)] = Pool(self, "transactions", size)
+        return Place(pool, handler, incoming)
+
+    def stop(self) -> None:
+        """Begin nothing that has had to wait for a place."""
+        self.stopping = True
+
+    def close(self) -> None:
+        """Begin nothing at all. What waits goes back to its queue, for the next worker."""
+        self.stopping = self.closed = True
+        for pool in self.pools:
+            for line in pool.lines.values():
+                for waiter in line.waiters():
+                    waiter.set_exception(_stopped())
+
+
+class Pool:
+    """A pool has a fixed number of places. Handlers take turns for those that come free."""
+
+    def __init__(
+        self, admission: Admission, name: str, size: int, *, spare: int = 0, ordered: bool = False
+    ) -> None:
+        self.admission = admission
+        self.name = name
+        self.size = size
+        self.spare = spare
+        self.ordered = ordered
+        self.in_use = 0
+        self.lines: dict[str, PoolLine] = {}
+        self.turns: deque[PoolLine] = deque()
+        """The lines that have waiters."""
+        self.overruns: Counter[Hashable] = Counter()
+        """For each saga or message, the threads that still run although its handler has timed out."""
+        admission.pools.add(self)
+
+    @property
+    def most(self) -> int:
+        return self.size + self.spare
+
+    def hand_out(self) -> None:
+        """Give each free place to the line whose turn it is."""
+        passed = 0
+        while passed < len(self.turns) and not self.admission.stopping:
+            line = self.turns.popleft()
+            while line.waiting and line.waiting[0].done():
+                line.waiting.popleft()
+            if line.waiting and self._has_room_for(line):
+                line.waiting.popleft().set_result(None)
+                line.running += 1
+                self.in_use += 1
+                passed = 0
+            elif line.waiting:
+                passed += 1
+            if line.waiting:
+                self.turns.append(line)
+
+    def _has_room_for(self, line: "PoolLine") -> bool:
+        if self.in_use < self.size:
+            return True
+        # A handler may borrow only half of what is left, in case it is the next to hang.
+        if self.in_use + line.running >= self.most or (line.stuck and line.running):
+            return False
+        return any(other.stuck and other.running for other in self.lines.values())
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class PoolLine(Line):
+    """One handler's part of a pool."""
+
+    pool: Pool
+    running: int = 0
+    waiting: deque[asyncio.Future[None]] = field(default_factory=deque)
+    usual: float = 0.0
+    """How many reviews its longer runs have lasted of late."""
+
+    def waiters(self) -> list[asyncio.Future[Any]]:
+        self.waiting = deque(waiter for waiter in self.waiting if not waiter.done())
+        return list(self.waiting)
+
+    def patience(self) -> int | None:
+        return max(PATIENCE, int(3 * self.usual)) if self.running or self.waiting else None
+
+    def slots_held(self) -> int:
+        waiting = len(self.waiters())
+        return waiting and waiting + self.running
+
+    def describe(self) -> str:
+        return f"one of the {self.pool.size} {self.pool.name}, to run {self.name}"
+
+
+class Place:
+    """`async with` waits for a place in a pool, and holds it. Entering may raise `PutOff`."""
+
+    __slots__ = ("_began", "_incoming", "_line", "_outer", "thread")
+
+    def __init__(self, pool: Pool, handler: str, incoming: Incoming) -> None:
+        if (line := pool.lines.get(handler)) is None:
+            ordered = pool.ordered or incoming.saga is not None
+            line = pool.lines[handler] = PoolLine(handler, ordered, pool=pool)
+        self._line = line
+        self._incoming = incoming
+        self.thread: asyncio.Future[object] | None = None
+        """A thread cannot be stopped, so the place stays taken until this is done."""
+
+    async def __aenter__(self) -> Self:
+        line, incoming = self._line, self._incoming
+        pool = line.pool
+        if pool.admission.closed:
+            raise _stopped()
+        if pool.overruns:
+            self._check_overruns()
+        self._outer, incoming.line = incoming.line, line
+        if pool.in_use < pool.size and not pool.turns:
+            line.running += 1
+            pool.in_use += 1
+        else:
+            await self._wait()
+        self._began = pool.admission.reviews
+        return self
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        line = self._line
+        self._incoming.line = self._outer
+        if error_type is None:
+            line.succeeded = True
+            took = line.pool.admission.reviews - self._began
+            if took or line.usual:
+                line.usual = min(max(took, 0.9 * line.usual), _LONGEST_USUAL)
+        if self.thread is None or self.thread.done():
+            self._release()
+        else:
+            line.pool.overruns[self._owner] += 1
+            self.thread.add_done_callback(self._end_overrun)
+
+    async def _wait(self) -> None:
+        line, incoming = self._line, self._incoming
+        turn: asyncio.Future[None] = asyncio.Future()
+        if line not in line.pool.turns:
+            line.pool.turns.append(line)
+        line.waiting.append(turn)
+        line.pool.hand_out()
+        if not turn.done() and line.turns_away(incoming.envelope, len(line.waiting) - 1):
+            line.waiting.pop().set_exception(line.put_off())
+        incoming.waiting = True
         try:
-            return await self._admit_after_a_crash(proceed, message)
+            await turn
+        except BaseException:
+            incoming.line = self._outer
+            if turn.done() and not turn.cancelled() and turn.exception() is None:
+                self._release()
+            raise
         finally:
-            self._end_isolation_in(_GAP_BETWEEN_SUSPECTS)
+            incoming.waiting = False
 
-    def _end_isolation_in(self, seconds: float) -> None:
-        if self._end_of_isolation is not None:
-            self._end_of_isolation.cancel()
-        self._end_of_isolation = asyncio.get_running_loop().call_later(seconds, self._others_may_start.set)
+    def _release(self) -> None:
+        pool = self._line.pool
+        self._line.running -= 1
+        pool.in_use -= 1
+        if pool.turns:
+            pool.hand_out()
 
-    async def _admit_after_a_crash(self, proceed: Proceed, message: Received) -> Handled:
-        headers = message.envelope.headers
-        if self._being_counted and h.INTERRUPTION_COUNT in headers:
-            # A copy can overtake its confirm. A crash then would leave the original too, and so two killers.
-            await asyncio.wait(self._being_counted)
-        while not message.suspect and not self._others_may_start.is_set():
-            await self._others_may_start.wait()
-        if message.delivery.redelivered and h.UNDELIVERED not in headers:
-            return await self._count_interruption(message)
-        return await proceed(message)
+    @property
+    def _owner(self) -> Hashable:
+        return self._incoming.saga or self._incoming.id
 
-    async def _count_interruption(self, message: Received) -> Handled:
-        check_readable(message.envelope)  # No broker is sure to take a copy of an unreadable one.
-        count = message.envelope.count(h.INTERRUPTION_COUNT) + 1
-        if not message.suspect:
-            count = min(count, SUSPECT_AT)
-        if count >= PARKED_AT:
-            raise WorkerCrashError(
-                f"Workers died or lost the broker {count} times while handling this message, the last "
-                f"{count - SUSPECT_AT} of them with no other suspect in hand. Look for an exit, a native "
-                "crash or a lack of memory in its handlers."
-            )
-        if (task := asyncio.current_task()) is not None:
-            self._being_counted.add(task)
-            task.add_done_callback(self._being_counted.discard)
-        queue = self._endpoint if count < SUSPECT_AT else suspects_queue(self._endpoint)
-        copy = message.envelope.with_headers({h.INTERRUPTION_COUNT: count})
-        # A worker is given its next suspect only when the broker has the acknowledgement of the last.
-        await self._failures.requeue(queue, copy, None if message.suspect else _PAUSE, message.delivery)
-        return Handled()
+    def _check_overruns(self) -> None:
+        """Without this, one saga that hangs and times out would take a thread with each of its messages."""
+        line = self._line
+        if (held := line.pool.overruns[self._owner]) < max(line.pool.size // 4, 2):
+            return
+        if not self._incoming.envelope.count(h.RETRY_COUNT):
+            raise line.put_off()
+        raise TimeoutError(
+            f"{line.name} was not run again, because {held} of its runs that timed out still hold threads. "
+            "Give the calls in it timeouts of their own."
+        )
+
+    def _end_overrun(self, thread: asyncio.Future[object]) -> None:
+        if not thread.cancelled():
+            thread.exception()  # Its message has failed already.
+        self._line.pool.overruns -= Counter([self._owner])
+        self._release()
+
+
+def _stopped() -> PutOff:
+    return PutOff("Its worker is stopping.", timedelta(0))

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from datetime import timedelta
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from servicebus.errors import (
@@ -16,6 +16,7 @@ from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.pipeline.incoming import Failed
+from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import Retry, decide
 from servicebus.pipeline.runtime import Runtime
@@ -40,29 +41,30 @@ class FailureRouter:
         if not isinstance(decision, Retry):
             await self._park(failed, copy, decision.attempts, original)
             return
-        _log_retry(failed, decision)
+        # Admission says once that it puts a line's messages off.
+        if not isinstance(error, PutOff):
+            _log_retry(failed, decision)
+        send = partial(self._runtime.sender.requeue, self._runtime.endpoint, copy, decision.delay)
         try:
-            await self.requeue(self._runtime.endpoint, copy, decision.delay, original)
+            # A message that was only put off has done nothing to be parked for, so it waits for room.
+            await self._persist(send, original, through_refusals=isinstance(error, PutOff))
         except MessageRefusedError:
             await self._park(failed, copy, max(copy.count(h.RETRY_COUNT), 1), original)
         else:
             self._runtime.telemetry.count(metrics.RETRIES, self._runtime.endpoint, type(error).__name__)
 
-    async def requeue(
-        self, queue: str, envelope: Envelope, delay: timedelta | None, original: IDelivery
+    async def _persist(
+        self, send: Callable[[], Awaitable[None]], original: IDelivery, *, through_refusals: bool
     ) -> None:
-        if (tracer := self._runtime.telemetry.tracer) is not None:
-            envelope = tracer.keep_in_trace(envelope)
-        send = partial(self._runtime.sender.keep, queue, envelope, delay or None)
-        await self._runtime.outages.retry_during_outage(send, while_=lambda: original.held)
+        errors = (UnavailableError, MessageRefusedError) if through_refusals else (UnavailableError,)
+        try:
+            await send()
+        except errors:
+            await self._runtime.outages.wait_out(send, while_=lambda: original.held, errors=errors)
 
     async def _park(self, failed: Failed, copy: Envelope, attempts: int, original: IDelivery) -> None:
         send = partial(self._runtime.sender.park, copy, failed.failure, attempts)
-        try:
-            await send()
-        except (UnavailableError, MessageRefusedError):
-            errors = (UnavailableError, MessageRefusedError)
-            await self._runtime.outages.wait_out(send, while_=lambda: original.held, errors=errors)
+        await self._persist(send, original, through_refusals=True)
         log.error(
             "Moved a message to the poison queue",
             attempts=attempts,

@@ -5,17 +5,18 @@ import contextvars
 import inspect
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from servicebus.errors import ConfigurationError, UsageError
+from servicebus.errors import ConfigurationError
 from servicebus.messages.checks import check_duration
+from servicebus.pipeline.admission import Place
 from servicebus.pipeline.context import Effects, running
-from servicebus.pipeline.groups import representative_error
+from servicebus.pipeline.groups import as_failure, representative_error
+from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.middleware import Filtered, IncomingMiddleware, chain
 from servicebus.pipeline.runtime import Runtime
 
@@ -37,30 +38,58 @@ class UserFunction:
             )
         return bool(wanted)
 
-    async def run(self, runtime: Runtime, effects: Effects, *arguments: object, bare: bool = False) -> None:
-        """Run the function inside the middleware, which may raise `Filtered`. `bare` leaves that out.
+    async def run(
+        self, runtime: Runtime, incoming: Incoming, effects: Effects, *arguments: object, bare: bool = False
+    ) -> None:
+        """Wait for a place, and `call` the function. It may raise `PutOff`, which middleware never sees."""
+        if (admission := runtime.admission) is None:
+            await self.call(runtime, effects, arguments, bare=bare)
+        elif self._is_async:
+            async with admission.slot(self.name, incoming):
+                await self.call(runtime, effects, arguments, bare=bare)
+        else:
+            thread = Place(admission.threads, self.name, incoming)
+            async with thread, admission.slot(self.name, incoming):
+                await self.call(runtime, effects, arguments, bare=bare, place=thread)
+
+    async def call(
+        self,
+        runtime: Runtime,
+        effects: Effects,
+        arguments: Sequence[object],
+        *,
+        bare: bool = False,
+        place: Place | None = None,
+    ) -> None:
+        """Call the function inside the middleware, which may raise `Filtered`. `bare` leaves that out.
 
         The message is the first argument, and the context the last.
         """
-        threads = runtime.threads
+        call: Callable[[], Awaitable[object]]
+        if self._is_async:
+            call = partial(self._function, *arguments)
+        else:
+            call = partial(self._call_in_thread, runtime.threads, place, arguments)
+        if self._timeout is not None:
+            call = partial(self._call_in_time, call, self._timeout)
         token = running.set(effects)
         task = asyncio.current_task()
         assert task is not None
         cancellations = task.cancelling()
+        failure: BaseException
         try:
             if runtime.middleware and not bare:
-                await self._call_within(runtime.middleware, effects, threads, arguments)
-            elif self._timeout is None:
-                await self._call(threads, arguments)
+                await _call_within(runtime.middleware, effects, arguments, call)
             else:
-                await self._call_in_time(threads, arguments, self._timeout)
-        except asyncio.CancelledError as error:
-            if being_cancelled():
-                cancellations = task.cancelling()
-                raise
-            raise UsageError(f"{self.name} awaited something that was cancelled.") from error
+                await call()
         except ExceptionGroup as group:
             failure = representative_error(group)
+        except Exception:
+            raise
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError):
+                cancellations = task.cancelling()
+            failure = as_failure(error, self.name)
         else:
             return
         finally:
@@ -72,65 +101,29 @@ class UserFunction:
         # Out here, so that the error keeps its own context.
         raise failure
 
-    async def _call_within(
-        self,
-        layers: Sequence[IncomingMiddleware],
-        effects: Effects,
-        threads: Executor,
-        arguments: Sequence[object],
-    ) -> None:
-        succeeded = False
-
-        async def call() -> None:
-            nonlocal succeeded
-            effects.check_open()
-            before = len(effects.messages)
-            try:
-                if self._timeout is None:
-                    await self._call(threads, arguments)
-                else:
-                    await self._call_in_time(threads, arguments, self._timeout)
-            except BaseException:
-                # Middleware may swallow the error, and half of a handler's work must still not be kept.
-                del effects.messages[before:]
-                raise
-            succeeded = True
-
-        await chain(layers, arguments[0], arguments[-1], call)
-        if not succeeded:
-            raise Filtered([effect for effect in effects.messages if effect.kind == "message"])
-
-    async def _call_in_time(self, threads: Executor, arguments: Sequence[object], limit: timedelta) -> None:
-        loop = asyncio.get_running_loop()
-
-        def start_clock() -> None:
-            with suppress(RuntimeError):  # The run is already over.
-                deadline.reschedule(loop.time() + limit.total_seconds())
-
+    async def _call_in_time(self, call: Callable[[], Awaitable[object]], limit: timedelta) -> None:
         try:
-            async with asyncio.timeout(None) as deadline:
-                # The wait for a free thread is not the handler's time.
-                await self._call(threads, arguments, partial(loop.call_soon_threadsafe, start_clock))
+            async with asyncio.timeout(limit.total_seconds()) as deadline:
+                await call()
         except (TimeoutError, asyncio.CancelledError) as error:  # The second after a failed TaskGroup.
             if not deadline.expired():
                 raise
             raise TimeoutError(f"{self.name} ran past its timeout of {limit}.") from error
 
-    async def _call(
-        self, threads: Executor, arguments: Sequence[object], on_start: Callable[[], object] = lambda: None
+    async def _call_in_thread(
+        self, threads: Executor, place: Place | None, arguments: Sequence[object]
     ) -> None:
-        if self._is_async:
-            on_start()
-            await self._function(*arguments)
-            return
-        call = partial(contextvars.copy_context().run, self._in_thread, arguments, on_start)
-        result = await asyncio.get_running_loop().run_in_executor(threads, call)
+        call = partial(contextvars.copy_context().run, self._in_thread, arguments)
+        thread = asyncio.get_running_loop().run_in_executor(threads, call)
+        if place is not None:
+            place.thread = thread
+        # A timeout must not cancel this future, which tells when the thread is free again.
+        await asyncio.wait([thread])
         # An async function under a decorator that hides the fact.
-        if inspect.isawaitable(result):
+        if inspect.isawaitable(result := thread.result()):
             await result
 
-    def _in_thread(self, arguments: Sequence[object], on_start: Callable[[], object]) -> object:
-        on_start()
+    def _in_thread(self, arguments: Sequence[object]) -> object:
         try:
             return self._function(*arguments)
         except StopIteration as error:
@@ -138,9 +131,29 @@ class UserFunction:
             raise RuntimeError(f"{self.name} raised StopIteration.") from error
 
 
-def being_cancelled() -> bool:
-    """Whether a `CancelledError` here is meant for this task, and did not leak from something it awaited."""
-    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
+async def _call_within(
+    layers: Sequence[IncomingMiddleware],
+    effects: Effects,
+    arguments: Sequence[object],
+    call: Callable[[], Awaitable[object]],
+) -> None:
+    succeeded = False
+
+    async def innermost() -> None:
+        nonlocal succeeded
+        effects.check_open()
+        before = len(effects.messages)
+        try:
+            await call()
+        except BaseException:
+            # Middleware may swallow the error, and half of a handler's work must still not be kept.
+            del effects.messages[before:]
+            raise
+        succeeded = True
+
+    await chain(layers, arguments[0], arguments[-1], innermost)
+    if not succeeded:
+        raise Filtered([effect for effect in effects.messages if effect.kind == "message"])
 
 
 def is_async(function: Callable[..., Any]) -> bool:

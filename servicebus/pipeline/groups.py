@@ -1,6 +1,33 @@
-"""Errors that a `TaskGroup` has wrapped."""
+"""Whatever user code raises becomes one error that the retry policy can judge."""
 
-from servicebus.errors import RetryLater, TerminalError, UnavailableError
+import asyncio
+
+from servicebus.errors import RetryLater, TerminalError, UnavailableError, UsageError
+
+
+def as_failure(error: BaseException, culprit: str) -> Exception:
+    """Make even an exit the failure of one message. What is meant to end this task is raised again.
+
+    Call it in the frame that caught the error. An exit that left its task would end the event loop.
+    """
+    if isinstance(error, Exception):
+        return error
+    if isinstance(error, asyncio.CancelledError):
+        if being_cancelled():
+            raise error
+        failure = UsageError(f"{culprit} awaited something that was cancelled.")
+    else:
+        # Closing a coroutine raises this in each of its frames anew, so it comes from no deeper one.
+        if isinstance(error, GeneratorExit) and not (error.__traceback__ and error.__traceback__.tb_next):
+            raise error
+        failure = UsageError(f"{culprit} raised {error!r}. To fail a message, raise an Exception.")
+    failure.__cause__ = error
+    return failure
+
+
+def being_cancelled() -> bool:
+    """Whether a `CancelledError` here is meant for this task, and did not leak from something it awaited."""
+    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
 
 
 def leaves(error: BaseException) -> list[BaseException]:

@@ -8,6 +8,7 @@ import msgspec
 
 from servicebus.messages.codec import MessageCodec
 from servicebus.messages.envelope import Envelope
+from servicebus.pipeline.lines import Line
 from servicebus.pipeline.poison import Failure
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.ports.transport import IDelivery
@@ -27,6 +28,13 @@ class Incoming:
     """The codec of the message's own type, which may derive from the handler's."""
     transaction: Any = None
     """The store's own session or connection, while a transactional handler runs."""
+    saga: tuple[str, str] | None = None
+    """The data type and the key of the saga whose order it has to keep."""
+    line: Line | None = None
+    """The line of the pool that it has a place in, or is `waiting` for."""
+    waiting: bool = False
+    put_off: bool = False
+    """Whether it has gone back to its queue, although its saga's batch still lists it."""
 
     def peek(self) -> Any:
         if self.untouched is None:

@@ -36,5 +36,5 @@ class PlainHandler:
         scope = (runtime.endpoint, self.name, incoming.id, self.codec.name)
         effects = Effects(runtime.router, scope, runtime.clock.now())
         context = ConsumeContext(incoming, effects, runtime.router)
-        await self._function.run(runtime, effects, incoming.take(), context)
+        await self._function.run(runtime, incoming, effects, incoming.take(), context)
         await runtime.sender.deliver(effects.messages)

@@ -22,12 +22,12 @@ class Receiver:
         self.pipeline = pipeline
         self.last_consumed_at: float | None = None
         self._runtime = runtime
-        self._in_hand: dict[asyncio.Task[None], IDelivery] = {}
+        self.in_hand: dict[asyncio.Task[None], IDelivery] = {}
         self._closed = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_hand)
+        return bool(self.in_hand)
 
     def receive(self, delivery: IDelivery, *, suspect: bool = False) -> asyncio.Task[None] | None:
         if self._closed:
@@ -35,21 +35,21 @@ class Receiver:
         self.last_consumed_at = time.time()
         work = self.pipeline.process(delivery, suspect)
         task = asyncio.get_running_loop().create_task(work, context=self._runtime.context.copy())
-        self._in_hand[task] = delivery
+        self.in_hand[task] = delivery
         task.add_done_callback(self._finished)
         return task
 
     async def finish(self) -> None:
         """Wait until nothing is in hand."""
-        while self._in_hand:
-            await asyncio.wait(self._in_hand)
+        while self.in_hand:
+            await asyncio.wait(self.in_hand)
 
     def abandon(self) -> dict[asyncio.Task[None], IDelivery]:
         """Cancel what is in hand, and take no more."""
         self._closed = True
-        for task in self._in_hand:
+        for task in self.in_hand:
             task.cancel()
-        return dict(self._in_hand)
+        return dict(self.in_hand)
 
     async def hand_back(self, abandoned: dict[asyncio.Task[None], IDelivery]) -> None:
         """Requeue work that a stop cut short. Left to the broker, it would count as a crash."""
@@ -66,7 +66,7 @@ class Receiver:
                 await asyncio.gather(*(replace(*item) for item in abandoned.items()))
 
     def _finished(self, task: asyncio.Task[None]) -> None:
-        delivery = self._in_hand.pop(task)
+        delivery = self.in_hand.pop(task)
         if not task.cancelled():
             error = task.exception()
         else:

@@ -20,6 +20,7 @@ from servicebus.errors import (
 from servicebus.messages import headers as h
 from servicebus.messages.checks import check_count, check_duration
 from servicebus.messages.envelope import Envelope
+from servicebus.pipeline.lines import PutOff
 
 _MILLISECOND = timedelta(milliseconds=1)
 _LONGEST_PAUSE = timedelta(milliseconds=200)
@@ -93,6 +94,8 @@ def decide(
     match error:
         case TerminalError() | SagaNotFoundError(may_be_early=False):
             return Park(attempt)
+        case PutOff():
+            return Retry(error.after)
         case UnavailableError() | NewerStateError():
             return Retry(_FREE_RETRY_DELAY)
         case ConcurrencyError() | DuplicateSagaError():

@@ -6,6 +6,7 @@ from contextvars import Context
 from dataclasses import dataclass
 from random import Random
 
+from servicebus.pipeline.admission import Admission
 from servicebus.pipeline.middleware import IncomingMiddleware
 from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.retry import RetryPolicy
@@ -30,3 +31,5 @@ class Runtime:
     context: Context
     """Each handler runs in a copy of this. A worker's resources are open in it."""
     middleware: Sequence[IncomingMiddleware] = ()
+    admission: Admission | None = None
+    """Only a worker has one. A direct call has no queue to go back to, so it is never put off."""

@@ -94,6 +94,12 @@ class Sender:
             await self._declare()
             await self._connection.send(queue, envelope, delay=delay)
 
+    def requeue(self, queue: str, envelope: Envelope, delay: timedelta | None) -> Awaitable[None]:
+        """Send a copy of the message in hand, which stays in its trace."""
+        if (tracer := self.telemetry.tracer) is not None:
+            envelope = tracer.keep_in_trace(envelope)
+        return self.keep(queue, envelope, delay or None)
+
     async def park(self, envelope: Envelope, failure: Failure, attempts: int) -> None:
         """Put a copy in the poison queue, saying where a retry should send it."""
         queue = self._endpoint

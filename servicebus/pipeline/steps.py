@@ -5,7 +5,7 @@ confirmed copy in a queue. A crash before that costs a duplicate, and never the 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial, reduce
 
 from msgspec.structs import replace
@@ -14,9 +14,9 @@ from structlog.contextvars import bind_contextvars
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.readable import check_readable, identified
-from servicebus.pipeline.admission import Admission
 from servicebus.pipeline.drops import record_drop
 from servicebus.pipeline.failures import FailureRouter
+from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.incoming import (
     Failed,
     Handled,
@@ -46,19 +46,21 @@ class Pipeline:
     def __init__(
         self,
         runtime: Runtime,
-        handlers: Iterable[IHandler],
+        handlers: Collection[IHandler],
         known_types: Collection[str],
         before_match: Sequence[PipelineStep] = (),
         around_run: Sequence[PipelineStep] = (),
     ) -> None:
         """Metrics name only the `known_types`, since a stranger's could be anything."""
         self.failure_observers: list[Callable[[Failed], None]] = []
+        self.handler_count = len({handler.name for handler in handlers})
         self._runtime = runtime
         self._known_types = known_types
         self._matcher = Matcher(handlers, runtime.telemetry)
         self._failures = FailureRouter(runtime)
+        assert runtime.admission is not None
         steps: list[PipelineStep] = [
-            Admission(runtime.endpoint, self._failures).admit,
+            runtime.admission.admit,
             only_with(h.UNDELIVERED, self._resend_refused),
             self._check_headers,
             *before_match,
@@ -79,8 +81,9 @@ class Pipeline:
         with Processing(self._runtime.telemetry, envelope, label) as processing:
             try:
                 handled = await self._first_step(Received(delivery, envelope, id, suspect))
-            except Exception as error:
-                handled = Handled([Failed(Failure(error), envelope, self._runtime.retry)])
+            except BaseException as error:
+                failure = Failure(as_failure(error, "The code that reads or handles this message"))
+                handled = Handled([Failed(failure, envelope, self._runtime.retry)])
             await self._settle(delivery, handled, processing)
 
     async def _resend_refused(self, _: Proceed, message: Received) -> Handled:
@@ -134,8 +137,8 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
         for handler in message.handlers:
             try:
                 result = await started.pop(0) or _SUCCEEDED
-            except Exception as error:
-                result = HandlerResult(error)
+            except BaseException as error:
+                result = HandlerResult(as_failure(error, handler.name))
             if isinstance(result.error, Filtered):
                 filtered += 1
                 result = await _finish_filtered(runtime, handler, result.error, result.saga_key)

@@ -100,7 +100,7 @@ class Decider:
         data = self.state.load(state.fields, key)
         effects = Effects(runtime.router, (data_type, key, incoming.id, incoming.codec.name), state.now)
         context = ProcessContext(incoming, effects, runtime.router, state, self.expected)
-        await self.function.run(runtime, effects, incoming.take(), data, context)
+        await self.function.run(runtime, incoming, effects, incoming.take(), data, context)
         if data.correlation_id != key and str(data.correlation_id) != key:
             raise InvalidMessageError(
                 f"{self.function.name} changed correlation_id, which is the saga's key. Use another field."

@@ -14,7 +14,7 @@ def as_saga(handler: PlainRegistration) -> SagaDefinition:
         scope = (runtime.endpoint, function.name, incoming.id, codec.name)
         effects = Effects(runtime.router, scope, state.now)
         context = ConsumeContext(incoming, effects, runtime.router)
-        await function.run(runtime, effects, incoming.take(), context)
+        await function.run(runtime, incoming, effects, incoming.take(), context)
         return Transition({}, "completed", True, effects.messages)
 
     step = Step(

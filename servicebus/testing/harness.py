@@ -33,6 +33,7 @@ from servicebus.messages.identity import key_text
 from servicebus.messages.lineage import ancestors
 from servicebus.patterns.chunks import is_chunk
 from servicebus.pipeline.incoming import Failed
+from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.routing import Router, with_slip
 from servicebus.ports.clock import to_millis
@@ -51,6 +52,7 @@ _SENDER = "servicebus.harness"
 _TURNS_TO_SEND = 10
 # These ask for another go, and are no fault of a handler's.
 _NOT_FAULTS = (ConcurrencyError, DuplicateSagaError, NewerStateError, RetryLater, UnavailableError)
+_NOT_THE_TESTS = (Exception, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +107,7 @@ class Harness:
         self._router = Router(_SENDER, {}, (), {})
         self._stack = AsyncExitStack()
         self._workers: list[Worker] = []
-        self._errors: list[Exception] = []
+        self._errors: list[BaseException] = []
         self._sent: dict[tuple[str | None, ...], Envelope] = {}
         self._answered: set[str | None] = set()
         self._delivered: set[str | None] = set()
@@ -315,5 +317,7 @@ class Harness:
     def _note(self, failed: Failed) -> None:
         error = failed.failure.error
         early = isinstance(error, SagaNotFoundError) and error.may_be_early
-        if self._raise_errors and not early and not isinstance(error, _NOT_FAULTS):
-            self._errors.append(error)
+        if self._raise_errors and not early and not isinstance(error, (PutOff, *_NOT_FAULTS)):
+            # A failed check of pytest's is no Exception, and should reach the test as it was raised.
+            cause = error.__cause__ if isinstance(error, UsageError) else None
+            self._errors.append(error if cause is None or isinstance(cause, _NOT_THE_TESTS) else cause)

@@ -198,7 +198,8 @@ class Orchestrator(Style):
         # The result passes the middleware, which is where a service checks who its messages come from.
         effects = Effects(runtime.router, (*state.address[1:], incoming.id, incoming.codec.name), state.now)
         context = ConsumeContext(incoming, effects, runtime.router)
-        await UserFunction(receive, f"{self.name}.result").run(runtime, effects, incoming.take(), context)
+        function = UserFunction(receive, f"{self.name}.result")
+        await function.run(runtime, incoming, effects, incoming.take(), context)
         if not news[0]:
             runtime.telemetry.count(DUPLICATES, state.address.data_type)
             return None

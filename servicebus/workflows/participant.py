@@ -232,7 +232,7 @@ class Participant:
         scope = (name, identity.business_key, identity.command_id, incoming.codec.name)
         effects = Effects(runtime.router, scope, runtime.clock.now())
         context = StepContext(incoming, effects, runtime.router, command)
-        await UserFunction(handle, name).run(runtime, effects, command, context)
+        await UserFunction(handle, name).run(runtime, incoming, effects, command, context)
         return effects.messages
 
     async def _call(self, context: StepContext) -> Any:
