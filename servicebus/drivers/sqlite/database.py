@@ -15,6 +15,7 @@ from servicebus.drivers.batching import Call, Result, Verdict
 from servicebus.drivers.sqlite import connection
 from servicebus.drivers.sqlite.batch_thread import BatchThread, Job, Operation
 from servicebus.drivers.sqlite.failures import outage_advice
+from servicebus.drivers.sqlite.own_thread import on_own_thread
 from servicebus.drivers.sqlite.schema import Schema, refusing_for_good
 from servicebus.errors import UnavailableError, UsageError
 
@@ -52,7 +53,7 @@ class Database:
 
     async def open(self) -> None:
         with self.translating_outages():
-            await asyncio.to_thread(self._schema.install, self.path)
+            await on_own_thread(self._schema.install, self.path)
         self.retain()
 
     async def check_writable(self) -> None:
@@ -63,12 +64,12 @@ class Database:
                 file.begin(time.monotonic() + connection.LOCK_WAIT_SECONDS)
 
         with self.translating_outages():
-            await asyncio.to_thread(check)
+            await on_own_thread(check)
 
     async def close(self) -> None:
         """The last to close waits for the calls made so far."""
         if (file := self._let_go()) is not None:
-            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, _finish, file))
+            await on_own_thread(_finish, file)
 
     def retain(self) -> None:
         """Keep an open database open until `release`."""

@@ -1,6 +1,5 @@
 """A write transaction stays open while a handler runs, on a connection of its own."""
 
-import asyncio
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable
@@ -10,6 +9,7 @@ from servicebus.drivers.batching import Result
 from servicebus.drivers.sqlite.connection import LOCK_WAIT_SECONDS, FileConnection
 from servicebus.drivers.sqlite.database import Database
 from servicebus.drivers.sqlite.failures import result_code
+from servicebus.drivers.sqlite.own_thread import OwnThread
 from servicebus.errors import UsageError
 
 # The lock is held and the file takes writes, so a handler's "locked" or "readonly" is about another file.
@@ -17,14 +17,17 @@ _NOT_THE_HANDLERS = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_FULL, sqlite3.SQLITE
 
 
 class Transaction:
-    def __init__(self, database: Database, file: FileConnection, connection: sqlite3.Connection) -> None:
+    def __init__(
+        self, database: Database, file: FileConnection, connection: sqlite3.Connection, thread: OwnThread
+    ) -> None:
+        self._thread = thread
         self.connection = connection
         self._database = database
         self._file = file
 
     async def run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         with self._database.translating_outages():
-            return await asyncio.to_thread(self._run, work)
+            return await self._thread.run(self._run, work)
 
     def _run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         with self._file.connection() as db:
@@ -40,13 +43,13 @@ class Transaction:
 @asynccontextmanager
 async def transaction(database: Database) -> AsyncIterator[Transaction]:
     """Hold the file's write lock until the block ends."""
-    file = FileConnection(database.path)
+    file, thread = FileConnection(database.path), OwnThread()
     try:
         with database.translating_outages():
-            connection = await asyncio.to_thread(file.begin, time.monotonic() + LOCK_WAIT_SECONDS)
+            connection = await thread.run(file.begin, time.monotonic() + LOCK_WAIT_SECONDS)
         # `with connection:` and `executescript` commit, which would part the handler's writes from its mark.
         connection.set_authorizer(_refuse_commits)
-        opened = Transaction(database, file, connection)
+        opened = Transaction(database, file, connection, thread)
         yield opened
         await opened.run(sqlite3.Connection.commit)
     except sqlite3.Error as error:
@@ -59,7 +62,8 @@ async def transaction(database: Database) -> AsyncIterator[Transaction]:
             "or use it in a `with` block."
         ) from error
     finally:
-        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, file.close))
+        with thread:
+            await thread.run(file.close)
 
 
 def _refuse_commits(action: int, *_: object) -> int:

@@ -21,6 +21,7 @@ from servicebus.drivers.sqlite import (
     transaction,
 )
 from servicebus.drivers.sqlite.diagnostics import examine
+from servicebus.drivers.sqlite.own_thread import on_own_thread
 from servicebus.errors import StoreUnavailableError
 from servicebus.formats import record
 from servicebus.ports.clock import to_millis
@@ -118,7 +119,7 @@ class SqliteSagaStore:
         await self._database.check_writable()
 
     async def _examine_sagas(self) -> Examination:
-        return await asyncio.to_thread(examine, self.path, SCHEMA, _sample)
+        return await on_own_thread(examine, self.path, SCHEMA, _sample)
 
     async def find_by_correlation_id(self, data_type: str, correlation_id: str) -> FoundSaga | None:
         return await self._database.read(rows.load, (data_type, correlation_id))

@@ -10,6 +10,7 @@ from functools import partial
 
 from servicebus.drivers.sqlite import Database, absolute_path
 from servicebus.drivers.sqlite.diagnostics import examine
+from servicebus.drivers.sqlite.own_thread import on_own_thread
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
@@ -59,7 +60,7 @@ class SqliteTransport:
             return await database.change(partial(tables.unsubscribe, queue=queue, type_name=type_name))
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
-        return await asyncio.to_thread(examine, self.path, tables.SCHEMA, partial(tables.survey, queues))
+        return await on_own_thread(examine, self.path, tables.SCHEMA, partial(tables.survey, queues))
 
 
 class _Connection:

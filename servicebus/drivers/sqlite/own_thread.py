@@ -1,0 +1,35 @@
+"""Blocking calls get a thread of their own, since a handler's hung calls can fill the event loop's pool."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVarTuple
+
+from servicebus.drivers.batching import Result
+
+Arguments = TypeVarTuple("Arguments")
+
+
+class OwnThread:
+    """It runs its calls in order, and each to its end, even if the caller is cancelled."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="servicebus-sqlite-call")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.shutdown(wait=False)
+
+    async def run(self, call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        outcome = asyncio.wrap_future(self._executor.submit(call, *arguments))
+        # Nobody is left to hear the error of a call whose caller was cancelled.
+        outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([outcome])
+        return outcome.result()
+
+
+async def on_own_thread(call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    with OwnThread() as thread:
+        return await thread.run(call, *arguments)
