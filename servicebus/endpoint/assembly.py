@@ -19,6 +19,7 @@ from servicebus.patterns.streams import StreamReceiver
 from servicebus.pipeline.incoming import IHandler
 from servicebus.pipeline.plain import PlainHandler
 from servicebus.pipeline.receiver import Receiver
+from servicebus.pipeline.review import Reviewer
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.steps import Pipeline, only_with
 from servicebus.ports.store import ITimeoutForecast, ITimeoutStore
@@ -94,16 +95,19 @@ def build_jobs(session: Session, pumps: Sequence[Pump]) -> Iterator[BackgroundJo
 
 
 def build_watchdog(
-    session: Session, runtime: Runtime, receiver: Receiver, pumps: Sequence[Pump], jobs: list[BackgroundJob]
+    session: Session, receiver: Receiver, reviewer: Reviewer, pumps: Sequence[Pump], jobs: list[BackgroundJob]
 ) -> Watchdog:
     """It watches the `jobs` too, and adds its own to them."""
+    runtime = session.runtime
     watchdog, put_back = Watchdog(session.telemetry), stalls.PutBack(runtime.endpoint)
+    old_work = stalls.OldWork(receiver.in_hand, session.registry.message_types())
     receiver.pipeline.failure_observers.append(put_back.hear)
     queues = [stalls.OverdueRows(it.kind.queue, it.waiting_since, runtime.clock, taken=True) for it in pumps]
     for store, queue in _without_a_pump(session, pumps):
         queues.append(stalls.OverdueRows(queue, partial(store.next_due, queue), runtime.clock, taken=False))
     jobs += [BackgroundJob(f"overdue:{rows.queue}", rows.read, stalls.READ_ROWS_SECONDS) for rows in queues]
-    watchdog.sources += [put_back.stalls, *(rows.stalls for rows in queues), *(job.stalls for job in jobs)]
+    watchdog.sources += [reviewer.stalls, old_work.stalls, put_back.stalls]
+    watchdog.sources += [*(rows.stalls for rows in queues), *(job.stalls for job in jobs)]
     jobs.append(BackgroundJob("watchdog", watchdog.look, ROUND_SECONDS))
     return watchdog
 
@@ -127,7 +131,8 @@ def start_metrics(session: Session, pumps: Sequence[Pump]) -> None:
     """Start the counters at zero, so that an alert sees the first event, and say how to read the gauges."""
     telemetry, adapters, clock = session.telemetry, session.adapters, session.adapters.clock
     telemetry.reset()
-    telemetry.count(metrics.POISONED, telemetry.endpoint, amount=0)
+    for counter in (metrics.POISONED, metrics.PUT_OFF):
+        telemetry.count(counter, telemetry.endpoint, amount=0)
     for storage in adapters.storages.values():
         store, data_type, style = storage.store, storage.data_type, storage.definition.style
         for counter in (metrics.CONFLICTS, metrics.DUPLICATES):

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
+from servicebus.pipeline.groups import contained
 from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.poison import reason_of
 from servicebus.ports.clock import IClock
@@ -55,8 +56,8 @@ class BackgroundJob:
         if self._trying_since is None:
             self._trying_since = asyncio.get_running_loop().time()
         try:
-            more = await self.work()
-        except BaseException as error:
+            more = await contained(self.work(), f"The job {self.name}")
+        except Exception as error:
             self._error = f"Its last try failed with {type(error).__name__}: {reason_of(error)}"
             raise
         self._trying_since = self._error = None

@@ -8,6 +8,7 @@ from typing import Final
 
 from servicebus.messages import headers as h
 from servicebus.pipeline.incoming import Failed
+from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import Retry, decide
 from servicebus.ports.clock import IClock
@@ -103,13 +104,17 @@ class PutBack:
         self._endpoint = endpoint
         self._streaks: dict[str, _Streak] = {}
         self._long_waits: dict[str, _Streak] = {}
+        self._backlogs: dict[str, _Streak] = {}
 
     def hear(self, failed: Failed) -> None:
-        envelope = failed.envelope
-        retry = decide(failed.retry, failed.failure.error, envelope, lost_saves=failed.lost_saves)
+        name, envelope = failed.failure.handler or self._endpoint, failed.envelope
+        if isinstance(error := failed.failure.error, PutOff):
+            self._hear_put_off(name, failed, error.after.total_seconds())
+            return
+        retry = decide(failed.retry, error, envelope, lost_saves=failed.lost_saves)
         if not isinstance(retry, Retry) or h.RETRY_COUNT in retry.counts or h.CONFLICT_COUNT in retry.counts:
             return
-        name, now = failed.failure.handler or self._endpoint, _now()
+        now = _now()
         back_at = now + retry.delay.total_seconds()
         if waits := [it for it in (h.WAITED_FOR_SAGA, h.WAITED_FOR_HANDLER) if it in retry.counts]:
             # Many short waits are normal here, and each message says how long its own has been.
@@ -125,8 +130,21 @@ class PutBack:
         if len(streak.ids) < _REMEMBERED_IDS:
             streak.ids.add(id)
 
+    def _hear_put_off(self, name: str, failed: Failed, delay: float) -> None:
+        """A backlog lasts until its last message is due back. No queue's depth shows it meanwhile."""
+        now, backlog = _now(), self._backlogs.get(name)
+        if backlog is None or now > backlog.back_at + _SAME_TROUBLE_SECONDS:
+            backlog = self._backlogs[name] = _Streak(failed, now)
+        backlog.latest, backlog.back_at = failed, max(backlog.back_at, now + delay)
+
     def stalls(self) -> Iterator[Stall]:
         now = _now()
+        for name, backlog in list(self._backlogs.items()):
+            if now > backlog.back_at + _SAME_TROUBLE_SECONDS:
+                del self._backlogs[name]
+            else:
+                seconds = min(now, backlog.back_at) - backlog.began_at
+                yield Stall("put_off", name, seconds, _why_put_back(backlog.latest))
         for streaks in (self._streaks, self._long_waits):
             for name, streak in list(streaks.items()):
                 if now > streak.back_at + _REMEMBERED_SECONDS:

@@ -48,7 +48,7 @@ class Worker:
         self._pumps = assembly.build_pumps(session, self.runtime, self.receiver)
         assembly.start_metrics(session, self._pumps)
         self.jobs = list(assembly.build_jobs(session, self._pumps))
-        self.watchdog = assembly.build_watchdog(session, self.runtime, self.receiver, self._pumps, self.jobs)
+        self.watchdog = assembly.build_watchdog(session, self.receiver, self.reviewer, self._pumps, self.jobs)
         self._consumers: list[IConsumer] = []
         self._background: list[asyncio.Task[None]] = []
         self._stopping = False

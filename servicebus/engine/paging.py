@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
+from servicebus.pipeline.groups import contained
 
 log = get_logger(__name__)
 
@@ -34,7 +35,11 @@ class Pager:
 
 async def each_saga(data_type: str, work: Callable[[str], Awaitable[None]], keys: Sequence[str]) -> None:
     """Work on them all at once. An outage raises, and any other failure is logged."""
-    for key, error in zip(keys, await asyncio.gather(*map(work, keys), return_exceptions=True), strict=True):
+
+    async def on(key: str) -> None:
+        await contained(work(key), f"The store or the code of {data_type}")
+
+    for key, error in zip(keys, await asyncio.gather(*map(on, keys), return_exceptions=True), strict=True):
         if isinstance(error, UnavailableError):
             raise error
         if error is not None:

@@ -22,6 +22,7 @@ from servicebus.messages.names import type_name
 from servicebus.messages.outgoing import Outgoing
 from servicebus.messages.readable import check_readable, identified
 from servicebus.pipeline.drops import Drop, record_drop
+from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.poison import Failure, reason_of
 from servicebus.pipeline.sender import Sender
 from servicebus.ports.transport import IConnection, IDelivery
@@ -119,7 +120,8 @@ class Requester:
                 record_drop(self._sender.telemetry, Drop.REQUEST_OVER, request_id=id[:200])
             else:
                 self._take(question, id, envelope)
-        except Exception as error:
+        except BaseException as raised:
+            error = as_failure(raised, "The code that reads this reply")
             if question is not None:
                 asked = question.asked.__name__
                 failure = RequestFailedError(f"A reply to {asked} is bad: {reason_of(error)}")

@@ -50,6 +50,9 @@ class FailureRouter:
             await self._persist(send, original, through_refusals=isinstance(error, PutOff))
         except MessageRefusedError:
             await self._park(failed, copy, max(copy.count(h.RETRY_COUNT), 1), original)
+            return
+        if isinstance(error, PutOff):
+            self._runtime.telemetry.count(metrics.PUT_OFF, self._runtime.endpoint)
         else:
             self._runtime.telemetry.count(metrics.RETRIES, self._runtime.endpoint, type(error).__name__)
 

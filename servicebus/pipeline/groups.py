@@ -1,8 +1,12 @@
 """Whatever user code raises becomes one error that the retry policy can judge."""
 
 import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from servicebus.errors import RetryLater, TerminalError, UnavailableError, UsageError
+
+T = TypeVar("T")
 
 
 def as_failure(error: BaseException, culprit: str) -> Exception:
@@ -23,6 +27,16 @@ def as_failure(error: BaseException, culprit: str) -> Exception:
         failure = UsageError(f"{culprit} raised {error!r}. To fail a message, raise an Exception.")
     failure.__cause__ = error
     return failure
+
+
+async def contained(work: Awaitable[T], culprit: str) -> T:
+    """Await background work that may run user code, such as a store's. It fails only with an `Exception`."""
+    try:
+        return await work
+    except Exception:
+        raise
+    except BaseException as error:
+        raise as_failure(error, culprit) from error
 
 
 def being_cancelled() -> bool:

@@ -52,6 +52,13 @@ SENDING: Final = Metric(
 RETRIES: Final = Metric(
     "counter", "servicebus.retries", "{message}", "Failures that will be tried again.", (DESTINATION, ERROR)
 )
+PUT_OFF: Final = Metric(
+    "counter",
+    "servicebus.put_off",
+    "{message}",
+    "Times that a message could not run yet, and went back to its queue with a delay.",
+    (DESTINATION,),
+)
 POISONED: Final = Metric(
     "counter", "servicebus.poisoned", "{message}", "Messages moved to the poison queue.", (DESTINATION,)
 )

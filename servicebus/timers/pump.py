@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from servicebus.errors import NewerStateError, StoredFormatError, UnavailableError
 from servicebus.formats.timers import read_payload, write_payload
 from servicebus.logs import get_logger
+from servicebus.pipeline.groups import contained
 from servicebus.pipeline.sender import Sender
 from servicebus.ports.clock import IClock, to_millis
 from servicebus.ports.store import ITimeoutForecast, ITimeoutLeases, TimeoutRecord, _IFairTimeouts
@@ -111,7 +112,7 @@ class Pump:
         if not await clock_is_right(self._clock) and kind.never_early:
             return False
         room, now = max(self._at_once - len(self._firing), 1), self._clock.now()
-        rows = await kind.store.claim_due(kind.queue, now, room, kind.lease)
+        rows = await contained(kind.store.claim_due(kind.queue, now, room, kind.lease), "The timeout store")
         self._take(rows, now)
         return len(rows) == room
 
@@ -161,8 +162,8 @@ class Pump:
         kind = self.kind
         try:
             while True:
-                outcome = await self._fire(claim)
-                await self._save(saved := claim.row, outcome)
+                outcome = await contained(self._fire(claim), "The work of a due row")
+                await contained(self._save(saved := claim.row, outcome), "The timeout store")
                 # A rescheduled row can be claimed again before its store has answered.
                 if outcome is None or claim.row is saved:
                     break
