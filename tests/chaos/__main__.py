@@ -1,4 +1,4 @@
-"""`python -m tests.chaos`: the stacks run side by side, and it exits with 0 if all their books are right."""
+"""`python -m tests.chaos`: the stacks run side by side, and it exits with 0 if every check holds."""
 
 import argparse
 import asyncio
@@ -11,9 +11,11 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from tests.chaos.books import KINDS
+from tests.chaos.canaries import BOUND, LATE
 from tests.chaos.customers import BURST
 from tests.chaos.run import LONG, SHORT, run
 from tests.chaos.stacks import STACKS
@@ -31,7 +33,7 @@ def figures(result):
         "faults": result.faults.total(),
         f"bursts of {BURST} for one saga": len(result.bursts),
         f"  with {BURST} applied": result.bursts.count(BURST),
-        **{kind: len(result.findings.get(kind, ())) for kind in KINDS},
+        **{kind: len(result.findings.get(kind, ())) for kind in (*KINDS, LATE)},
     }
 
 
@@ -42,6 +44,8 @@ def table(counts):
 def report(stack, result):
     lines = [f"\n{stack}, in {result.seconds:.0f} s", *table(figures(result))]
     lines += [f"  {count} x {name}" for name, count in result.faults.items()]
+    lines += [f"  slowest canary: {max(result.delays.values()):.1f} s, of {BOUND:.0f} s allowed"]
+    lines += [f"  {delay:6.1f} s {occasion}" for occasion, delay in result.delays.items()]
     lines += [f"  {kind.upper()}: {text}" for kind, texts in result.findings.items() for text in texts[:10]]
     return "\n".join(lines)
 
@@ -80,16 +84,18 @@ def main():
         prog="python -m tests.chaos", description="Money transfers under faults."
     )
     parser.add_argument("--stack", action="append", choices=STACKS, help="may be repeated (default: all)")
+    parser.add_argument("--fault", action="append", default=[], help="only this kind; may be repeated")
+    parser.add_argument("--without", action="append", default=[], help="not this kind; may be repeated")
     parser.add_argument("--long", action="store_true", help=f"{LONG.faults} faults on each stack")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the load and faults")
     options = parser.parse_args()
     # The customers' own connections suffer the faults too, and would say so.
     logging.disable(logging.WARNING)
     print(f"Seed {options.seed}", flush=True)
-    passed = asyncio.run(
-        all_pass(options.stack or list(STACKS), LONG if options.long else SHORT, options.seed)
-    )
-    print(f"{'The books are right' if passed else 'FAILED'}, with --seed {options.seed}.")
+    size = replace(LONG if options.long else SHORT, only=options.fault, without=options.without)
+    passed = asyncio.run(all_pass(options.stack or list(STACKS), size, options.seed))
+    verdict = "The books are right and the canaries on time" if passed else "FAILED"
+    print(f"{verdict}, with --seed {options.seed}.")
     return 0 if passed else 1
 
 

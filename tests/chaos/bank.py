@@ -4,14 +4,20 @@ Each run of a handler makes a random stamp, and puts it in both its state and it
 that was not saved can be told from the event of the run that was.
 """
 
+import asyncio
+import os
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from datetime import timedelta
+from functools import cache
+from pathlib import Path
 
 from servicebus import Bus, Process, ProcessData
 
 OPENING_CENTS = 10_000
 REVIEW_TIME = timedelta(seconds=4)
+INTEREST_TIME = timedelta(days=3)
+CONCURRENCY = 512
 
 
 @dataclass
@@ -51,6 +57,39 @@ class Deposit:
     account: str
     reference: str
     cents: int
+
+
+@dataclass
+class Cheque:
+    """A deposit whose handler hangs for as long as the file `<account>.hold` exists."""
+
+    account: str
+    reference: str
+    cents: int
+
+
+@cache
+def bonus(version):
+    """The class of a deposit that no earlier version of the bank has a handler for."""
+    return make_dataclass(f"Bonus{version}", [("account", str), ("reference", str), ("cents", int)])
+
+
+@dataclass
+class InterestDue: ...
+
+
+@dataclass
+class Canary:
+    name: str
+
+
+@dataclass
+class Woken: ...
+
+
+@dataclass
+class Served:
+    name: str
 
 
 @dataclass
@@ -109,11 +148,18 @@ class Transfer(ProcessData):
     stamp: str = ""
 
 
+@dataclass
+class Bird(ProcessData): ...
+
+
 account = Process("Account", Account, correlate_by="account")
 transfer = Process("Transfer", Transfer, correlate_by="transfer")
+canary = Process("Canary", Bird, correlate_by="name")
 
 
 def post(data, context, reference, cents):
+    if not data.postings:
+        context.request_timeout(InterestDue(), after=INTEREST_TIME)
     previous, data.stamp = data.stamp, secrets.token_hex(8)
     data.cents += cents
     data.postings += 1
@@ -136,6 +182,32 @@ async def credit(message: Credit, data: Account, context):
 @account.starts_with
 async def deposit(message: Deposit, data: Account, context):
     post(data, context, message.reference, message.cents)
+
+
+@account.starts_with
+async def cheque(message: Cheque, data: Account, context):
+    while os.path.exists(f"{message.account}.hold"):
+        Path(f"{message.account}.hung").touch()
+        await asyncio.sleep(0.1)
+    post(data, context, message.reference, message.cents)
+
+
+def add_bonus(version):
+    async def handler(message: bonus(version), data: Account, context):
+        post(data, context, message.reference, message.cents)
+
+    handler.__name__ = handler.__qualname__ = f"bonus_{version}"
+    account.starts_with(handler)
+
+
+for version in range(int(os.environ.get("BANK_VERSION", "0"))):
+    add_bonus(version + 1)
+
+
+@account.on_timeout
+async def interest(message: InterestDue, data: Account, context):
+    """No run lasts this long. So if a wrong clock fires it, the money does not add up."""
+    post(data, context, "interest", 1)
 
 
 def end(data, context):
@@ -196,9 +268,21 @@ async def credited(message: Credited, data: Transfer, context):
     end(data, context)
 
 
+@canary.starts_with
+async def hatched(message: Canary, data: Bird, context):
+    """It goes by way of a timeout, so that stalled timers show as well as a stalled queue."""
+    context.request_timeout(Woken(), after=timedelta(milliseconds=1))
+
+
+@canary.on_timeout
+async def woken(message: Woken, data: Bird, context):
+    context.publish(Served(data.correlation_id))
+    context.mark_complete()
+
+
 def make_bus(**options):
-    bus = Bus("bank", **options)
-    bus.include(account, transfer)
+    bus = Bus("bank", concurrency=CONCURRENCY, **options)
+    bus.include(account, transfer, canary)
     bus.handler(screen)
     return bus
 

@@ -1,9 +1,9 @@
 """One run on one stack: start it, load it, strike it, let it settle, and read the books."""
 
 import asyncio
-import shutil
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,11 +16,9 @@ from tests.chaos import bank
 from tests.chaos.books import Books, check
 from tests.chaos.customers import EVENTS, Customers
 from tests.chaos.faults import Scene
-from tests.chaos.stacks import STACKS, WORKER_FAULTS
-from tests.hosting.project import COMMAND, Project
-from tests.servers.programs import free_port
+from tests.chaos.services import Services, stop_cleanly
+from tests.chaos.stacks import STACKS, faults_of
 
-WORKERS = 3
 _SETTLING_SECONDS = 150
 
 
@@ -32,10 +30,13 @@ class Size:
     """None is one of each kind."""
     deadline: float
     """Seconds, after which the run has failed."""
+    only: Sequence[str] = ()
+    """The kinds of fault to choose from, if not all."""
+    without: Sequence[str] = ()
 
 
-SHORT = Size(transfers=200, faults=None, deadline=600)
-LONG = Size(transfers=4200, faults=34, deadline=1800)
+SHORT = Size(transfers=200, faults=None, deadline=900)
+LONG = Size(transfers=4200, faults=34, deadline=2400)
 
 
 @dataclass
@@ -46,6 +47,8 @@ class Result:
     repeats: int
     bursts: list[int]
     """How many deposits each burst's account applied."""
+    delays: dict[str, float]
+    """The slowest canary's seconds, for each occasion."""
     seconds: float
 
 
@@ -54,15 +57,16 @@ async def run(stack, size, seed, folder, say):
     began = time.monotonic()
     async with asyncio.timeout(size.deadline), AsyncExitStack() as exits:
         blocking = exits.enter_context(ExitStack())
-        transport, store = [await _whole(blocking.enter_context, part(folder)) for part in STACKS[stack]]
+        parts = [await _whole(blocking.enter_context, part(folder)) for part in STACKS[stack]]
+        transport, store = parts[0], parts[-1]
+        faults = _chosen(faults_of(parts), size)
         bus = await exits.enter_async_context(bank.make_bus(transport=transport.url, store=store.url))
         connection = await exits.enter_async_context(bus.transport.connect())
         await connection.declare("events", subscriptions=list(EVENTS))
         await exits.enter_async_context(bus.store)
-        services = await _whole(_start_services, blocking, folder, transport.url, store.url)
+        services = await _whole(Services, blocking, folder, transport.url, store.url)
         customers = Customers(bus, Random(f"{seed} load"))
-        scene = Scene(*services, customers, Random(f"{seed} faults"))
-        faults = WORKER_FAULTS | transport.faults | store.faults
+        scene = Scene(services, customers, Random(f"{seed} faults"), asyncio.get_running_loop(), say)
         plan = list(islice(_in_rounds(list(faults), scene.random), size.faults or len(faults)))
 
         async with connection.consume("events", customers.hear, prefetch=1000):
@@ -74,15 +78,23 @@ async def run(stack, size, seed, folder, say):
                     load.create_task(customers.burst(f"burst-{number}"))
                     await asyncio.sleep(scene.random.uniform(0, 0.15))
                     await _whole(faults[name], scene)
+                    await customers.canaries.release(f"after {name}")
                     await _whole(scene.see_recovery)
                 customers.may_stop = True
             say(f"settling; {customers.waiting} under way")
             await _settle(bus, connection, customers)
-            for service in services:
-                assert await _whole(service.stop) == 0, f"The workers did not stop cleanly: {service.log}"
+            for service in services.lasting:
+                await _whole(stop_cleanly, service)
         books = await _read_books(bus, connection, customers)
     bursts = [books.accounts.get(f"burst-{number}", bank.Account()).postings for number in range(len(plan))]
-    return Result(books, check(books), Counter(plan), customers.repeats, bursts, time.monotonic() - began)
+    findings, delays = check(books) | customers.canaries.check(), customers.canaries.worst_delays()
+    return Result(books, findings, Counter(plan), customers.repeats, bursts, delays, time.monotonic() - began)
+
+
+def _chosen(faults, size):
+    unknown = set(size.only) - set(faults)
+    assert not unknown, f"This stack has no fault named {sorted(unknown)}. Choose from {list(faults)}."
+    return {name: faults[name] for name in size.only or faults if name not in size.without}
 
 
 async def _whole(function, *arguments):
@@ -95,25 +107,9 @@ async def _whole(function, *arguments):
 
 
 def _in_rounds(names, random):
-    # The first round starts with the kill, whose leases then run out during the other faults.
     while True:
         yield from names
         random.shuffle(names)
-
-
-def _start_services(exits, folder, transport, store):
-    project = Project(folder)
-    project.env.update(SERVICEBUS_TRANSPORT=transport, SERVICEBUS_STORE=store)
-    shutil.copy(bank.__file__, folder)
-    for target, workers in (("bank:bus", WORKERS), ("bank:reviews", 1)):
-        port = free_port()
-        options = ["--workers", str(workers), "--health-port", str(port), "--wait", "60"]
-        process = project.launch([*COMMAND, "run", target, *options], port).process
-        exits.callback(process.wait)
-        exits.callback(process.kill)
-    for service in project.services:
-        service.wait_ready()
-    return project.services
 
 
 async def _settle(bus, connection, customers):

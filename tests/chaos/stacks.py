@@ -9,6 +9,7 @@ from functools import partial
 from tests.chaos import faults
 from tests.chaos.faults import Scene
 from tests.servers.mongodb import MongoDb, ReplicaSet
+from tests.servers.pgbouncer import PgBouncer
 from tests.servers.postgres import Postgres
 from tests.servers.rabbitmq import RabbitMq, cluster
 from tests.servers.rabbitmq_clients import Relay
@@ -51,9 +52,16 @@ def rabbitmq_cluster(folder):
         )
 
 
+def _network_faults(server, relays):
+    return {
+        f"cut {server} connections": partial(faults.cut_connections, relays),
+        f"silent partition from the {server}": partial(faults.partition, relays),
+    }
+
+
 def _broker_faults(node, relays):
     return {
-        "cut broker connections": partial(faults.cut_connections, relays),
+        **_network_faults("broker", relays),
         "memory alarm": partial(faults.raise_memory_alarm, node),
         "deleted queue": partial(faults.delete_queue, node),
     }
@@ -66,7 +74,7 @@ def redis(folder):
             relay.url,
             {
                 "SIGKILL of Redis": partial(faults.kill_server, server),
-                "cut broker connections": partial(faults.cut_connections, [relay]),
+                **_network_faults("broker", [relay]),
             },
         )
 
@@ -78,7 +86,8 @@ def mongodb(folder):
             relay.url,
             {
                 "SIGKILL of mongod": partial(faults.kill_server, server),
-                "cut store connections": partial(faults.cut_connections, [relay]),
+                **_network_faults("store", [relay]),
+                "clock skew": faults.skew_clock,
             },
         )
 
@@ -91,6 +100,7 @@ def replica_set(folder):
             {
                 "primary step-down": partial(faults.step_down, replicas),
                 "SIGKILL of the primary": partial(faults.kill_primary, replicas),
+                "clock skew": faults.skew_clock,
             },
         )
 
@@ -102,19 +112,52 @@ def postgresql(folder):
             relay.url,
             {
                 "SIGKILL of PostgreSQL": partial(faults.kill_server, server),
-                "cut store connections": partial(faults.cut_connections, [relay]),
+                **_network_faults("store", [relay]),
+                "clock skew": faults.skew_clock,
+            },
+        )
+
+
+class _Pooler(PgBouncer):
+    # It keeps nothing, so a new one on the same port is a restart.
+    kill, start = PgBouncer.__exit__, PgBouncer.__enter__
+
+
+@contextmanager
+def pgbouncer(folder):
+    """In transaction mode, with fewer sessions than the workers have connections."""
+    with Postgres() as server, _Pooler(server) as pooler, Relay(pooler.before(server.url())) as relay:
+        yield Part(
+            relay.url,
+            {
+                "SIGKILL of PostgreSQL": partial(faults.kill_server, server),
+                "SIGKILL of PgBouncer": partial(faults.kill_server, pooler),
+                **_network_faults("store", [relay]),
+                "clock skew": faults.skew_clock,
             },
         )
 
 
 STACKS = {
-    "sqlite": (sqlite, sqlite),
+    "sqlite": (sqlite,),
     "rabbitmq+mongodb": (rabbitmq, mongodb),
     "rabbitmq+postgresql": (rabbitmq, postgresql),
     "redis+mongodb": (redis, mongodb),
     "redis+postgresql": (redis, postgresql),
+    "redis+pgbouncer": (redis, pgbouncer),
     "cluster+replica-set": (rabbitmq_cluster, replica_set),
 }
-"""A transport and a store, by name."""
+"""A transport and a store, or one part that is both."""
 
-WORKER_FAULTS = {"SIGKILL of workers": faults.kill_workers, "SIGSTOP of a worker": faults.freeze_worker}
+
+def faults_of(parts):
+    """All that can be done to a running stack. Kills come early, so their leases run out during the rest."""
+    return {
+        "SIGKILL of workers": faults.kill_workers,
+        "overlap": partial(faults.overlap, parts),
+        "hung saga and SIGKILL": faults.kill_beside_hung_saga,
+        "SIGSTOP of a worker": faults.freeze_worker,
+        "hung saga": faults.hang_saga,
+        "rolling deploy": faults.deploy,
+        **{name: fault for part in parts for name, fault in part.faults.items()},
+    }
