@@ -6,12 +6,14 @@ skipped, and its retries hold up no buffer.
 """
 
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, Final, Generic, TypeVar, cast
 from uuid import uuid4
 
-from servicebus.engine.definition import SagaDefinition, SagaState, Transition
+from servicebus.engine.definition import Decide, SagaDefinition, SagaState, Transition
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError
 from servicebus.messages import limits, names
@@ -39,11 +41,14 @@ _FULL_BYTES: Final = 512 * 1024
 _MESSAGE_BYTES: Final = 1024 * 1024
 _ONLY_KEY: Final = "all"
 
+_earlier: ContextVar[list[Any]] = ContextVar("servicebus_earlier_messages")
+"""The messages that a buffer held before the step that is running. `_past_the_codec` sets it."""
+
 
 @dataclass
 class Buffer(ProcessData):
     messages: list[tuple[str, str]] = field(default_factory=list)
-    """The wire name and the body of each."""
+    """The wire name and the body of each. A step sees only those that it adds."""
     bytes: int = 0
     timed: bool = False
     """Whether it has its timeout. One that began before `within` was set has none."""
@@ -103,6 +108,8 @@ class Aggregator(Generic[Message]):
         # It is registered even without `within`, so that taking that away strands no timeout.
         self._process.on_timeout(_step("flush", self._due, self._flush))
         self._skip_middleware_in_last_step(incoming=True, outgoing=True)
+        steps = self._process._definition.steps
+        steps[:] = [replace(step, decide=partial(_past_the_codec, step.decide)) for step in steps]
 
     def __repr__(self) -> str:
         return f"Aggregator({self.name!r}, {self._codec.type.__name__})"
@@ -163,16 +170,29 @@ class Aggregator(Generic[Message]):
         limits.check(f"A message for {self.name}", size, _MESSAGE_BYTES, "Refer to large data instead.")
         buffer.messages.append((codec.name, body))
         buffer.bytes += size
-        if len(buffer.messages) >= self._size or buffer.bytes >= _FULL_BYTES:
+        if len(_earlier.get()) + len(buffer.messages) >= self._size or buffer.bytes >= _FULL_BYTES:
             await self._flush(None, buffer, context)
         elif not buffer.timed and self._within is not None:
             buffer.timed = True
             context.request_timeout(self._due(), after=self._within)
 
     async def _flush(self, _: _Due | None, buffer: Buffer, context: ProcessContext) -> None:
-        context.send(self._batch(str(uuid4()), buffer.messages))
+        context.send(self._batch(str(uuid4()), [*map(tuple, _earlier.get()), *buffer.messages]))
         buffer.messages, buffer.bytes = [], 0
         context.mark_complete()
+
+
+async def _past_the_codec(
+    decide: Decide, message: Incoming, state: SagaState, runtime: Runtime
+) -> Transition | None:
+    """Reading and writing a whole buffer for each message would make a batch cost the square of its size."""
+    _earlier.set(earlier := state.fields.get("messages", []))
+    emptied = replace(state, fields=state.fields | {"messages": []})
+    transition = await decide(message, emptied, runtime)
+    state.now = emptied.now
+    if transition is not None and not transition.closed:
+        transition.fields["messages"] = earlier + transition.fields["messages"]
+    return transition
 
 
 def _own_type(aggregator: str, base: type) -> Any:

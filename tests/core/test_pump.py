@@ -72,3 +72,27 @@ async def test_an_outage_that_a_row_meets_stops_the_claims_and_is_raised(store):
     with pytest.raises(StoreUnavailableError):
         await pump_of(store, fire, VirtualClock(NOW), most_at_once=10).poll()
     assert len(fired) == 10
+
+
+async def test_rows_that_hang_leave_the_other_places_in_use_and_claims_stay_in_batches(store):
+    fired, limits, go_on, claim_due = [], [], asyncio.Event(), store.claim_due
+
+    async def fire(row):
+        if int(row.id) < 70:
+            await go_on.wait()
+        fired.append(row.id)
+
+    async def counted(queue, now, limit, lease):
+        limits.append(limit)
+        return await claim_due(queue, now, limit, lease)
+
+    for id in range(390):
+        await store.schedule(row(str(id)))
+    pump, store.claim_due = pump_of(store, fire, VirtualClock(NOW), most_at_once=100), counted
+    async with asyncio.timeout(20):
+        await pump.poll()
+    go_on.set()
+    await work_off(pump)
+
+    assert limits[:11] == [100] + [30] * 10
+    assert len(fired) == 390

@@ -106,6 +106,63 @@ def test_an_unhealthy_check_fails_ready_and_stops_nothing(project):
     service.wait_ready()
 
 
+IMPATIENT = """
+from servicebus.endpoint import assembly, watchdog
+from servicebus.telemetry import health
+
+assembly.ROUND_SECONDS, watchdog.STALLED_AFTER, health.CHECK_SECONDS = 0.1, 1, 0.2
+
+
+def ask_the_bank():
+    with Path("asked").open("a") as asked:
+        asked.write(f"{os.getpid()} ")
+    while Path("silent").exists():
+        time.sleep(0.01)
+
+
+@bus.health_check
+async def bank():
+    await asyncio.to_thread(ask_the_bank)
+    return health.Health("healthy")
+"""
+
+
+def test_the_stall_of_any_worker_shows_until_it_ends_or_its_worker_does(project):
+    with (project.path / "app.py").open("a") as app:
+        app.write(IMPATIENT)
+    service = project.start("--workers", "2")
+
+    def stalled():
+        return scraped(service, "servicebus_stalled_seconds", servicebus_stall_name="Job")
+
+    def holders():
+        return [worker for worker in service.workers() if "stalled" in worker["checks"]]
+
+    assert scraped(service, "servicebus_stalled_seconds") == 0
+    project.send("Job", name="a", action="wait")
+    [holder] = wait_until(holders)
+    assert holder["checks"]["stalled"]["status"] == "degraded"
+    assert all(stalled() >= 1 for _ in range(5))
+    assert (service.status("/live"), service.status("/ready")) == (200, 200)
+    assert holder["pid"] in [line["pid"] for line in service.logged("Stalled") if line["stalled"] == "Job"]
+
+    os.kill(holder["pid"], signal.SIGKILL)
+    project.touch("release")
+    wait_until(lambda: stalled() == 0)
+
+
+def test_a_check_whose_thread_hangs_takes_no_second_one_and_does_not_fail_the_stop(project):
+    with (project.path / "app.py").open("a") as app:
+        app.write(IMPATIENT)
+    project.touch("silent")
+    service = project.start(ready=False)
+
+    wait_until(lambda: service.status("/live") and "has not ended" in str(service.workers()))
+
+    assert len((project.path / "asked").read_text().split()) == 1
+    assert service.stop() == 0
+
+
 def test_gauges_are_still_read_while_the_broker_is_down(project, redis_server):
     project.env.update(SERVICEBUS_TRANSPORT=redis_server.url, SERVICEBUS_STORE="sqlite:///sagas.db")
     service = start(project)
