@@ -198,14 +198,15 @@ class AmqpConnection:
 
     def _keep_alive(self) -> float:
         """Send a heartbeat if one is due, and say when to look again."""
-        interval: float = self.connection.heartbeat / 2
+        heartbeat: float = self.connection.heartbeat
+        interval = heartbeat / 2
         if not interval:
             return math.inf
         now = monotonic()
         if now - self._last_write >= interval:
             self.connection.send_heartbeat()
             self._last_write = now
-        return self._last_write + interval
+        return min(self._last_write + interval, self._last_read + 2 * heartbeat)
 
     def _flush(self) -> None:
         try:

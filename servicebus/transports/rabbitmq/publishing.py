@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
+from itertools import islice
 from time import monotonic
 
 from amqp import spec
@@ -32,6 +33,7 @@ from servicebus.transports.rabbitmq.topology import Endpoint
 
 _PUBLISH = struct.pack(">HHxx", *spec.Basic.Publish)
 _SMALL_BODY = 64 * 1024
+_MOST_OVERDUE = 10_000
 
 
 class ForbiddenError(BrokerUnavailableError):
@@ -247,9 +249,16 @@ class _ConfirmedChannel:
     def _write(self, method: bytes, message: _Publication) -> None:
         if self._channel.error is not None:  # closed while we waited for the broker
             raise self._io.lost(self._channel.error)
+        if self._sequence % 100 == 0 and self._is_clogged():
+            raise TimeoutError(f"it has left {_MOST_OVERDUE:,} messages unconfirmed")
         self._sequence += 1
         self._unconfirmed[self._sequence] = message
         self._channel.write_message(method, message.header, message.envelope.body)
+
+    def _is_clogged(self) -> bool:
+        """A send that has timed out is kept until its confirm comes, or until the connection is replaced."""
+        oldest = islice(self._unconfirmed.values(), _MOST_OVERDUE)
+        return len(self._unconfirmed) >= _MOST_OVERDUE and all(it.future.done() for it in oldest)
 
     def _take(self, sequence: int, and_earlier: bool) -> list[_Publication]:
         unconfirmed = self._unconfirmed

@@ -42,7 +42,7 @@ class Settings:
     addresses: tuple[Address, ...]
     queue_type: str = "classic"
     delivery_limit: str | None = None
-    heartbeat: float = 30
+    heartbeat: float = 8
     confirm_timeout: float = 15
     connect_timeout: float = 5
     ca_file: str | None = None

@@ -30,7 +30,7 @@ class RabbitMqTransport:
 
     - `queue_type`: of the queues that are made. "classic" by default; "quorum" is replicated in a cluster.
     - `delivery_limit`: "lifted" vouches that quorum queues have none, so that a poison queue may be read.
-    - `heartbeat`: 30 s, or the broker's if that is shorter. Two missed ones end a connection. Zero is off.
+    - `heartbeat`: 8 s, or the broker's if that is shorter. Two missed ones end a connection. Zero is off.
     - `confirm_timeout`: how long a send waits for the broker, 15 s.
     - `connect_timeout`: how long each address gets to answer, 5 s.
     - `ca_file`: the authorities to trust, in place of the system's.
