@@ -104,7 +104,7 @@ class Blame:
                 if connection.closed:
                     connection = await stack.enter_async_context(self._source.connection())
                 with self._source.deadline(connection):
-                    trial = self._location.qualified(_TRIAL)
+                    trial = await self._source.traceable(connection, self._location.qualified(_TRIAL))
                     [(writable, _)] = await fetch(connection, trial, [self._location.search_path])
                     return writable and not await missing_grants(connection, self._location)
         except (psycopg.Error, ServiceBusError):

@@ -82,6 +82,7 @@ class Database:
         sql = self.location.qualified(sql)
         async with self._source.connection() as connection:
             with self._source.deadline(connection):
+                sql = await self._source.traceable(connection, sql)
                 # Races are lost where the database's default isolation is stricter than READ COMMITTED.
                 for _ in range(_RACES):
                     with suppress(*LOST_A_RACE):

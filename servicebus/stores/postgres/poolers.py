@@ -13,11 +13,6 @@ _SETTING: Final = re.compile(r"(?:^|\s)(?:-c\s*|--)([\w.-]+)=((?:\\.|[^\s\\])*)"
 _MODES: Final = tuple(f"default_transaction_{mode}" for mode in ("isolation", "read_only", "deferrable"))
 
 
-async def is_pooled(connection: AsyncConnection[Any]) -> bool:
-    """A pooler greets its client with a process id that it made up, since no one process will serve it."""
-    return await fetch(connection, "SELECT pg_backend_pid()") != [(connection.info.backend_pid,)]
-
-
 def settings_in(options: str) -> dict[str, str]:
     """Read the settings in libpq's `options`, which a pooler refuses or drops."""
     return {

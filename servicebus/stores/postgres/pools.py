@@ -2,8 +2,7 @@
 
 import asyncio
 import math
-import os
-import socket
+import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, Final, Self
@@ -18,7 +17,8 @@ from psycopg_pool import AsyncConnectionPool, PoolTimeout
 from servicebus.errors import ConfigurationError, ServiceBusError
 from servicebus.stores.outbox import resolved
 from servicebus.stores.postgres.failures import Fault, fault_of, translated, unavailable
-from servicebus.stores.postgres.poolers import is_pooled, settings_in
+from servicebus.stores.postgres.lookout import Backend, Lookout, backend_of_session, cut
+from servicebus.stores.postgres.poolers import settings_in
 from servicebus.stores.postgres.statements import fetch
 
 # The driver's own words are left out, as they can quote part of the password.
@@ -65,6 +65,7 @@ class ConnectionSource:
 
     def __init__(self, pool: AsyncConnectionPool[Any], seconds: float) -> None:
         self.pool = pool
+        self.size = pool.max_size
         self.seconds = seconds
         self.server = "PostgreSQL"
         """The name gains the server's address once that is known."""
@@ -72,12 +73,14 @@ class ConnectionSource:
         self._pooled_settings: WeakKeyDictionary[AsyncConnection[Any], dict[str, str] | None]
         self._pooled_settings = WeakKeyDictionary()
         self._diagnosing = asyncio.Lock()
+        self.backends: WeakKeyDictionary[AsyncConnection[Any], Backend] = WeakKeyDictionary()
+        self.lookout = Lookout(self.connect_aside, pool.putconn, seconds)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        pass
+        await self.lookout.aclose()
 
     def translated(self, error: psycopg.Error, *, starting: bool = False) -> ServiceBusError:
         return translated(error, self.server, starting=starting or self.starting)
@@ -87,9 +90,21 @@ class ConnectionSource:
         if connection not in self._pooled_settings:
             info = connection.info
             self.server = _name_of(info.host, info.port, info.dbname)
-            pooled = await is_pooled(connection)
-            self._pooled_settings[connection] = settings_in(info.options) if pooled else None
+            backend = await backend_of_session(connection)
+            # A pooler greets with a process id that it made up, since no one process will serve its client.
+            if backend.pid == info.backend_pid:
+                self._pooled_settings[connection], self.backends[connection] = None, backend
+            else:
+                self._pooled_settings[connection] = settings_in(info.options)
         return self._pooled_settings[connection]
+
+    async def traceable(self, connection: AsyncConnection[Any], sql: str) -> str:
+        """Give the statement in a form whose backend the lookout can find, behind a pooler too."""
+        if await self.pooled_settings(connection) is None:
+            return sql
+        tag = f"/* {secrets.token_hex(8)} */"
+        self.backends[connection] = Backend(tag=tag)
+        return tag + sql
 
     async def connect_aside(self) -> AsyncConnection[Any]:
         """Open a connection like the pool's, which takes none of its places and works on any event loop."""
@@ -129,22 +144,22 @@ class ConnectionSource:
         try:
             async with self.connection() as connection:
                 with self.deadline(connection):
+                    await self.pooled_settings(connection)
                     yield connection
         except psycopg.Error as error:
             raise self.translated(error, starting=True) from None
 
     @contextmanager
     def deadline(self, connection: AsyncConnection[Any]) -> Iterator[None]:
-        """Cut the connection when time is up. Cancelling would wait for a server that does not answer."""
+        """Cut the connection when time is up."""
         expired = False
 
-        def cut() -> None:
+        def expire() -> None:
             nonlocal expired
             expired = True
-            with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as line:
-                line.shutdown(socket.SHUT_RDWR)
+            cut(connection)
 
-        timer = asyncio.get_running_loop().call_later(self.seconds, cut)
+        timer = asyncio.get_running_loop().call_later(self.seconds, expire)
         try:
             yield
         except psycopg.OperationalError:
@@ -167,11 +182,19 @@ class ConnectionSource:
         return None
 
     async def _take(self) -> AsyncConnection[Any]:
-        connection: AsyncConnection[Any] = await self.pool.getconn(self.seconds)
+        try:
+            # The pool's own timeout does not cover its `check` of a connection.
+            async with asyncio.timeout(self.seconds + 1):
+                connection: AsyncConnection[Any] = await self.pool.getconn(self.seconds)
+        except TimeoutError:
+            raise PoolTimeout(f"no connection in {self.seconds:g} s") from None
         return connection
 
     async def _give_back(self, connection: AsyncConnection[Any]) -> None:
-        await self.pool.putconn(connection)
+        if connection.closed and not self.lookout.closed and (backend := self.backends.pop(connection, None)):
+            self.lookout.end(backend, then_give_back=connection)
+        else:
+            await self.pool.putconn(connection)
 
 
 class OwnPool(ConnectionSource):
@@ -232,7 +255,7 @@ class OwnPool(ConnectionSource):
             "connect_timeout": math.ceil(seconds),
             # A standby's rows can be stale.
             "target_session_attrs": "read-write",
-            # A handler's statement has no deadline of ours, so a server that vanished must be noticed.
+            # A handler's statement has no deadline of ours, and the lookout cannot ask a vanished server.
             "keepalives_idle": 10,
             "keepalives_interval": 5,
             "keepalives_count": 3,
@@ -242,12 +265,13 @@ class OwnPool(ConnectionSource):
             kwargs={**defaults, **options, "client_encoding": "UTF8", "autocommit": True},
             name="servicebus",
             min_size=0,
-            max_size=size,
+            max_size=size - 1 if size > 2 else size,  # The last is for the lookout.
             open=False,
             reconnect_timeout=0,
             reconnect_failed=self._could_not_connect,
         )
         super().__init__(pool, seconds)
+        self.size = size
         if "host" in options:
             self.server = _name_of(options["host"], options.get("port", 5432), options.get("dbname", ""))
 
@@ -256,7 +280,10 @@ class OwnPool(ConnectionSource):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.pool.close()
+        try:
+            await self.pool.close()
+        finally:
+            await super().__aexit__()
 
     def _could_not_connect(self, pool: AsyncConnectionPool[Any]) -> None:
         # While it has other connections, the server may only be full, and one of them will come free.
@@ -283,4 +310,8 @@ class OwnPool(ConnectionSource):
         await super()._give_back(connection)
         if connection.closed:
             # The idle ones may have been cut off without a word, and each would then fail a call.
+            known = list(self.backends)
             await self.pool.drain()
+            for idle in known:
+                if idle.closed and (backend := self.backends.get(idle)):
+                    self.lookout.end(backend)

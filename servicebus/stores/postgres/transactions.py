@@ -13,6 +13,7 @@ from servicebus.errors import ConfigurationError, UsageError
 from servicebus.stores.postgres.blame import Blame, Stage
 from servicebus.stores.postgres.failures import LOST_A_RACE, conflict, is_held
 from servicebus.stores.postgres.location import Location
+from servicebus.stores.postgres.lookout import backend_of_transaction
 from servicebus.stores.postgres.poolers import set_for_transaction
 from servicebus.stores.postgres.pools import ConnectionSource
 from servicebus.stores.postgres.rows import Write
@@ -24,7 +25,7 @@ _SAVE: Final = (
     "SELECT servicebus_write(%s::jsonb), set_config('idle_in_transaction_session_timeout', %s, true)"
 )
 _KEPT_FOR_THE_STORE: Final = 3
-"""The store keeps one connection for loads, one for writes, and one for the rest."""
+"""The store keeps two connections for its own statements, and one for the lookout."""
 
 
 def at_once(connections: int) -> int:
@@ -37,7 +38,7 @@ class Transactions:
         self._source = source
         self._location = location
         self._blame = Blame(source, location)
-        self._limit = at_once(source.pool.max_size)
+        self._limit = at_once(source.size)
         self._turns = asyncio.Semaphore(self._limit)
         # By task, since a context variable would be inherited by the tasks that a handler starts.
         self._open: dict[asyncio.Task[Any] | None, AsyncConnection[Any]] = {}
@@ -94,7 +95,7 @@ class Transactions:
 
     @asynccontextmanager
     async def _block(self, connection: AsyncConnection[Any]) -> AsyncIterator[None]:
-        """Enter the driver's own block, which forbids `commit()`, with a deadline only at either end."""
+        """Enter the driver's own block, which forbids `commit()`, with a deadline at either end."""
         async with AsyncExitStack() as ending, AsyncExitStack() as block:
             with self._source.deadline(connection):
                 settings = await self._source.pooled_settings(connection)
@@ -105,8 +106,10 @@ class Transactions:
                     connection.prepare_threshold = None
                     path = {"search_path": self._location.search_path}
                     await set_for_transaction(connection, settings | path)
+                    self._source.backends[connection] = await backend_of_transaction(connection)
             try:
-                yield
+                with self._source.lookout.watching(connection, self._source.backends[connection]):
+                    yield
             except psycopg.Rollback:
                 # The driver would swallow it, and the block would seem to have committed.
                 raise _ended_early() from None
