@@ -126,14 +126,17 @@ class SagaRunner:
                     try:
                         done = await self._commit(key, batch)
                     except BaseException as error:
+                        if self._lanes.get(id(runtime)) is lanes:
+                            lane.task.uncancel()  # This is no stop, so a handler cancelled its own task.
                         # Only a task's outermost frame sees a GeneratorExit that came through a future.
                         done = BatchResult((), as_failure(error, f"The code of {self.storage.data_type}"))
                     if pause := self._end_batch(lane, done, began):
                         await runtime.clock.sleep(pause.total_seconds())
+        except BaseException:
+            lane.cancel_work()
+            raise
         finally:
             del lanes[key]
-            # Work is left only after a cancellation. If that was no stop, its deliveries must end the worker.
-            lane.cancel_work()
 
     async def _commit(self, key: str, batch: list[PendingInput]) -> BatchResult:
         try:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from servicebus.messages import headers as h
-from servicebus.pipeline import admission
+from servicebus.pipeline import suspects
 from servicebus.pipeline.sender import Sender
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Open
@@ -25,11 +25,11 @@ async def site():
 async def test_a_copy_that_overtakes_its_confirm_does_not_run_while_the_original_is_held(
     site, monkeypatch, interruptions
 ):
-    keep, steps = Sender.keep, []
+    requeue, steps = Sender.requeue, []
     bus = site.bus()
 
     async def confirm_late(*arguments):
-        await keep(*arguments)
+        await requeue(*arguments)
         await eventually(lambda: site.transport.next_due() is None)
         await bus.send(Open("bystander"))
         await eventually(lambda: "bystander" in steps)
@@ -43,7 +43,7 @@ async def test_a_copy_that_overtakes_its_confirm_does_not_run_while_the_original
     taken = []
     async with site.transport.connect() as dying, dying.consume("counting", taken.append, prefetch=1):
         await eventually(lambda: taken)
-    monkeypatch.setattr(Sender, "keep", confirm_late)
+    monkeypatch.setattr(Sender, "requeue", confirm_late)
 
     async with bus.consuming():
         await eventually(lambda: len(steps) == 3)
@@ -52,12 +52,12 @@ async def test_a_copy_that_overtakes_its_confirm_does_not_run_while_the_original
 
 
 @pytest.mark.parametrize(
-    ("interruptions", "order"), [(2, ["newcomer", "suspect"]), (3, ["suspect", "newcomer"])]
+    ("interruptions", "order"), [(3, ["newcomer", "suspect"]), (4, ["suspect", "newcomer"])]
 )
 async def test_a_slow_suspect_has_the_worker_to_itself_once_it_has_been_blamed(
     site, monkeypatch, interruptions, order
 ):
-    monkeypatch.setattr(admission, "_SHORT_ISOLATION", 0)
+    monkeypatch.setattr(suspects, "_SHORT_ISOLATION", 0)
     bus, finished = site.bus(), []
 
     @bus.handler

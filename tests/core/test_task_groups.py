@@ -57,16 +57,15 @@ async def test_a_handler_still_times_out_after_a_failed_group():
 
 
 async def test_a_cancellation_that_cannot_be_told_from_a_stop_ends_the_worker_and_keeps_the_message():
-    async def leak(message, data, context):
+    async def leak(message: Open, context):
         asyncio.current_task().cancel()
         await asyncio.Event().wait()
 
-    async with (
-        open_site(InMemoryTransport(), "memory://") as site,
-        site.bus(counter(hook=leak), shutdown_timeout=SOON) as bus,
-    ):
-        await bus.send(Open("a"))
+    async with open_site(InMemoryTransport(), "memory://") as site:
+        (bus := site.bus(shutdown_timeout=SOON)).handler(leak)
+        async with bus:
+            await bus.send(Open("a"))
 
-        with pytest.raises(UsageError, match="cancelled from outside"):
-            await asyncio.wait_for(bus.run(), 10)
+            with pytest.raises(UsageError, match="cancelled from outside"):
+                await asyncio.wait_for(bus.run(), 10)
         assert await site.connection.depth("counting") == 1

@@ -8,7 +8,7 @@ import pytest
 
 from servicebus import BrokerUnavailableError, RetryLater, StoreUnavailableError
 from servicebus.messages import headers as h
-from servicebus.pipeline import admission
+from servicebus.pipeline import suspects
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Add, Counted, FailingStore, Open, books_of, counter
 from tests.field.site import open_site, quickly, saga
@@ -136,7 +136,7 @@ async def test_work_that_many_stops_cut_short_is_never_taken_for_a_crash(site, m
     bus = site.bus(tally, concurrency=2, shutdown_timeout=timedelta(milliseconds=milliseconds))
     async with bus:
         await asyncio.gather(*(bus.send(Open(key)) for key in keys))
-        for _ in range(admission.PARKED_AT + 1):
+        for _ in range(suspects.PARKED_AT + 1):
             async with bus.consuming():
                 await eventually(lambda: len(runs) == 2)
             assert runs == [None, None]

@@ -74,7 +74,7 @@ async def test_a_slow_handler_leaves_the_rest_with_the_broker(network, reader):
     await reader.bus.stream(Line, map(Line, range(50)))
 
     async def only_a_few_are_held():
-        return reader.taken == [0] and await network.wire.depth("reader") == 51 - 8
+        return reader.taken == [0] and await network.wire.depth("reader") == 51 - 10  # Two are spare.
 
     await eventually(only_a_few_are_held)
     reader.may_read.set()
