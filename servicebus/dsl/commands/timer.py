@@ -109,7 +109,7 @@ class WorkerCommands(TimerKind):
         except (TerminalError, ValueError, OverflowError, RecursionError):
             raise StoredFormatError("it holds no command") from None
         claim.saga = text_for(h.REQUEST_ID, effect.headers.get(h.REQUEST_ID))
-        claim.destination = text_for("destination", stored.destination, in_body=True)
+        claim.destination = text_for("Destination", stored.destination, in_body=True)
         if h.ATTEMPTS in effect.headers:
             await self._park(envelope, command, stored.destination)
             return None
