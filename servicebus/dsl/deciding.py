@@ -1,6 +1,6 @@
 """The engine calls these to decide what a message, a signal or a cancel does to a pure saga."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
@@ -39,6 +39,8 @@ class Decider:
         chain = HandlerChain(self.rules, builder.saga, context)
 
         async def handle(message: object, _: object) -> None:
+            state.now = outer.now
+            chain.context = replace(context, now=state.now)
             chain.forward(self.handler, message)
             builder.add(chain.changes, chain.result, chain.reason)
 

@@ -52,7 +52,7 @@ class HandlerChain:
         """An undo handler raised this."""
         self._rules = rules
         self._saga = saga
-        self._context = context
+        self.context = context
 
     @property
     def result(self) -> Any:
@@ -80,7 +80,7 @@ class HandlerChain:
         fields = self.changes[-1].fields if self.changes else start.state
         version = start.version + len(self.changes)
         saga = Saga(form.load(fields), start.key, start.id, status, version)
-        effects = self._checked(handler, handler.function(saga, message, self._context))
+        effects = self._checked(handler, handler.function(saga, message, self.context))
         fields = form.dump(saga.state, fields)
         check_transition(self._rules, handler.name, effects, fields, undoes=bool(self.changes))
         after = status_after(effects, otherwise)

@@ -44,6 +44,7 @@ class SagaState:
     closed: bool
     timeouts: LiveTimeouts
     now: datetime
+    """When the run began. This alone a style moves on, since its handler may have to wait for a place."""
     links: Sequence[tuple[str, str]] = ()
     revision: int = 0
     """How many transitions the instance has had."""

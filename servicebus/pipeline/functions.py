@@ -41,15 +41,20 @@ class UserFunction:
     async def run(
         self, runtime: Runtime, incoming: Incoming, effects: Effects, *arguments: object, bare: bool = False
     ) -> None:
-        """Wait for a place, and `call` the function. It may raise `PutOff`, which middleware never sees."""
+        """Wait for a place, and `call` the function. It may raise `PutOff`, which middleware never sees.
+
+        The run begins once it has its place, so `effects.now` moves on to then.
+        """
         if (admission := runtime.admission) is None:
             await self.call(runtime, effects, arguments, bare=bare)
         elif self._is_async:
             async with admission.slot(self.name, incoming):
+                effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare)
         else:
             thread = Place(admission.threads, self.name, incoming)
             async with thread, admission.slot(self.name, incoming):
+                effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare, place=thread)
 
     async def call(

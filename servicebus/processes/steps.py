@@ -101,6 +101,7 @@ class Decider:
         effects = Effects(runtime.router, (data_type, key, incoming.id, incoming.codec.name), state.now)
         context = ProcessContext(incoming, effects, runtime.router, state, self.expected)
         await self.function.run(runtime, incoming, effects, incoming.take(), data, context)
+        state.now = effects.now
         if data.correlation_id != key and str(data.correlation_id) != key:
             raise InvalidMessageError(
                 f"{self.function.name} changed correlation_id, which is the saga's key. Use another field."

@@ -15,6 +15,7 @@ def as_saga(handler: PlainRegistration) -> SagaDefinition:
         effects = Effects(runtime.router, scope, state.now)
         context = ConsumeContext(incoming, effects, runtime.router)
         await function.run(runtime, incoming, effects, incoming.take(), context)
+        state.now = effects.now
         return Transition({}, "completed", True, effects.messages)
 
     step = Step(

@@ -193,6 +193,8 @@ class Orchestrator(Style):
         moves, news = self._moves(state), []
 
         async def receive(result: Result, _: object) -> None:
+            state.now = effects.now
+            moves.now = _now(state)
             news.append(triggers.receive(moves, result, incoming.envelope.text(h.SOURCE)))
 
         # The result passes the middleware, which is where a service checks who its messages come from.
