@@ -34,9 +34,11 @@ class Admission:
         self.pools: WeakSet[Pool] = WeakSet()
         self.lanes: list[Callable[[], Iterable[Line]]] = []
         """Each gives the lines of one type of saga."""
-        self.slots = Pool(self, "slots", concurrency, spare=concurrency // 8)
+        # A handler borrows at most half of the spares, so it takes two to outlast a second one that hangs.
+        spare = 0 if concurrency == 1 else max(concurrency // 8, 2)
+        self.slots = Pool(self, "slots", concurrency, spare=spare)
         # Timeouts come from the store and not from the queue, so neither should starve the other.
-        self.timeout_slots = Pool(self, "timeout slots", concurrency, spare=concurrency // 8)
+        self.timeout_slots = Pool(self, "timeout slots", concurrency, spare=spare)
         # One thread is a promise that no two `def` handlers overlap, and that they run in order.
         spare = 0 if threads == 1 else max(threads // 4, 1)
         self.threads = Pool(self, "threads", threads, spare=spare, ordered=threads == 1)
