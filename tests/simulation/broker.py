@@ -152,7 +152,8 @@ class Delivery:
 
     def ack(self):
         world = self._world
-        if world.broker.accepted[self._input] == self._copies:
+        # As the port says, it does nothing once the broker has taken the delivery back.
+        if self.held and world.broker.accepted[self._input] == self._copies:
             world.ledger.acknowledged(self._input, self.envelope.headers.get("HandledBy", ""))
         if self.held and world.chance(world.settings.lost_acks):
             world.ledger.note("lost ack", self.envelope.message_id)

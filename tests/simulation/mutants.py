@@ -30,6 +30,7 @@ _TIMEOUTS = "tests.simulation.stores.Timeouts"
 _BUSY = {"keys": 1, "workers": 4, "concurrency": 8, "duplicates": 0.4, "keep_seconds": 90, "outages": 0}
 _DEADLY = {**_BUSY, "steps_between_mishaps": 100, "latency": 0.05, "lost_calls": 0.1}
 _SLOW = {**_BUSY, "steps_between_mishaps": 2000, "latency": 0.05, "stalls": 0.2}
+_CALM = {"workers": 2, "concurrency": 8, "outages": 0, "steps_between_mishaps": 1_000_000}
 
 
 @dataclass(frozen=True)
@@ -229,6 +230,23 @@ def a_late_worker_drops_what_was_due_in_time(around):
     @around("servicebus.engine.retention._due_too_late")
     def _(due_too_late, books):
         return [id for id, _ in books.delayed]
+
+
+# What hangs holds up no other work, and waiting costs a message nothing.
+
+
+@mutant(Check.PROGRESS, _CALM, workload="trouble")
+def a_stuck_line_keeps_its_slots(around):
+    @around("servicebus.pipeline.review.Reviewer._make_room")
+    def _(make_room, *arguments, **options):
+        pass
+
+
+@mutant(Check.WAITING_IS_FREE, _CALM, workload="trouble")
+def being_put_off_spends_an_attempt(around):
+    @around("servicebus.pipeline.lines.Line.put_off")
+    def _(put_off, line):
+        return TimeoutError()
 
 
 # No rule's own, but they show that the other checks can fail too.

@@ -1,11 +1,14 @@
 """Faults that the simulation found, each without its noise."""
 
+import asyncio
 from datetime import timedelta
 
 from servicebus.engine.commit import INLINE_MARKS
 from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 from tests.core.counting import Add, Open, bus_with, counter
+from tests.simulation.world import simulate
+from tests.waiting import eventually
 
 
 class SlowSideRows(InMemorySagaStore):
@@ -52,3 +55,32 @@ async def test_slow_reads_do_not_stop_waiting_messages_from_sharing_a_save():
         await harness.settle()
 
         assert store.updates == 1
+
+
+async def test_a_handler_is_told_the_time_after_its_wait_for_a_slot():
+    times, released = {}, asyncio.Event()
+
+    async def hold(message, data, context):
+        if isinstance(message, Add):
+            times[message.key] = context.now
+            await released.wait()
+
+    bus = bus_with(counter(hook=hold), concurrency=2)
+    async with Harness(bus) as harness:
+        for key in "abc":
+            await harness.deliver(Open(key))
+        for key in "abc":
+            await bus.send(Add(key))
+        await eventually(lambda: len(times) == 2)
+        harness._clock.time += timedelta(seconds=1)
+        released.set()
+        await harness.settle()
+
+        assert times["c"] == times["a"] + timedelta(seconds=1)
+
+
+def test_a_worker_with_few_slots_outlasts_a_handler_that_hangs_in_them_all():
+    runs = (simulate("trouble", seed, concurrency=2, workers=2, outages=0) for seed in range(100))
+    run = next(run for run in runs if run.reached["handler hangs"])
+
+    assert not run.violations, run.report()

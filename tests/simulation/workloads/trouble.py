@@ -157,7 +157,7 @@ class Trouble(Tally):
 
     def _send_canaries_behind_a_backlog(self):
         world = self.world
-        self._progress = Progress(world, _HUNG)
+        self._progress = Progress(world, "tally", _HUNG)
         for message in self._backlog(_LATE):
             world.send(*message)
         for key, canary in (("canary", Add("canary")), (None, Ping())):
