@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, Final
 
+import pymongo
 from pymongo import AsyncMongoClient
 from pymongo.errors import PyMongoError
 from pymongo.topology_description import TopologyDescription
@@ -16,6 +17,8 @@ from servicebus.stores.mongodb.rows import Row
 from servicebus.stores.mongodb.writes import Kind, Write
 
 DEFAULT_DATABASE: Final = "servicebus"
+_STATEMENT_SECONDS: Final = 120
+"""By default the server has ended a transaction well before this, so a slow statement has had its answer."""
 
 # The driver's own words are left out, as they can quote part of the password.
 _BAD_URL: Final = (
@@ -38,7 +41,8 @@ class Connector(ConnectionPerLoop[Connection]):
     async def database(self) -> AsyncIterator[Any]:
         """Give the driver's database, with no collection or index made in it."""
         async with AsyncExitStack() as cleanup:
-            yield _dial(self._source, cleanup) if isinstance(self._source, str) else self._source
+            source, seconds = self._source, self.settings.server.seconds
+            yield _dial(source, seconds, cleanup) if isinstance(source, str) else source
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[Connection]:
@@ -70,10 +74,18 @@ def server_name(source: Any) -> str:
     return f"MongoDB at {hosts}" if hosts else "MongoDB"
 
 
-def _dial(url: str, cleanup: AsyncExitStack) -> Any:
+def _dial(url: str, seconds: float, cleanup: AsyncExitStack) -> Any:
+    async def close() -> None:
+        with pymongo.timeout(seconds):  # Closing tells the server which sessions have ended.
+            await client.close()
+
+    # When its monitor gets no answer within the first of these, the driver cuts the statements under way.
+    deadlines = {"connectTimeoutMS": max(seconds, 1) * 1000, "socketTimeoutMS": _STATEMENT_SECONDS * 1000}
+    query = url.partition("?")[2].lower()
+    defaults: dict[str, Any] = {name: it for name, it in deadlines.items() if name.lower() not in query}
     try:
-        client: AsyncMongoClient[Any] = AsyncMongoClient(url)
-        cleanup.push_async_callback(client.close)
+        client: AsyncMongoClient[Any] = AsyncMongoClient(url, **defaults)
+        cleanup.push_async_callback(close)
         return client.get_default_database(DEFAULT_DATABASE)
     except (PyMongoError, ValueError, OSError):
         raise ConfigurationError(_BAD_URL) from None

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Final
 
 from pymongo import ReadPreference, WriteConcern, errors
 
-from servicebus.errors import ConcurrencyError, ServiceBusError, UsageError
+from servicebus.errors import ConcurrencyError, ServiceBusError, StoreUnavailableError, UsageError
 from servicebus.stores.mongodb.failures import Server, cause_of, code_of, lacks_a_privilege, stops_every_write
 from servicebus.stores.mongodb.writes import Write, failed
 from servicebus.stores.outbox import resolved
@@ -41,7 +41,7 @@ class Transactions:
 
     @asynccontextmanager
     async def begin(self) -> AsyncIterator[Any]:
-        async with self._room, await resolved(self._client.start_session()) as session:
+        async with self._room, self._session() as session:
             start = session.start_transaction(
                 write_concern=self._concern, read_preference=ReadPreference.PRIMARY
             )
@@ -73,6 +73,16 @@ class Transactions:
                     await session.commit_transaction()
                 except errors.PyMongoError as error:
                     raise _why_it_ended(error) or error from None
+
+    @asynccontextmanager
+    async def _session(self) -> AsyncIterator[Any]:
+        session = await resolved(self._client.start_session())
+        try:
+            yield session
+        finally:
+            # This aborts an open transaction. If the server does not hear of it, it does so itself later.
+            with suppress(StoreUnavailableError), self._server.bounded():
+                await session.end_session()
 
     async def save(self, session: Any, collection: Any, write: Write) -> int:
         """Say how many rows it hit."""

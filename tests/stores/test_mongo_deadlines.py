@@ -1,0 +1,86 @@
+"""Connections to MongoDB that go silent."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from servicebus import RetryPolicy, StoreUnavailableError
+from servicebus.stores import MongoSagaStore
+from servicebus.testing.store_contract.documents import ORDER, record
+from servicebus.transports import InMemoryTransport
+from tests.servers.mongodb import ReplicaSet, fresh_name
+from tests.servers.rabbitmq_clients import Relay
+from tests.transactional.ledger import Post, entries, ledger, write
+from tests.waiting import eventually
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def member(mongodb):
+    with ReplicaSet(1) as servers:
+        yield servers.members[0]
+
+
+@pytest.fixture
+def url(member):
+    url = f"mongodb://{member.address}/{fresh_name()}?directConnection=true&heartbeatFrequencyMS=500"
+    entries(url, create=True)
+    yield url
+    # A transaction that was left in silence would hold its locks for a minute.
+    member.command("killAllSessions", [])
+
+
+async def test_handlers_whose_connections_die_in_a_statement_run_again(url):
+    arrived, dead = [], asyncio.Event()
+
+    async def read_into_silence(message, context):
+        arrived.append(message.name)
+        await dead.wait()
+        session = context.transaction
+        await session.client.get_default_database().entries.find_one(session=session)
+
+    with Relay(url) as relay:
+        store = MongoSagaStore(relay.url, timeout=timedelta(seconds=1))
+        bus, _ = ledger(
+            read_into_silence, transport=InMemoryTransport(), store=store, retry=RetryPolicy(attempts=1)
+        )
+        async with bus.consuming():
+            for name in "abcdefg":
+                await bus.send(Post(name))
+            await eventually(lambda: len(arrived) == 7)
+            relay.partition()
+            relay.heal()
+            dead.set()
+
+            await eventually(lambda: entries(url) == list("abcdefg"), within=15)
+
+
+async def test_rolling_back_and_closing_do_not_wait_for_a_silent_server(url):
+    async def fail_in_silence():
+        async with store, store.transaction() as session:
+            await write(session, "a")
+            relay.partition()
+            raise LookupError
+
+    with Relay(url) as relay:
+        # The driver's own deadlines are put out of reach.
+        store = MongoSagaStore(f"{relay.url}&connectTimeoutMS=600000", timeout=timedelta(seconds=1))
+        with pytest.raises(LookupError):
+            await asyncio.wait_for(fail_in_silence(), 20)
+
+
+async def test_a_locked_server_is_left_with_none_of_the_writes_that_timed_out(url, member):
+    def waiting():
+        return member.command("currentOp", 1, waitingForLock=True, appName="locked")["inprog"]
+
+    async with MongoSagaStore(f"{url}&appName=locked", timeout=timedelta(seconds=1)) as store:
+        member.command("fsync", 1, lock=True)
+        try:
+            for key in "ab":
+                with pytest.raises(StoreUnavailableError):
+                    await store.insert(ORDER, record(key))
+            await eventually(lambda: not waiting())
+        finally:
+            member.command("fsyncUnlock")
