@@ -123,8 +123,8 @@ def _without_a_pump(session: Session, pumps: Sequence[Pump]) -> Iterator[tuple[I
 
 
 def _forecasts(session: Session) -> list[ITimeoutForecast]:
-    stores = {id(it.timeouts): it.timeouts for it in session.adapters.storages.values()}
-    return [store for store in stores.values() if isinstance(store, ITimeoutForecast)]
+    stores: list[object] = [it.timeouts for it in session.adapters.storages.values()]
+    return list({id(store): store for store in stores if isinstance(store, ITimeoutForecast)}.values())
 
 
 def start_metrics(session: Session, pumps: Sequence[Pump]) -> None:

@@ -21,6 +21,7 @@ from servicebus.hosting.loading import BrokenModuleError, load_bus
 from servicebus.hosting.output import configure_logging, printable
 from servicebus.hosting.threads import LoopThreads, unfinished_handlers
 from servicebus.logs import get_logger
+from servicebus.pipeline.groups import contained
 from servicebus.pipeline.poison import reason_of
 from servicebus.stores import InMemorySagaStore
 from servicebus.telemetry.recorder import label_by_process
@@ -158,10 +159,19 @@ async def _answer(asks: int, bus: Bus, tell: Callable[[list[Series]], object]) -
     try:
         while await asked.wait():
             asked.clear()
-            workers = view_of(bus).workers
-            tell(await workers[0].session.telemetry.read_gauges() if workers else [])
+            tell(await _read_gauges(bus))
     finally:
         loop.remove_reader(asks)
+
+
+async def _read_gauges(bus: Bus) -> list[Series]:
+    if not (workers := view_of(bus).workers):
+        return []
+    try:
+        return await contained(workers[0].session.telemetry.read_gauges(), "A store")
+    except Exception:
+        log.exception("The gauges could not be read")
+        return []
 
 
 def _fault(error: Exception) -> Fault:

@@ -118,6 +118,23 @@ async def test_a_bad_reply_is_parked_and_raised(network, body, headers, reason):
     assert reason.lower() in parked.reason.lower()
 
 
+async def test_a_reply_whose_class_exits_fails_its_request_only(network):
+    @dataclass
+    class Answer:
+        number: int
+
+        def __post_init__(self):
+            raise SystemExit
+
+    client = await network.connect()
+    task, _, answer = await asked_by_hand(network, client.request(Ask(1), reply=Answer, to="hand"))
+
+    await answer(b'{"Number":1}')
+
+    with pytest.raises(RequestFailedError, match="SystemExit"):
+        await task
+
+
 async def test_gathering_counts_a_repeated_reply_once(network):
     client = await network.connect()
     await network.wire.declare("hand", subscriptions=["Ask"])
