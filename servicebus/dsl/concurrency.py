@@ -40,6 +40,7 @@ class ConcurrencyLimit:
         ticket = replace(incoming, saga=(saga.data_type, saga.key))
         try:
             async with Place(pool, saga.data_type, ticket):
+                incoming.throttle = ticket.line
                 # A message with a free slot must not overtake one of its saga that still waits for another.
                 if earlier is not None and not earlier.done():
                     await asyncio.wait([earlier])

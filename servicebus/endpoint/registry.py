@@ -53,7 +53,7 @@ class Registry:
     ) -> None:
         name = name or name_of(function)
         annotation, _ = annotations_of(function, name, ("message", "context"))
-        call = UserFunction(function, name, timeout)
+        call = UserFunction(function, name, timeout, plain=True)
         if get_origin(annotation) in (AsyncIterator, AsyncIterable):
             if retry is not None or transactional or not is_async(function):
                 raise ConfigurationError(

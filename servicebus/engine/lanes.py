@@ -86,6 +86,14 @@ class Lane(Line):
         inputs = (it for it in (*of_batch, *self.waiting) if isinstance(it, PendingInput))
         return [it.result for it in inputs if not it.is_call and not it.result.done()]
 
+    def slots_held(self) -> int:
+        return len(self.waiters()) + 1  # The input that hangs holds one too.
+
+    def blocks_others(self) -> bool:
+        inputs = (it for it in (*self.batch, *self.waiting) if isinstance(it, PendingInput))
+        throttles = {it.input.incoming.throttle for it in inputs if not it.result.done()}
+        return any(line and (line.waiters() or line.limit is not None) for line in throttles)
+
     def shorten(self, limit: int) -> None:
         Line.shorten(self, limit)
         # Its order is lost, so from now on it has no right to crowd others out by being slow.

@@ -11,6 +11,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import effect_id
 from servicebus.messages.outgoing import wire_time
 from servicebus.pipeline.incoming import Handled, Proceed, Received
+from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.matching import only_for
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
@@ -33,7 +34,8 @@ async def follow_slip(runtime: Runtime, proceed: Proceed, message: Received) -> 
         )
     if handled.failed:
         # With a copy for each failed handler, the first to succeed would send the slip on without the rest.
-        worst = max(handled.failed, key=lambda it: isinstance(it.failure.error, TerminalError))
+        errors = [it for it in handled.failed if not isinstance(it.failure.error, PutOff)] or handled.failed
+        worst = max(errors, key=lambda it: isinstance(it.failure.error, TerminalError))
         copy = only_for({it.failure.handler for it in handled.failed}, message.handlers, message.envelope)
         return replace(handled, failed=[replace(worst, envelope=copy)])
     now = to_millis(runtime.clock.now())

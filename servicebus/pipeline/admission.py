@@ -51,9 +51,9 @@ class Admission:
             return self.suspects.admit(proceed, message)
         return proceed(message)
 
-    def slot(self, handler: str, incoming: Incoming) -> "Place":
+    def slot(self, handler: str, incoming: Incoming, identity: Hashable = None) -> "Place":
         is_timeout = h.SAGA_TIMEOUT in incoming.envelope.headers
-        return Place(self.timeout_slots if is_timeout else self.slots, handler, incoming)
+        return Place(self.timeout_slots if is_timeout else self.slots, handler, incoming, identity)
 
     def transaction(self, store: object, handler: str, incoming: Incoming) -> "Place":
         if (pool := self._transactions.get(id(store))) is None:
@@ -75,7 +75,10 @@ class Admission:
 
 
 class Pool:
-    """A pool has a fixed number of places. Handlers take turns for those that come free."""
+    """A pool has a fixed number of places. Handlers take turns for those that come free.
+
+    An `ordered` pool has one line for them all, so its places go out in the order of asking.
+    """
 
     def __init__(
         self, admission: Admission, name: str, size: int, *, spare: int = 0, ordered: bool = False
@@ -86,7 +89,7 @@ class Pool:
         self.spare = spare
         self.ordered = ordered
         self.in_use = 0
-        self.lines: dict[str, PoolLine] = {}
+        self.lines: dict[Hashable, PoolLine] = {}
         self.turns: deque[PoolLine] = deque()
         """The lines that have waiters."""
         self.overruns: Counter[Hashable] = Counter()
@@ -141,8 +144,7 @@ class PoolLine(Line):
         return max(PATIENCE, int(3 * self.usual)) if self.running or self.waiting else None
 
     def slots_held(self) -> int:
-        waiting = len(self.waiters())
-        return waiting and waiting + self.running
+        return len(self.waiters()) + self.running
 
     def describe(self) -> str:
         return f"one of the {self.pool.size} {self.pool.name}, to run {self.name}"
@@ -151,12 +153,15 @@ class PoolLine(Line):
 class Place:
     """`async with` waits for a place in a pool, and holds it. Entering may raise `PutOff`."""
 
-    __slots__ = ("_began", "_incoming", "_line", "_outer", "thread")
+    __slots__ = ("_began", "_handler", "_incoming", "_line", "_outer", "thread")
 
-    def __init__(self, pool: Pool, handler: str, incoming: Incoming) -> None:
-        if (line := pool.lines.get(handler)) is None:
+    def __init__(self, pool: Pool, handler: str, incoming: Incoming, identity: Hashable = None) -> None:
+        """`identity` tells apart handlers that have the same name."""
+        key = None if pool.ordered else identity or handler
+        if (line := pool.lines.get(key)) is None:
             ordered = pool.ordered or incoming.saga is not None
-            line = pool.lines[handler] = PoolLine(handler, ordered, pool=pool)
+            line = pool.lines[key] = PoolLine(handler, ordered, pool=pool)
+        self._handler = handler
         self._line = line
         self._incoming = incoming
         self.thread: asyncio.Future[object] | None = None
@@ -175,6 +180,7 @@ class Place:
             pool.in_use += 1
         else:
             await self._wait()
+        line.name = self._handler  # A shared line goes by the handler that holds it.
         self._began = pool.admission.reviews
         return self
 

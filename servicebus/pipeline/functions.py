@@ -22,8 +22,17 @@ from servicebus.pipeline.runtime import Runtime
 
 
 class UserFunction:
-    def __init__(self, function: Callable[..., Any], name: str, timeout: timedelta | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        timeout: timedelta | None = None,
+        *,
+        plain: bool = False,
+    ) -> None:
         self.name = name
+        # A saga's handlers are named after it, but plain ones of different types may all be called `handle`.
+        self._identity = self if plain else None
         self._function = function
         self._timeout = None if timeout is None else check_duration(f"The timeout of {name}", timeout)
         self._is_async = is_async(function)
@@ -48,12 +57,12 @@ class UserFunction:
         if (admission := runtime.admission) is None:
             await self.call(runtime, effects, arguments, bare=bare)
         elif self._is_async:
-            async with admission.slot(self.name, incoming):
+            async with admission.slot(self.name, incoming, self._identity):
                 effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare)
         else:
-            thread = Place(admission.threads, self.name, incoming)
-            async with thread, admission.slot(self.name, incoming):
+            thread = Place(admission.threads, self.name, incoming, self._identity)
+            async with thread, admission.slot(self.name, incoming, self._identity):
                 effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare, place=thread)
 

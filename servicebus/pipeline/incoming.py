@@ -33,6 +33,8 @@ class Incoming:
     line: Line | None = None
     """The line of the pool that it has a place in, or is `waiting` for."""
     waiting: bool = False
+    throttle: Line | None = None
+    """The line of its saga's own limit, whose place it keeps while it waits for the saga."""
     put_off: bool = False
     """Whether it has gone back to its queue, although its saga's batch still lists it."""
 

@@ -62,6 +62,10 @@ class Line:
         """Count the messages in hand that would make room for others if this line moved."""
         return len(self.waiters())
 
+    def blocks_others(self) -> bool:
+        """Say whether its waiters keep places that other messages wait for, even in a worker with room."""
+        return False
+
     def describe(self) -> str:
         return self.name
 

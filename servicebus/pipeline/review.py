@@ -42,12 +42,14 @@ class Reviewer:
         # A slow line keeps enough to stay busy between the returns of what was put off.
         self._make_room([line for line in lines if line.slow and not line.stuck], keep=self._slots // 2)
         for line in (*in_pools, *lanes):
-            if line.idle > _LONGEST_HOLD and line.limit != 0 and line.waiters():
+            must_empty = line.idle > _LONGEST_HOLD or (line.stuck and line.blocks_others())
+            if must_empty and line.limit != 0 and line.waiters():
                 _shorten(line, 0)
 
     def _make_room(self, lines: list[Line], keep: int) -> None:
-        held = {line: count for line in lines if (count := line.slots_held()) or line.limit is not None}
-        crowded = self._in_hand() >= self._slots and sum(held.values()) >= max(self._slots // 4, keep + 1)
+        taken = sum(line.slots_held() for line in lines)
+        crowded = self._in_hand() >= self._slots and taken >= max(self._slots // 4, keep + 1)
+        held = [line for line in lines if line.limit is not None or line.waiters()]
         for line in held:
             if (crowded or line.limit is not None) and line.idle <= _LONGEST_HOLD:
                 _shorten(line, keep // len(held))

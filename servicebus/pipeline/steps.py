@@ -53,7 +53,7 @@ class Pipeline:
     ) -> None:
         """Metrics name only the `known_types`, since a stranger's could be anything."""
         self.failure_observers: list[Callable[[Failed], None]] = []
-        self.handler_count = len({handler.name for handler in handlers})
+        self.handler_count = len(handlers)
         self._runtime = runtime
         self._known_types = known_types
         self._matcher = Matcher(handlers, runtime.telemetry)

@@ -1,6 +1,7 @@
 """What hangs, floods or was interrupted holds up nothing else. Time is virtual, so the bounds are exact."""
 
 import asyncio
+import threading
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,12 +10,15 @@ from functools import wraps
 import pytest
 
 from servicebus import Process, RetryPolicy
+from servicebus.dsl import define_saga
 from servicebus.messages import headers as h
+from servicebus.messages.addresses import write_slip
 from servicebus.stores import InMemorySagaStore
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Add, Open, Tally
 from tests.field.site import open_site
 from tests.simulation.loop import VirtualLoop
+from tests.waiting import eventually
 
 
 @dataclass
@@ -248,3 +252,118 @@ async def test_a_handler_that_cancels_its_own_task_fails_only_its_own_message():
 
         assert [envelope.type_name for envelope in shop.parked] == ["Open"]
         assert (len(shop.applied), worker.ready) == (2, True)
+
+
+@in_virtual_time
+async def test_hung_sagas_that_nearly_fill_the_worker_keep_no_healthy_one_out():
+    hung = keys("hung", 14)
+    async with Shop(*hung, concurrency=16) as shop:
+        await shop.send([key for key in hung for _ in range(3)])
+        await shop.send(keys("healthy", 20))
+        await shop.start()
+
+        await asyncio.sleep(15)
+
+        assert shop.count("healthy") == 20
+
+
+@in_virtual_time
+async def test_the_backlog_of_a_hung_saga_gives_up_the_slots_of_its_concurrency_limit():
+    def count(saga, message, context):
+        saga.state["count"] += 1
+
+    saga = define_saga("Pure").state({"count": 0}).correlate("key").concurrency(4).on(Note, count).build()
+    async with Shop() as shop:
+        shop.bus.include(saga)
+
+        @shop.bus.incoming
+        async def hang(message, context, proceed):
+            if message.key == "hung":
+                await shop.mended.wait()
+            await proceed()
+
+        for key in [*["hung"] * 20, "healthy"]:
+            await shop.site.send_raw("Note", f'{{"Key": "{key}"}}'.encode())
+        await shop.start()
+
+        await asyncio.sleep(5)
+        assert await shop.bus.find(saga, "healthy") == {"count": 1}
+        shop.mended.set()
+        await asyncio.sleep(10)
+        assert await shop.bus.find(saga, "hung") == {"count": 20}
+
+
+@in_virtual_time
+async def test_a_handler_that_hangs_holds_up_no_other_of_the_same_name():
+    opened = []
+    async with Shop(concurrency=16) as shop:
+
+        @shop.bus.handler
+        async def handle(message: Note, context):
+            await shop.mended.wait()
+
+        @shop.bus.handler
+        async def handle(message: Open, context):  # noqa: F811
+            opened.append(message.key)
+
+        for type_name in [*["Note"] * 40, "Open"]:
+            await shop.site.send_raw(type_name, b'{"Key": "a"}')
+        await shop.start()
+
+        await asyncio.sleep(5)
+
+        assert opened == ["a"]
+
+
+@in_virtual_time
+async def test_a_failure_on_a_routing_slip_is_charged_although_another_handler_was_put_off():
+    runs = []
+    async with Shop("hung", concurrency=8, retry=RetryPolicy(attempts=1)) as shop:
+        failing = Process("Failing", Tally, correlate_by="key", data_type="failing")
+        shop.bus.include(failing)
+
+        @failing.starts_with
+        async def fail(message: Add, data, context):
+            if h.ROUTING_SLIP in context.headers:
+                runs.append(message)
+                raise ValueError("No.")
+
+        await shop.send(["hung"] * 20)
+        await shop.start()
+        await asyncio.sleep(5)
+        slip = {h.ROUTING_SLIP: write_slip(["next"])}
+        await shop.site.send_raw("Add", b'{"Key": "hung"}', slip)
+
+        await asyncio.sleep(20)
+
+        assert (len(runs), len(shop.parked)) == (1, 1)
+
+
+async def test_with_one_thread_different_handlers_run_in_the_order_of_their_messages():
+    seen, all_in_hand = [], threading.Event()
+    async with open_site(InMemoryTransport(), InMemorySagaStore()) as site:
+        bus = site.bus(threads=1)
+
+        @bus.handler
+        def noted(message: Note, context):
+            all_in_hand.wait(10)
+            seen.append(message.key)
+
+        @bus.handler
+        def opened(message: Open, context):
+            seen.append(message.key)
+
+        @bus.handler
+        async def last(message: Add, context):
+            all_in_hand.set()
+
+        async with bus._working():
+            for key, type_name in enumerate([*["Note"] * 4, "Open", "Add"]):
+                await site.send_raw(type_name, f'{{"Key": "{key}"}}'.encode())
+
+            async def all_ran():
+                return len(seen) == 5
+
+            await eventually(all_ran)
+
+    assert seen == list("01234")
