@@ -256,8 +256,8 @@ async def test_a_handler_that_cancels_its_own_task_fails_only_its_own_message():
 
 @in_virtual_time
 async def test_hung_sagas_that_nearly_fill_the_worker_keep_no_healthy_one_out():
-    hung = keys("hung", 14)
-    async with Shop(*hung, concurrency=16) as shop:
+    hung = keys("hung", 60)
+    async with Shop(*hung, concurrency=64) as shop:
         await shop.send([key for key in hung for _ in range(3)])
         await shop.send(keys("healthy", 20))
         await shop.start()
