@@ -47,7 +47,7 @@ def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
         *(NodeTimeoutInbox(step, runner, runtime) for step, runner in steps if step.kind == "timeout"),
     ]
     handled = {handler.codec.name for handler in handlers}
-    streams = StreamReceiver(registry.streams, handled, runtime, most=registry.concurrency // 2)
+    streams = StreamReceiver(registry.streams, handled, runtime, registry.concurrency)
     chunks = streams.take_chunks if registry.streams else only_with(h.STREAM_ID, streams.take_chunks)
     around_run = [only_with(h.ROUTING_SLIP, partial(follow_slip, runtime))]
     if registry.audit_queue is not None:

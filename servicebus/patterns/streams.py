@@ -142,6 +142,8 @@ class Streams:
 
     most: int
     """So many may be arriving at once. Each holds a delivery, and must leave room for the chunks."""
+    places: asyncio.Semaphore
+    """A worker holds a few more messages than its concurrency, and must not run a handler for each."""
     open: dict[str, _Stream] = field(default_factory=dict)
     finished: OrderedDict[str, tuple[int, str] | None] = field(default_factory=OrderedDict)
     """A stream that failed has the number of its first chunk to arrive, and the reason."""
@@ -164,10 +166,10 @@ class StreamReceiver:
         registrations: Iterable[PlainRegistration],
         handled: Collection[str],
         runtime: Runtime,
-        most: int,
+        concurrency: int,
     ) -> None:
         """`handled` are the types that have ordinary handlers."""
-        streams = Streams(most)
+        streams = Streams(concurrency // 2, asyncio.Semaphore(concurrency))
         self._handlers = {it.codec.name: _StreamHandler(it, runtime, streams) for it in registrations}
         self._handled = handled
         self._runtime = runtime
@@ -234,7 +236,8 @@ class _StreamHandler:
                     f"This worker already has {streams.most} streams open, which is half its concurrency. "
                     f"Raise that, and send stream {id} again."
                 )
-            await self._handle(id, stream, incoming)
+            async with streams.places:
+                await self._handle(id, stream, incoming)
         except TerminalError as error:
             failure = chunk.number, reason_of(error)
             raise
