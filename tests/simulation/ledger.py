@@ -205,9 +205,13 @@ class Ledger:
         self._unsent.discard(run.outputs.get(stamp))
         if (due := run.delayed.get(stamp)) is not None:
             self.note("delayed message sent", stamp)
-            # It leaves once to be stored and once to be sent. A stale worker may store it anew after expiry.
-            in_time = due <= self._clock.now() and (stamp not in self._dropped or self._times_left[stamp] > 2)
+            kept = stamp not in self._dropped or self.stored_anew_after_expiry(stamp)
+            in_time = due <= self._clock.now() and kept
             self.require(in_time, Check.DELAYS, f"{stamp} was early, or its saga had expired")
+
+    def stored_anew_after_expiry(self, stamp):
+        """A delayed message leaves once to be stored and once to be sent. A stale worker adds a third."""
+        return stamp in self._dropped and self._times_left[stamp] > 2
 
     def ever_applied(self, key, input):
         return (key, input) in self._ever_applied

@@ -135,6 +135,8 @@ class Trip(Workload):
         return "travel", Book(key, random.choice([None, None, 0.1, 2, 15]), random.random() < 0.2, ends)
 
     def excuses(self, parked):
+        if "scheduled this message, and was then deleted" in parked.reason:
+            return self.ledger.stored_anew_after_expiry(self.stamp_of(parked.envelope.body))
         return parked.error_type.endswith("CompensationError")
 
     async def replay(self, data_type, history):
