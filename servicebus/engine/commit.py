@@ -36,6 +36,8 @@ INLINE_MARKS = 64
 _HEAVY_BYTES = 2 * 1024 * 1024
 # Earlier inputs wait for the shared save, so slow handlers end a batch early.
 _LONGEST_BATCH_MS = 50
+# Each save writes all of a saga's timers, so a saga with many needs longer batches to share that cost.
+_TIMERS_PER_MS = 20
 _STATUS = "servicebus.saga.status"
 
 unused_context: ContextVar[Runtime | None] = ContextVar("servicebus_unused_context", default=None)
@@ -111,14 +113,15 @@ class Committer:
     async def _decide_each(self, draft: Draft, inputs: Sequence[Input]) -> list[InputResult]:
         # The load may have waited out an outage, and timeouts and retention count from here.
         now = self._runtime.clock.now()
-        began = to_millis(now)
+        began, timers = to_millis(now), len(draft.bookkeeping.timeouts) + len(draft.bookkeeping.delayed)
+        longest = min(max(_LONGEST_BATCH_MS, timers // _TIMERS_PER_MS), 10 * _LONGEST_BATCH_MS)
         results: list[InputResult] = []
         for input in inputs:
             if input.incoming.put_off:
                 break
             if results:
                 now = self._runtime.clock.now()
-                if draft.weight > _HEAVY_BYTES or to_millis(now) - began > _LONGEST_BATCH_MS:
+                if draft.weight > _HEAVY_BYTES or to_millis(now) - began > longest:
                     break
             if input.mark in draft.applied:
                 unsent = self._outbox.unconfirmed(draft.effects_of(input.mark))

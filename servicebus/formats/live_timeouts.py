@@ -1,6 +1,7 @@
 """A saga's live timeouts, held so that adding or cancelling one costs the same however many there are."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Literal, TypeAlias
 
 from servicebus.formats.record import LiveTimeout
@@ -25,9 +26,8 @@ class LiveTimeouts:
         return len(self._own) + (0 if self._under is None else len(self._under) - len(self._hidden))
 
     def __iter__(self) -> Iterator[LiveTimeout]:
-        if self._under is not None:
-            yield from (timeout for timeout in self._under if timeout.id not in self._hidden)
-        yield from self._own.values()
+        under = (timeout for timeout in self._under or () if timeout.id not in self._hidden)
+        return chain(under, self._own.values())
 
     def __contains__(self, id: str) -> bool:
         return id in self._own or (self._under is not None and id not in self._hidden and id in self._under)

@@ -115,6 +115,23 @@ async def test_asking_for_a_timeout_and_firing_it_cost_the_same_among_ten_times_
     assert 0 < await cost(300) < 1.1 * await cost(30)
 
 
+async def test_a_saga_with_many_timeouts_shares_each_save_among_more_messages():
+    async def saves(count):
+        process, store = with_timeouts(), CountingStore()
+
+        @process.handles
+        async def take(message: Take, data: Stock, context: ProcessContext):
+            harness._clock.time += timedelta(milliseconds=20)
+
+        async with Harness(bus := bus_of(process), store=store) as harness:
+            await harness.deliver(Fill("a", count))
+            store.calls.clear()
+            await take_each(bus, harness, range(30))
+        return store.calls["update"]
+
+    assert 0 < await saves(3000) <= await saves(10) / 2
+
+
 async def test_scheduling_a_message_costs_the_same_among_ten_times_as_many():
     async def cost(count):
         async with Harness(bus := bus_of(with_scheduled_messages())) as harness:
