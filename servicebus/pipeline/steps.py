@@ -27,6 +27,7 @@ from servicebus.pipeline.incoming import (
     Proceed,
     Received,
 )
+from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.matching import Matcher, only_for
 from servicebus.pipeline.middleware import Filtered
 from servicebus.pipeline.poison import Failure
@@ -106,7 +107,8 @@ class Pipeline:
 
     async def _settle(self, delivery: IDelivery, handled: Handled, processing: Processing) -> None:
         for failed in handled.failed:
-            processing.failed(failed.failure.error)
+            if not isinstance(failed.failure.error, PutOff):
+                processing.failed(failed.failure.error)
             for observe in self.failure_observers:
                 observe(failed)
             if not delivery.held:

@@ -190,7 +190,7 @@ class Orchestrator(Style):
         return self._after(triggers.start(*request, _now(state)), state, runtime)
 
     async def _result(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition | None:
-        moves, news = self._moves(state), []
+        moves, news = self._moves(state), list[bool]()
 
         async def receive(result: Result, _: object) -> None:
             state.now = effects.now
