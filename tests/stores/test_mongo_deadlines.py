@@ -1,6 +1,7 @@
 """Connections to MongoDB that go silent."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -84,3 +85,23 @@ async def test_a_locked_server_is_left_with_none_of_the_writes_that_timed_out(ur
             await eventually(lambda: not waiting())
         finally:
             member.command("fsyncUnlock")
+
+
+async def test_a_pool_of_connections_that_died_in_silence_fails_few_calls(url):
+    with Relay(url) as relay:
+        # The monitor is kept from noticing, as when the partition ends between two of its heartbeats.
+        quiet = relay.url.replace("heartbeatFrequencyMS=500", "heartbeatFrequencyMS=600000")
+        async with MongoSagaStore(quiet, timeout=timedelta(seconds=1)) as store:
+            client = store._connector.current().sagas.database.client
+            slowly = {"$where": "sleep(200) || true"}
+            await store.insert(ORDER, record("a"))
+            await asyncio.gather(*(store._connector.current().sagas.find_one(slowly) for _ in range(10)))
+            assert len(next(iter(client._topology._servers.values())).pool.conns) > 3
+            relay.partition()
+            relay.heal()
+
+            for _ in range(2):
+                with suppress(StoreUnavailableError):
+                    await store.find_by_correlation_id(ORDER, "a")
+
+            assert await store.find_by_correlation_id(ORDER, "a") is not None

@@ -81,6 +81,8 @@ def _dial(url: str, seconds: float, cleanup: AsyncExitStack) -> Any:
 
     # When its monitor gets no answer within the first of these, the driver cuts the statements under way.
     deadlines = {"connectTimeoutMS": max(seconds, 1) * 1000, "socketTimeoutMS": _STATEMENT_SECONDS * 1000}
+    # A timeout does not clear the pool. After a partition, each idle connection would fail one more call.
+    deadlines["maxIdleTimeMS"] = deadlines["connectTimeoutMS"]
     query = url.partition("?")[2].lower()
     defaults: dict[str, Any] = {name: it for name, it in deadlines.items() if name.lower() not in query}
     try:
