@@ -1,6 +1,7 @@
 """A store on a server has one connection for each event loop, which all who opened it there share."""
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
@@ -75,6 +76,11 @@ class ServerStore:
 
     async def __aexit__(self, *_: object) -> None:
         await self._connector.release()
+
+
+async def resolved(result: Any) -> Any:
+    """Libraries differ in which of their calls are awaited."""
+    return await result if inspect.isawaitable(result) else result
 
 
 def seconds_of(timeout: timedelta, owner: str) -> float:

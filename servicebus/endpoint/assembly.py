@@ -1,5 +1,6 @@
 """Putting a worker's machinery together from what is registered: its pipeline, its pumps and its jobs."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -23,6 +24,7 @@ from servicebus.pipeline.review import Reviewer
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.steps import Pipeline, only_with
 from servicebus.ports.store import ITimeoutForecast, ITimeoutStore
+from servicebus.ports.transport import IWakingConnection
 from servicebus.telemetry import metrics, probes
 from servicebus.telemetry.recorder import GAUGE_SECONDS
 from servicebus.timers.clock import COMPARE_SECONDS, CheckedClock
@@ -83,7 +85,11 @@ def _stores_with(kind: str, session: Session) -> list[ITimeoutStore]:
 
 def build_jobs(session: Session, pumps: Sequence[Pump]) -> Iterator[BackgroundJob]:
     for pump in pumps:
-        yield BackgroundJob(pump.kind.queue, pump.poll, pump.kind.poll_seconds)
+        job = BackgroundJob(pump.kind.queue, pump.poll, pump.kind.poll_seconds)
+        if isinstance(pump.kind, OutboxRows) and isinstance(session.connection, IWakingConnection):
+            job.news = asyncio.Event()
+            session.connection._wake_for(pump.kind.queue, job.news.set)
+        yield job
     for runner in session.sagas.runners.values():
         yield BackgroundJob("clearing", runner.sweeper.clear_confirmed, CLEAR_SECONDS)
         yield BackgroundJob("sweeper", runner.sweeper.send_stranded, SWEEP_SECONDS)

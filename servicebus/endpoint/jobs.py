@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -26,6 +27,8 @@ class BackgroundJob:
     seconds: float
     longest: float | None = None
     """If set, the pause doubles up to this while there is nothing to do, and so does that after failures."""
+    news: asyncio.Event | None = None
+    """If there is one, setting it ends the pause."""
     _trying_since: float | None = field(default=None, init=False)
     _error: str | None = field(default=None, init=False)
 
@@ -43,7 +46,7 @@ class BackgroundJob:
                 failing = self._longer(failing)
                 continue
             failing = self.seconds
-            await clock.sleep(0 if more else idle)
+            await self._pause(clock, 0 if more else idle)
             idle = self.seconds if more else self._longer(idle)
 
     def stalls(self) -> Iterator[Stall]:
@@ -62,6 +65,15 @@ class BackgroundJob:
             raise
         self._trying_since = self._error = None
         return more
+
+    async def _pause(self, clock: IClock, seconds: float) -> None:
+        if self.news is None:
+            await clock.sleep(seconds)
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.news.wait()
+        self.news.clear()
 
     def _longer(self, pause: float) -> float:
         return min(2 * pause, self.longest or pause)

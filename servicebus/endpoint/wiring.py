@@ -1,7 +1,7 @@
 """Choosing an endpoint's transport and stores: from the code, else the environment, else the default."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.outbox import outbox_in
@@ -12,7 +12,7 @@ from servicebus.ports.clock import IClock, SystemClock
 from servicebus.ports.diagnostics import IServerClock
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
-from servicebus.ports.transport import ITransport
+from servicebus.ports.transport import IDatabaseTransport, ITransport
 from servicebus.stores import store_from_url
 from servicebus.timers.clock import CheckedClock
 from servicebus.transports import transport_from_url
@@ -35,7 +35,7 @@ class Wiring:
         self._checks_clock = clock is None
         self._transport: ITransport | None = None
         self._store: ISagaStore | None = None
-        self._store_is_default = False
+        self._store_is_named = False
         self._by_url: dict[str, ISagaStore] = {}
         self._lender = self._as_store(timeout_store) if isinstance(timeout_store, str) else timeout_store
         lent = getattr(self._lender, "timeouts", self._lender)
@@ -50,9 +50,11 @@ class Wiring:
 
     def choose(self, transport: ITransport | str | None, store: ISagaStore | str | None) -> None:
         if transport is not None:
-            self._transport = _as_transport(transport)
+            self._transport, self._outbox = _as_transport(transport), None
+            if not self._store_is_named:
+                self._store = None
         if store is not None:
-            self._store, self._store_is_default = self._as_store(store), False
+            self._store, self._store_is_named = self._as_store(store), True
             self._outbox = None
 
     @property
@@ -65,7 +67,10 @@ class Wiring:
     def store(self) -> ISagaStore:
         if self._store is None:
             url = os.environ.get(STORE_VARIABLE)
-            self._store, self._store_is_default = self._as_store(url or DEFAULT_URL), not url
+            if not url and isinstance(self.transport, IDatabaseTransport):
+                self._store = self.transport._own_store()
+            else:
+                self._store, self._store_is_named = self._as_store(url or DEFAULT_URL), bool(url)
         return self._store
 
     @property
@@ -75,7 +80,8 @@ class Wiring:
     @property
     def outbox(self) -> IOutbox | None:
         if self._outbox is None and self.has_outbox:
-            self._outbox = outbox_in(self._store_of_outbox())
+            self._outbox = outbox_in(store := self._store_of_outbox())
+            self._share([store])
         return self._outbox
 
     def stores(self, registry: Registry) -> Mapping[str, ISagaStore]:
@@ -87,8 +93,8 @@ class Wiring:
 
     def adapters(self, registry: Registry) -> Adapters:
         stores = self.stores(registry)
-        defaulted = self._store_is_default and any(saga.store is None for saga in registry.sagas)
-        if defaulted and self.transport.networked:
+        defaulted = not self._store_is_named and any(saga.store is None for saga in registry.sagas)
+        if defaulted and self.transport.networked and not isinstance(self.transport, IDatabaseTransport):
             raise ConfigurationError(
                 f"Endpoint {registry.name!r} has sagas on a network broker and no store, so each machine "
                 f"would keep its own. Pass store= to the Bus, or set {STORE_VARIABLE}."
@@ -102,10 +108,16 @@ class Wiring:
         }
         used = (*stores.values(), *archives.values(), self._lender, self._store_of_outbox())
         openable = {id(store): store for store in used if store is not None}
+        self._share(openable.values())
         holders: list[object] = [*stores.values(), self._lender]
         server = next((store for store in holders if isinstance(store, IServerClock)), None)
         clock = CheckedClock(server) if self._checks_clock and server is not None else self.clock
         return Adapters(self.transport, storages, tuple(openable.values()), clock, outbox=self.outbox)
+
+    def _share(self, stores: Iterable[object]) -> None:
+        if isinstance(self.transport, IDatabaseTransport):
+            for store in stores:
+                self.transport._share_with(store)
 
     def _archive(self, archive: ISagaStore | str | None) -> ISagaStore | None:
         return None if archive is None else self._as_store(archive)

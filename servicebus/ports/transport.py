@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from servicebus.messages.envelope import Envelope
+from servicebus.ports.store import ISagaStore
 
 
 class IDelivery(Protocol):
@@ -121,6 +122,24 @@ class IUnsubscribingTransport(Protocol):
 
     async def _unsubscribe(self, queue: str, type_name: str) -> bool | None:
         """Say if it was subscribed, or None if the broker cannot tell. It raises `QueueNotFoundError`."""
+
+
+@runtime_checkable
+class IDatabaseTransport(Protocol):
+    """Its queues are in a database that can hold the sagas too."""
+
+    def _own_store(self) -> ISagaStore:
+        """Give a store in that database, for a bus that names none."""
+
+    def _share_with(self, store: object) -> None:
+        """If the store is in that database, use its pool, and wake workers for its outbox."""
+
+
+@runtime_checkable
+class IWakingConnection(Protocol):
+    """It hears when an application commits to an outbox, which spares the wait for the next poll."""
+
+    def _wake_for(self, timer_queue: str, wake: Callable[[], None]) -> None: ...
 
 
 class Broker(NamedTuple):

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from servicebus.drivers.opening import ServerStore
+from servicebus.drivers.opening import ServerStore, resolved
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import ITimeoutStore, TimeoutRecord
@@ -90,11 +90,6 @@ async def aside(call: Callable[[], Coroutine[Any, Any, T]], blocking: bool) -> T
         return await call()
     with ThreadPoolExecutor(1, thread_name_prefix="servicebus-outbox") as thread:
         return thread.submit(lambda: asyncio.run(call())).result()
-
-
-async def resolved(result: Any) -> Any:
-    """Libraries differ in which of their calls are awaited."""
-    return await result if inspect.isawaitable(result) else result
 
 
 def no_transaction() -> UsageError:

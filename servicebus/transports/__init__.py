@@ -7,10 +7,11 @@ from servicebus.drivers.urls import read_url, redact
 from servicebus.errors import ConfigurationError
 from servicebus.ports.transport import ITransport
 
-__all__ = ["InMemoryTransport", "RabbitMqTransport", "RedisTransport", "SqliteTransport"]
+__all__ = ["InMemoryTransport", "PostgresTransport", "RabbitMqTransport", "RedisTransport", "SqliteTransport"]
 
 _MODULES = {
     "InMemoryTransport": "memory",
+    "PostgresTransport": "postgres",
     "RabbitMqTransport": "rabbitmq",
     "RedisTransport": "redis",
     "SqliteTransport": "sqlite",
@@ -18,6 +19,7 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from servicebus.transports.memory import InMemoryTransport
+    from servicebus.transports.postgres import PostgresTransport
     from servicebus.transports.rabbitmq import RabbitMqTransport
     from servicebus.transports.redis import RedisTransport
     from servicebus.transports.sqlite import SqliteTransport
@@ -42,6 +44,10 @@ def transport_from_url(url: str) -> ITransport:
             from servicebus.transports.sqlite import SqliteTransport
 
             return SqliteTransport(path_from_url(url))
+        case "postgresql" | "postgres":
+            from servicebus.transports.postgres import PostgresTransport
+
+            return PostgresTransport(url)
         case "amqp" | "amqps":
             from servicebus.transports.rabbitmq import RabbitMqTransport
 
@@ -54,5 +60,5 @@ def transport_from_url(url: str) -> ITransport:
     shown = redact(url) if scheme else redact(f"://{url.rpartition('@')[2]}")[3:]
     raise ConfigurationError(
         f"The transport URL {shown!r} has no known scheme. "
-        "Start it with amqp://, amqps://, redis://, rediss://, sqlite:/// or memory://."
+        "Start it with postgresql://, amqp://, amqps://, redis://, rediss://, sqlite:/// or memory://."
     )

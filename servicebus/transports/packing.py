@@ -1,11 +1,24 @@
-"""The SQLite and Redis transports store a message's headers, and its delay, in the same way."""
+"""The SQLite, PostgreSQL and Redis transports store a message's headers, and its delay, in the same way."""
 
 from datetime import timedelta
+from typing import Any, Final
 
 import msgspec
 
 from servicebus.errors import MessageRefusedError
+from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
+
+DAMAGED_ROW: Final = "its row in servicebus_messages is damaged"
+
+
+class _Fields(msgspec.Struct, array_like=True):
+    headers: dict[str, Any]
+    content_type: str | None
+    content_encoding: str | None
+
+
+_fields: Final = msgspec.msgpack.Decoder(_Fields)
 
 
 def pack_fields(envelope: Envelope, *more: object) -> bytes:
@@ -18,6 +31,15 @@ def pack_fields(envelope: Envelope, *more: object) -> bytes:
             f"The headers of message {envelope.message_id!r} cannot be stored: {error}. "
             "Use text, bytes, booleans and 64-bit numbers."
         ) from None
+
+
+def unpack_fields(packed: bytes, body: bytes) -> Envelope:
+    """A damaged row goes to the poison queue, whole, and does not block the messages behind it."""
+    try:
+        found = _fields.decode(packed)
+        return Envelope(body, found.headers, found.content_type, found.content_encoding)
+    except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        return Envelope(body, {"DamagedProperties": packed, h.UNREADABLE: f"{DAMAGED_ROW} ({error})"})
 
 
 def delay_milliseconds(delay: timedelta | None) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from servicebus.drivers.opening import ServerStore
+from servicebus.drivers.opening import ServerStore, resolved
 from servicebus.errors import ConfigurationError
 from servicebus.ports.store import Backlog, ITimeoutStore, TimeoutRecord
 from servicebus.stores.documents import backlog_of
@@ -16,7 +16,6 @@ from servicebus.stores.outbox import (
     ServerOutbox,
     no_transaction,
     recognise,
-    resolved,
     wrong_database,
 )
 

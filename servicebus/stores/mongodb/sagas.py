@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from pymongo import WriteConcern
 
-from servicebus.drivers.opening import ServerStore, seconds_of
+from servicebus.drivers.opening import ServerStore, resolved, seconds_of
 from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
 from servicebus.formats.record import KEY, bookkeeping_of
 from servicebus.ports.clock import from_millis, to_millis
@@ -48,7 +48,6 @@ from servicebus.stores.mongodb.rows import Row, document_of, encode_saga, holdin
 from servicebus.stores.mongodb.timeouts import MongoTimeoutStore
 from servicebus.stores.mongodb.transactions import AT_ONCE
 from servicebus.stores.mongodb.writes import Write
-from servicebus.stores.outbox import resolved
 
 _SORTED_BY_SERVER: Final = 150_000
 """So many sagas with a prefix are sorted sooner than they are found by walking back through a million."""

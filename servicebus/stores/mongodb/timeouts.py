@@ -9,12 +9,12 @@ from typing import Any, Final
 
 from bson import Decimal128, json_util
 
+from servicebus.drivers.opening import resolved
 from servicebus.drivers.tokens import new_token
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
 from servicebus.stores.mongodb.connector import Connector
 from servicebus.stores.mongodb.rows import Row, check_timeout, text
-from servicebus.stores.outbox import resolved
 
 _LAST_TIME: Final = to_millis(datetime.max.replace(tzinfo=UTC))
 

@@ -7,10 +7,10 @@ from typing import Any, Final
 
 from pymongo import ReadPreference, WriteConcern, errors
 
+from servicebus.drivers.opening import resolved
 from servicebus.errors import ConcurrencyError, ServiceBusError, StoreUnavailableError, UsageError
 from servicebus.stores.mongodb.failures import Server, cause_of, code_of, lacks_a_privilege, stops_every_write
 from servicebus.stores.mongodb.writes import Write, failed
-from servicebus.stores.outbox import resolved
 
 AT_ONCE: Final = 32
 _NO_SUCH_TRANSACTION: Final = 251

@@ -1,13 +1,7 @@
 """This store keeps sagas and timeouts in PostgreSQL, beside the application's own tables."""
 
-from servicebus.errors import ConfigurationError
-
-try:
-    from servicebus.stores.postgres.store import PostgresSagaStore
-except ImportError as error:
-    raise ConfigurationError(
-        f"The PostgreSQL store cannot load its driver: {error}. Install servicebus with its `postgres` "
-        'extra, or run: pip install "psycopg[binary,pool]"'
-    ) from error
+# This import comes first, since it explains a missing driver.
+import servicebus.drivers.postgres  # noqa: F401
+from servicebus.stores.postgres.store import PostgresSagaStore
 
 __all__ = ["PostgresSagaStore"]

@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 import psycopg
 from psycopg import AsyncConnection, errors
 
+from servicebus.drivers.postgres.failures import LOST_A_RACE, Fault, cause_of, conflict, fault_of, unavailable
+from servicebus.drivers.postgres.location import Location
+from servicebus.drivers.postgres.pools import ConnectionSource
+from servicebus.drivers.postgres.statements import fetch
 from servicebus.errors import ServiceBusError, StoreUnavailableError, UsageError
-from servicebus.stores.postgres.failures import LOST_A_RACE, Fault, cause_of, conflict, fault_of, unavailable
-from servicebus.stores.postgres.location import Location
-from servicebus.stores.postgres.permissions import missing_grants
-from servicebus.stores.postgres.pools import ConnectionSource
-from servicebus.stores.postgres.statements import fetch
+from servicebus.stores.postgres.schema import PART
 
 _OUTLASTED: Final = ("25P03", "25P04")
 """These are idle_in_transaction_session_timeout and transaction_timeout."""
@@ -106,7 +106,7 @@ class Blame:
                 with self._source.deadline(connection):
                     trial = await self._source.traceable(connection, self._location.qualified(_TRIAL))
                     [(writable, _)] = await fetch(connection, trial, [self._location.search_path])
-                    return writable and not await missing_grants(connection, self._location)
+                    return writable and not await PART.missing_grants(connection, self._location)
         except (psycopg.Error, ServiceBusError):
             return False
 

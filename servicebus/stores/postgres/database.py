@@ -1,20 +1,20 @@
 """An open database sends loads and writes in batches."""
 
 from collections.abc import AsyncIterator, Awaitable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Final
 
 import psycopg
 
 from servicebus.drivers.batching import Batcher
-from servicebus.errors import ConfigurationError
-from servicebus.stores.postgres import rows, schema
-from servicebus.stores.postgres.failures import LOST_A_RACE, blames_a_row, conflict, is_held
-from servicebus.stores.postgres.location import Location, search_path_of
-from servicebus.stores.postgres.permissions import missing_grants
-from servicebus.stores.postgres.pools import ConnectionSource
-from servicebus.stores.postgres.statements import Row, escape, fetch
+from servicebus.drivers.postgres.failures import blames_a_row, conflict, is_held
+from servicebus.drivers.postgres.location import Location
+from servicebus.drivers.postgres.pools import ConnectionSource
+from servicebus.drivers.postgres.server import Server
+from servicebus.drivers.postgres.statements import Row, escape
+from servicebus.stores.postgres import rows
+from servicebus.stores.postgres.schema import PART
 from servicebus.stores.postgres.transactions import Transactions
 
 # The LIMIT keeps each lookup a probe of the index, whatever the planner believes of the table's size.
@@ -33,7 +33,6 @@ _WRITE: Final = "SELECT servicebus_write(%s::jsonb) FROM set_config('search_path
 
 _BATCH_CHARACTERS: Final = 16_000_000
 """This is far below the 256 MB that a JSONB value can hold."""
-_RACES: Final = 10
 
 
 class Database:
@@ -47,12 +46,9 @@ class Database:
 
     @classmethod
     @asynccontextmanager
-    async def opened(cls, source: ConnectionSource) -> AsyncIterator["Database"]:
-        async with source:
-            async with source.for_start_up() as connection:
-                location = await schema.install(connection, await search_path_of(source, connection))
-            source.starting = False
-            database = cls(source, location)
+    async def opened(cls, server: Server) -> AsyncIterator["Database"]:
+        async with server.opened() as source:
+            database = cls(source, await PART.install(source))
             try:
                 yield database
             finally:
@@ -60,13 +56,7 @@ class Database:
                     await batcher.drain()
 
     async def check_grants(self, endpoint: str) -> None:
-        async with self._source.for_start_up() as connection:
-            remedies = await missing_grants(connection, self.location)
-        if remedies:
-            raise ConfigurationError(
-                f"{self._source.server} would not let the worker of {endpoint!r} use the store's tables. "
-                f"As their owner, run: {' '.join(remedies)}"
-            )
+        await PART.check_rights(self._source, self.location, endpoint)
 
     def write(self, action: str, data_type: str, key: str, **arguments: object) -> Awaitable[bool]:
         return self.writes.submit(rows.write(action, data_type, key, **arguments))
@@ -78,16 +68,8 @@ class Database:
         except psycopg.Error as error:
             raise self._source.translated(error) from None
 
-    async def _run(self, sql: str, parameters: Sequence[object]) -> list[Row]:
-        sql = self.location.qualified(sql)
-        async with self._source.connection() as connection:
-            with self._source.deadline(connection):
-                sql = await self._source.traceable(connection, sql)
-                # Races are lost where the database's default isolation is stricter than READ COMMITTED.
-                for _ in range(_RACES):
-                    with suppress(*LOST_A_RACE):
-                        return await fetch(connection, sql, parameters)
-                return await fetch(connection, sql, parameters)
+    def _run(self, sql: str, parameters: Sequence[object]) -> Awaitable[list[Row]]:
+        return self._source.run(self.location.qualified(sql), parameters)
 
     async def _answers(self, sql: str, calls: Sequence[str]) -> list[Row | None]:
         found = {row[0]: row[1:] for row in await self.query(sql, f"[{','.join(calls)}]")}

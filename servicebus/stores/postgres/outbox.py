@@ -6,6 +6,8 @@ from typing import NamedTuple
 import psycopg
 
 from servicebus.drivers.opening import ServerStore
+from servicebus.drivers.postgres.pools import ConnectionSource
+from servicebus.drivers.postgres.statements import fetch
 from servicebus.ports.store import Backlog, ITimeoutStore, TimeoutRecord
 from servicebus.stores.documents import backlog_of
 from servicebus.stores.outbox import (
@@ -16,8 +18,6 @@ from servicebus.stores.outbox import (
     wrong_database,
 )
 from servicebus.stores.postgres.database import Database
-from servicebus.stores.postgres.pools import ConnectionSource
-from servicebus.stores.postgres.statements import fetch
 
 # Host names do not tell servers apart: there are aliases, sockets and poolers.
 _DATABASE = """
@@ -42,6 +42,8 @@ class PostgresOutbox(ServerOutbox[_Identity]):
         super().__init__(store, timeouts)
         self._database: Callable[[], Database] = store._connector.current
         self._new_source = new_source
+        self.on_written: Callable[[str, str], None] | None = None
+        """It is given the id of the caller's transaction, and the timer queue of the rows."""
 
     async def write(self, transaction: object, rows: Sequence[TimeoutRecord], *, blocking: bool) -> None:
         sql: Sql = await recognise(transaction, blocking, "postgresql")
@@ -63,6 +65,9 @@ class PostgresOutbox(ServerOutbox[_Identity]):
                 f"the one that started at {ours.started} UTC",
             )
         await sql.insert(ours.table, rows)
+        if self.on_written is not None:
+            [(transaction_id,)] = await sql.run("SELECT CAST(pg_current_xact_id() AS text)")
+            self.on_written(transaction_id, rows[0].endpoint)
 
     async def backlog(self, endpoint: str) -> Backlog:
         [row] = await self._database().query(_BACKLOG, endpoint)

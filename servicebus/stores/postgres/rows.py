@@ -10,11 +10,11 @@ from typing import Final, NamedTuple
 
 import msgspec
 
+from servicebus.drivers.postgres.statements import from_json, to_json
 from servicebus.drivers.tokens import new_token
 from servicebus.formats import record
 from servicebus.ports.store import ConcurrencyToken, SagaDocument
 from servicebus.stores.documents import Columns, damaged
-from servicebus.stores.postgres.statements import from_json, to_json
 
 DOCUMENT: Final = "document::text, CASE WHEN verbatim::jsonb = document - '_saga' THEN verbatim::text END"
 """`decode` takes these columns."""

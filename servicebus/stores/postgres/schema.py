@@ -1,20 +1,8 @@
 """The store has these tables, and a function that writes to them. Times are milliseconds since 1970, UTC."""
 
-from typing import Any, Final
+from typing import Final
 
-from psycopg import AsyncConnection
-
-from servicebus.errors import ConfigurationError, StoredFormatError
-from servicebus.stores.postgres.location import Location, locate
-from servicebus.stores.postgres.poolers import set_for_transaction
-from servicebus.stores.postgres.statements import fetch
-
-VERSION: Final = 1
-
-DURABLY: Final = """set_config(
-    'synchronous_commit', coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), true
-)"""
-"""It makes this transaction's commit wait for the disk, and leaves a setting that already does."""
+from servicebus.drivers.postgres.parts import DURABLY, Part
 
 # Keys have the "C" collation: it orders as Python does, and no upgrade of the system's locales changes it.
 _TABLES: Final = """
@@ -123,48 +111,15 @@ _WRITE: Final = f"""
         END LOOP;
     END $$"""
 
-_VERSIONS: Final = (
-    "CREATE TABLE IF NOT EXISTS servicebus_schema (part text PRIMARY KEY, version integer NOT NULL)"
+PART: Final = Part(
+    "store",
+    holds="saga",
+    version=1,
+    statements=f"{_TABLES}; {_WRITE}",
+    rights={
+        "servicebus_sagas": ("SELECT", "INSERT", "UPDATE", "DELETE"),
+        "servicebus_marks": ("SELECT", "INSERT", "DELETE"),
+        "servicebus_timeouts": ("SELECT", "INSERT", "UPDATE", "DELETE"),
+    },
+    functions=("servicebus_write",),
 )
-_INSTALLED: Final = "SELECT version FROM servicebus_schema WHERE part = 'store'"
-_LOCK: Final = int.from_bytes(b"servbus")
-
-
-async def find(connection: AsyncConnection[Any], search_path: str) -> Location | None:
-    """Find the tables, if they have been made. Raise if they or the database cannot be used."""
-    [(encoding,)] = await fetch(connection, "SELECT current_setting('server_encoding')")
-    if encoding != "UTF8":
-        raise ConfigurationError(
-            f"The PostgreSQL database has the encoding {encoding}, which cannot hold every message. "
-            "Use one that was created with ENCODING 'UTF8'."
-        )
-    location = await locate(connection, search_path)
-    return location if location and await _is_installed(connection, location) else None
-
-
-async def install(connection: AsyncConnection[Any], search_path: str) -> Location:
-    """Make what is missing. Any number of workers may do so at once. If nothing is, this only reads."""
-    if location := await find(connection, search_path):
-        return location
-    async with connection.transaction():
-        # At a stricter level, a worker that waited for the lock would not see what its holder made.
-        await fetch(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        await set_for_transaction(connection, {"search_path": search_path})
-        await fetch(connection, f"SELECT pg_advisory_xact_lock({_LOCK}), {DURABLY}")
-        await fetch(connection, _VERSIONS)
-        location = await locate(connection, search_path)
-        assert location is not None
-        if not await _is_installed(connection, location):
-            await fetch(connection, f"{_TABLES}; {_WRITE}")
-            await fetch(connection, f"INSERT INTO servicebus_schema VALUES ('store', {VERSION})")
-    return location
-
-
-async def _is_installed(connection: AsyncConnection[Any], location: Location) -> bool:
-    found = await fetch(connection, location.qualified(_INSTALLED))
-    if found and found != [(VERSION,)]:
-        raise StoredFormatError(
-            f"The store's tables in PostgreSQL are in format {found[0][0]}, and this release of servicebus "
-            f"reads format {VERSION}. Upgrade servicebus; the tables have not been touched."
-        )
-    return bool(found)

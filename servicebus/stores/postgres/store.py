@@ -9,9 +9,10 @@ from typing import Any, Final
 from psycopg import AsyncConnection
 from psycopg_pool import AsyncConnectionPool
 
-from servicebus.drivers.opening import ConnectionPerLoop, ServerStore, seconds_of
-from servicebus.drivers.urls import redact
-from servicebus.errors import ConcurrencyError, ConfigurationError, DuplicateSagaError
+from servicebus.drivers.opening import ConnectionPerLoop, ServerStore
+from servicebus.drivers.postgres.server import TIMEOUT, Server
+from servicebus.drivers.postgres.statements import from_json, to_json, unescape
+from servicebus.errors import ConcurrencyError, DuplicateSagaError
 from servicebus.formats.record import KEY
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.diagnostics import Examination
@@ -32,12 +33,8 @@ from servicebus.stores.postgres import rows
 from servicebus.stores.postgres.database import Database
 from servicebus.stores.postgres.diagnostics import examine
 from servicebus.stores.postgres.outbox import PostgresOutbox
-from servicebus.stores.postgres.pools import ConnectionSource, OwnPool, read_url
-from servicebus.stores.postgres.statements import from_json, to_json, unescape
 from servicebus.stores.postgres.timeouts import PostgresTimeoutStore
 from servicebus.stores.postgres.transactions import at_once
-
-_CONNECTIONS: Final = 10
 
 # As a number, since the driver cannot read a timestamp in every DateStyle.
 _NOW: Final = "SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint"
@@ -86,39 +83,20 @@ class PostgresSagaStore(ServerStore):
         database: str | AsyncConnectionPool[Any],
         *,
         max_connections: int | None = None,
-        timeout: timedelta = timedelta(seconds=10),
+        timeout: timedelta = TIMEOUT,
     ) -> None:
-        seconds = seconds_of(timeout, "PostgresSagaStore")
-        source: Callable[[float], ConnectionSource]
-        if isinstance(database, str):
-            size = _CONNECTIONS if max_connections is None else max_connections
-            if not isinstance(size, int) or size < 1:
-                raise ConfigurationError(
-                    f"PostgresSagaStore needs max_connections of 1 or more, not {size!r}."
-                )
-            source = partial(OwnPool, read_url(database), size)
-            self._shown = repr(redact(database))
-        elif not isinstance(database, AsyncConnectionPool):
-            raise ConfigurationError(
-                "PostgresSagaStore needs a URL or a psycopg_pool.AsyncConnectionPool, "
-                f"not a {type(database).__module__}.{type(database).__name__}."
-            )
-        elif max_connections is not None:
-            raise ConfigurationError("max_connections goes with a URL. Set max_size on your pool instead.")
-        else:
-            source = partial(ConnectionSource, database)
-            size = database.max_size
-            self._shown = f"<pool {database.name!r}>"
-        self._transactions_at_once: int | None = at_once(size)
+        self._server = Server("PostgresSagaStore", database, max_connections, timeout)
+        self._shown = self._server.shown
+        self._transactions_at_once: int | None = at_once(self._server.size)
         self._on_callers_client = not isinstance(database, str)
-        self._source = partial(source, seconds)
-        self._connector = ConnectionPerLoop("PostgresSagaStore", lambda: Database.opened(self._source()))
+        self._connector = ConnectionPerLoop("PostgresSagaStore", partial(Database.opened, self._server))
         self._database: Callable[[], Database] = self._connector.current
         self.timeouts: ITimeoutStore = PostgresTimeoutStore(self._database)
-        self.outbox: IOutbox = PostgresOutbox(self, self.timeouts, self._source)
+        self._outbox = PostgresOutbox(self, self.timeouts, self._server.new_source)
+        self.outbox: IOutbox = self._outbox
 
     async def _examine_sagas(self) -> Examination:
-        return await examine(self._source())
+        return await examine(self._server.new_source())
 
     async def _check_for_worker(self, endpoint: str) -> None:
         await self._database().check_grants(endpoint)

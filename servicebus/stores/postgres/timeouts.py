@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Final
 
+from servicebus.drivers.postgres.parts import DURABLY
+from servicebus.drivers.postgres.statements import unescape
 from servicebus.ports.clock import due_millis, from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
 from servicebus.stores.postgres.database import Database
-from servicebus.stores.postgres.schema import DURABLY
-from servicebus.stores.postgres.statements import unescape
 
 _MOST_CLAIMS: Final = 2**31 - 1
 # A count that is out of range starts again, or its overflow would fail the claim of all the others.

@@ -9,16 +9,16 @@ import psycopg
 from psycopg import AsyncConnection
 from psycopg.pq import TransactionStatus
 
+from servicebus.drivers.postgres.failures import LOST_A_RACE, conflict, is_held
+from servicebus.drivers.postgres.location import Location
+from servicebus.drivers.postgres.lookout import backend_of_transaction
+from servicebus.drivers.postgres.parts import DURABLY
+from servicebus.drivers.postgres.poolers import set_for_transaction
+from servicebus.drivers.postgres.pools import ConnectionSource
+from servicebus.drivers.postgres.statements import fetch
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.stores.postgres.blame import Blame, Stage
-from servicebus.stores.postgres.failures import LOST_A_RACE, conflict, is_held
-from servicebus.stores.postgres.location import Location
-from servicebus.stores.postgres.lookout import backend_of_transaction
-from servicebus.stores.postgres.poolers import set_for_transaction
-from servicebus.stores.postgres.pools import ConnectionSource
 from servicebus.stores.postgres.rows import Write
-from servicebus.stores.postgres.schema import DURABLY
-from servicebus.stores.postgres.statements import fetch
 
 # From the save on, the saga's row is locked, and a frozen worker must not keep it so.
 _SAVE: Final = (

@@ -4,16 +4,14 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
-
-import msgspec
+from typing import Literal, NamedTuple, TypeAlias
 
 from servicebus.drivers.sqlite import Schema, execute_rows, json_text, select_json, select_rows
 from servicebus.errors import QueueNotFoundError
 from servicebus.messages import headers as h
-from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination, QueueFacts
 from servicebus.transports.deliveries import Message
+from servicebus.transports.packing import DAMAGED_ROW, unpack_fields
 
 Route: TypeAlias = tuple[Literal["queue", "type"], str]
 
@@ -74,17 +72,6 @@ _AMONG_WAITING = (
 )
 
 
-class _Properties(msgspec.Struct, array_like=True):
-    """This is the array that `pack_fields` writes."""
-
-    headers: dict[str, Any]
-    content_type: str | None
-    content_encoding: str | None
-
-
-_properties = msgspec.msgpack.Decoder(_Properties)
-
-
 class Post(NamedTuple):
     route: Route
     due_at: int
@@ -99,15 +86,9 @@ def now() -> int:
 def unpack(
     message_id: int, published: int, redelivered: int, untimed: int, packed: bytes, body: bytes
 ) -> Message:
-    """A damaged row goes to the poison queue, whole, and does not block the messages behind it."""
-    damaged = "its row in servicebus_messages is damaged"
-    try:
-        found = _properties.decode(packed)
-        envelope = Envelope(body, found.headers, found.content_type, found.content_encoding)
-    except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
-        envelope = Envelope(body, {"DamagedProperties": packed, h.UNREADABLE: f"{damaged} ({error})"})
+    envelope = unpack_fields(packed, body)
     if untimed:
-        envelope = envelope.with_headers({h.UNREADABLE: f"{damaged} (due_at is not a number)"})
+        envelope = envelope.with_headers({h.UNREADABLE: f"{DAMAGED_ROW} (due_at is not a number)"})
     return Message(message_id, envelope, bool(published), bool(redelivered))
 
 

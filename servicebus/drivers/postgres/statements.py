@@ -46,9 +46,11 @@ def from_json(text: str) -> Any:
     return msgspec.json.decode(text)
 
 
-async def fetch(connection: AsyncConnection[Any], sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+async def fetch(
+    connection: AsyncConnection[Any], sql: str, parameters: Sequence[object] = (), *, binary: bool = False
+) -> list[Row]:
     # A cursor of our own, since the caller's pool may make other kinds. Nothing is prepared: a plan made
     # for an empty table would be kept as it fills.
     cursor = AsyncCursor(connection, row_factory=tuple_row)
-    await cursor.execute(sql, parameters or None, prepare=False)
+    await cursor.execute(sql, parameters or None, prepare=False, binary=binary)
     return [] if cursor.rownumber is None else await cursor.fetchall()

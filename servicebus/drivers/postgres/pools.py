@@ -1,9 +1,9 @@
-"""The store borrows connections, and gets a prompt answer when the server is away."""
+"""A caller borrows connections, and gets a prompt answer when the server is away."""
 
 import asyncio
 import math
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, Final, Self
 from weakref import WeakKeyDictionary
@@ -14,12 +14,12 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
+from servicebus.drivers.opening import resolved
+from servicebus.drivers.postgres.failures import LOST_A_RACE, Fault, fault_of, translated, unavailable
+from servicebus.drivers.postgres.lookout import Backend, Lookout, backend_of_session, cut
+from servicebus.drivers.postgres.poolers import settings_in
+from servicebus.drivers.postgres.statements import Row, fetch
 from servicebus.errors import ConfigurationError, ServiceBusError
-from servicebus.stores.outbox import resolved
-from servicebus.stores.postgres.failures import Fault, fault_of, translated, unavailable
-from servicebus.stores.postgres.lookout import Backend, Lookout, backend_of_session, cut
-from servicebus.stores.postgres.poolers import settings_in
-from servicebus.stores.postgres.statements import fetch
 
 # The driver's own words are left out, as they can quote part of the password.
 _BAD_URL: Final = (
@@ -27,6 +27,7 @@ _BAD_URL: Final = (
     "options, and percent-encode any of : / ? # @ % in the user and password."
 )
 _DIAGNOSIS_SECONDS: Final = 2
+_RACES: Final = 10
 
 
 def read_url(url: str) -> dict[str, Any]:
@@ -138,6 +139,17 @@ class ConnectionSource:
                 await connection.close()
             await self._give_back(connection)
 
+    async def run(self, sql: str, parameters: Sequence[object], *, binary: bool = False) -> list[Row]:
+        """Run one statement as a transaction, with a deadline. The driver's errors are left as they are."""
+        async with self.connection() as connection:
+            with self.deadline(connection):
+                sql = await self.traceable(connection, sql)
+                # Races are lost where the database's default isolation is stricter than READ COMMITTED.
+                for _ in range(_RACES):
+                    with suppress(*LOST_A_RACE):
+                        return await fetch(connection, sql, parameters, binary=binary)
+                return await fetch(connection, sql, parameters, binary=binary)
+
     @asynccontextmanager
     async def for_start_up(self) -> AsyncIterator[AsyncConnection[Any]]:
         """Lend a connection with a deadline. A wrong set-up is a `ConfigurationError`, and no outage."""
@@ -150,21 +162,21 @@ class ConnectionSource:
             raise self.translated(error, starting=True) from None
 
     @contextmanager
-    def deadline(self, connection: AsyncConnection[Any]) -> Iterator[None]:
+    def deadline(self, connection: AsyncConnection[Any], seconds: float | None = None) -> Iterator[None]:
         """Cut the connection when time is up."""
-        expired = False
+        seconds, expired = seconds or self.seconds, False
 
         def expire() -> None:
             nonlocal expired
             expired = True
             cut(connection)
 
-        timer = asyncio.get_running_loop().call_later(self.seconds, expire)
+        timer = asyncio.get_running_loop().call_later(seconds, expire)
         try:
             yield
         except psycopg.OperationalError:
             if expired:
-                raise unavailable(self.server, f"no answer in {self.seconds:g} s") from None
+                raise unavailable(self.server, f"no answer in {seconds:g} s") from None
             raise
         finally:
             timer.cancel()

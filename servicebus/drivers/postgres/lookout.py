@@ -22,9 +22,9 @@ from psycopg.errors import ConnectionTimeout
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
+from servicebus.drivers.postgres.failures import cause_of
+from servicebus.drivers.postgres.statements import fetch, to_json
 from servicebus.logs import get_logger
-from servicebus.stores.postgres.failures import cause_of
-from servicebus.stores.postgres.statements import fetch, to_json
 
 log = get_logger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from psycopg import AsyncConnection, sql
 
-from servicebus.stores.postgres.statements import fetch
+from servicebus.drivers.postgres.statements import fetch
 
 # As the server reads them: `-c name=value` or `--name=value`, where a backslash escapes a space.
 _SETTING: Final = re.compile(r"(?:^|\s)(?:-c\s*|--)([\w.-]+)=((?:\\.|[^\s\\])*)")

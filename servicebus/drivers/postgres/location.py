@@ -1,4 +1,4 @@
-"""The schema that has the store's tables is settled once, since a pooler's sessions can differ."""
+"""The schema that has our tables is settled once, since a pooler's sessions can differ."""
 
 import re
 from dataclasses import dataclass
@@ -7,11 +7,13 @@ from typing import Any, Final
 
 from psycopg import AsyncConnection
 
+from servicebus.drivers.postgres.pools import ConnectionSource, OwnPool
+from servicebus.drivers.postgres.statements import fetch
 from servicebus.errors import ConfigurationError
-from servicebus.stores.postgres.pools import ConnectionSource, OwnPool
-from servicebus.stores.postgres.statements import fetch
 
-_OUR_NAMES: Final = re.compile(r"\bservicebus_(?:sagas|marks|timeouts|schema|write)\b")
+_OUR_NAMES: Final = re.compile(
+    r"\bservicebus_(?:schema|sagas|marks|timeouts|write|queues|subscriptions|consumers|messages|send|consume)\b"
+)
 _PATHS: Final = """
     SELECT setting, reset_val, source IN ('user', 'database', 'database user')
     FROM pg_settings WHERE name = 'search_path'"""
@@ -30,7 +32,7 @@ class Location:
     schema: str
     """It is quoted, if it needs to be."""
     search_path: str
-    """`servicebus_write` finds the tables by this, and a handler finds its own."""
+    """Our functions find the tables by this, and a handler finds its own."""
 
     def qualified(self, sql: str) -> str:
         return _qualified(self.schema, sql)
@@ -63,7 +65,7 @@ async def search_path_of(source: ConnectionSource, connection: AsyncConnection[A
             return path
     if not (is_own or is_chosen) and (elsewhere := await fetch(connection, _ELSEWHERE)):
         raise ConfigurationError(
-            f"{source.server} has the store's tables in the schema {elsewhere[0][0]}, which this session's "
+            f"{source.server} has servicebus's tables in the schema {elsewhere[0][0]}, which this session's "
             "search_path leaves out. A pooler does not keep what your pool sets on connecting, so no second "
             "set was made. Name the schema that you mean: ALTER ROLE <role> SET search_path = <schema>."
         )

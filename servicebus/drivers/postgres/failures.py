@@ -22,7 +22,7 @@ LOST_A_RACE: Final = (errors.DeadlockDetected, errors.SerializationFailure)
 
 
 class Fault(Enum):
-    """This says why a statement of the store's own failed."""
+    """This says why a statement of ours failed."""
 
     ROW = auto()
     """The cause is the row's values, size or depth, or a user's constraint or trigger."""
@@ -53,7 +53,7 @@ _LOGIN_REFUSED: Final = re.compile(
     r"|no such (database|user)|login rejected|unsupported startup parameter"
 )
 _REMEDIES: Final = {
-    Fault.LOGIN: "Check the user, password, database and options in the store's URL.",
+    Fault.LOGIN: "Check the user, password, database and options in its URL.",
     Fault.TABLES: "Open it once as a role that may create tables in the first schema of its search_path, "
     "and let this role read and write the servicebus_ tables.",
     Fault.POOL_MODE: "Making the tables, and transactional handlers, need pool_mode = transaction.",
@@ -96,17 +96,17 @@ def translated(error: psycopg.Error, server: str, *, starting: bool) -> ServiceB
     """A refusal is a wrong setting at the start. Later it is an outage, since no message is to blame."""
     cause, fault = cause_of(error), fault_of(error)
     if isinstance(error, PoolClosed):
-        return UsageError("The pool given to PostgresSagaStore is not open. Open it before the bus or store.")
+        return UsageError("The pool given to servicebus is not open. Open it before the bus or store.")
     if fault is Fault.ROW and starting:
         fault = Fault.LOGIN  # No row has been sent yet, so the bad value is in the URL.
     if fault is Fault.ROW:
         return InvalidMessageError(f"PostgreSQL refused the row: {cause}. Change what is stored in it.")
     if fault in _REMEDIES:
         kind = ConfigurationError if starting else StoreUnavailableError
-        return kind(f"{server} refused the store: {cause}. {_REMEDIES[fault]}")
+        return kind(f"{server} refused servicebus: {cause}. {_REMEDIES[fault]}")
     if is_held(error):
         return StoreUnavailableError(
-            f"Another transaction holds a lock on the store's rows in {server}. "
+            f"Another transaction holds a lock on rows of servicebus in {server}. "
             "If this goes on, find it in pg_stat_activity."
         )
     return unavailable(server, cause)
