@@ -7,11 +7,14 @@ from benchmarks.report import Report, WrongResult
 from benchmarks.rig import Rig
 from benchmarks.scenarios import (
     chain,
+    churn,
     footprint,
     history,
     hot,
     hung,
+    idle,
     latency,
+    plain,
     postgres,
     scale,
     sqlite,
@@ -20,7 +23,10 @@ from benchmarks.scenarios import (
 
 SCENARIOS = {
     module.__name__.rpartition(".")[2]: module.run
-    for module in (chain, postgres, sqlite, history, latency, hot, hung, timeouts, footprint, scale)
+    for module in (
+        *(chain, postgres, plain, churn, sqlite, history, latency),
+        *(hot, hung, timeouts, idle, footprint, scale),
+    )
 }
 
 

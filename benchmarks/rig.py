@@ -45,19 +45,28 @@ class Rig(ExitStack):
         with self.mongodb.client() as client:
             client.drop_database(name)
 
+    @contextmanager
+    def postgres_database(self) -> Iterator[str]:
+        name = self.postgres.new_database()
+        yield self.postgres.url(name)
+        # Or its vacuum would run in the next contender's time.
+        self.postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
     @asynccontextmanager
     async def track(self, store: str = "mongodb") -> AsyncIterator[Track]:
-        """`store` is "sqlite", or one that goes with RabbitMQ: "mongodb", "postgresql" or a URL."""
+        """`store` is "sqlite", "postgresql alone", or goes with RabbitMQ: "mongodb", "postgresql", a URL."""
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="servicebus-bench-")))
             if store == "sqlite":
                 transport = store = f"sqlite:///{folder}/servicebus.db"
+            elif store == "postgresql alone":
+                transport = store = stack.enter_context(self.postgres_database())
             else:
                 transport = stack.enter_context(self.rabbitmq.vhost())
             if store == "mongodb":
                 store = stack.enter_context(self.mongo_database())
             elif store == "postgresql":
-                store = self.postgres.url(self.postgres.new_database())
+                store = stack.enter_context(self.postgres_database())
             async with transport_from_url(transport).connect() as connection:
                 await asyncio.gather(connection.declare(gun.QUEUE), connection.declare(gun.SINK))
                 yield Track(folder, transport, store, connection)

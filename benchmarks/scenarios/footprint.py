@@ -1,7 +1,4 @@
-"""A worker's memory under a backlog, and its use of the processor with nothing to do."""
-
-import asyncio
-import time
+"""A worker's memory under a backlog."""
 
 from benchmarks.contenders import gun
 from benchmarks.contenders.ours import Start
@@ -10,14 +7,9 @@ from benchmarks.rig import Rig
 from benchmarks.track import Track, new_keys
 
 BACKLOGS = (20_000, 200_000)
-_IDLE_SECONDS = 20
 
 
 async def run(rig: Rig, report: Report) -> None:
-    for store, name in (("mongodb", "RabbitMQ and MongoDB"), ("sqlite", "SQLite")):
-        async with rig.track(store) as track:
-            share = report.figure(f"Idle worker on {name}", [await _idle(track)], "% of a core")
-        report.target(f"Idle worker on {name}", share, "at most", 1, "%")
     peaks = []
     for backlog in map(rig.sized, BACKLOGS):
         async with rig.track() as track:
@@ -25,18 +17,6 @@ async def run(rig: Rig, report: Report) -> None:
         peaks.append(report.figure(f"Worker's memory, backlog of {backlog:,}", [peak], "MB"))
     report.target("Worker's memory", max(peaks), "at most", 120, " MB")
     report.target("Memory with ten times the backlog", peaks[1] / peaks[0], "at most", 1.25)
-
-
-async def _idle(track: Track) -> float:
-    async with track.ready("ours") as running:
-        running.fire()
-        await track.fill([Start("first")])
-        await track.until_sunk(1)
-        await asyncio.sleep(2)
-        (worker,) = running.workers
-        began, used = time.perf_counter(), sum(worker.cpu_times()[:2])
-        await asyncio.sleep(_IDLE_SECONDS)
-        return 100 * (sum(worker.cpu_times()[:2]) - used) / (time.perf_counter() - began)
 
 
 async def _peak_memory(track: Track, backlog: int) -> float:

@@ -13,7 +13,7 @@ from benchmarks.rig import Rig
 from benchmarks.track import Track, new_keys
 
 MESSAGES = 200
-_WARM_UP = 50
+WARM_UP = 50
 _GAP_SECONDS = 0.005
 
 
@@ -23,14 +23,14 @@ async def run(rig: Rig, report: Report) -> None:
         for name, contender in (("servicebus", "ours"), ("FastStream", "by_hand")):
             async with rig.track() as track, track.ready(contender) as running:
                 running.fire()
-                await _median(track, _starts(new_keys(_WARM_UP)))
+                await median_of(track, starts(new_keys(WARM_UP)))
                 keys = new_keys(rig.sized(MESSAGES))
-                times["new saga", name].append(await _median(track, _starts(keys)))
+                times["new saga", name].append(await median_of(track, starts(keys)))
                 advances = (Advance(key, gun.STEPS) for key in keys)
-                times["open saga", name].append(await _median(track, advances))
+                times["open saga", name].append(await median_of(track, advances))
                 if contender == "ours":
                     await track.fill([Dawdle("slow", 1)] * 3)
-                    times["beside a slow saga", name].append(await _median(track, _starts(new_keys(100))))
+                    times["beside a slow saga", name].append(await median_of(track, starts(new_keys(100))))
     took = {case: report.figure(f"Latency, {', '.join(case)}", runs, "ms") for case, runs in times.items()}
     for saga in ("new saga", "open saga"):
         ratio = took[saga, "servicebus"] / took[saga, "FastStream"]
@@ -39,11 +39,11 @@ async def run(rig: Rig, report: Report) -> None:
     report.target("Latency beside a slow saga, against none", ratio, "at most", 1.25)
 
 
-def _starts(keys: list[str]) -> Iterable[Start]:
+def starts(keys: list[str]) -> Iterable[Start]:
     return (Start(key, gun.STEPS) for key in keys)
 
 
-async def _median(track: Track, messages: Iterable[Start | Advance]) -> float:
+async def median_of(track: Track, messages: Iterable[Start | Advance]) -> float:
     times = []
     async with track.sink() as arrived:
         for message in messages:

@@ -144,7 +144,8 @@ async def test_idle_and_failing_sweeps_back_off_and_a_backlog_does_not_wait():
 
     async def sweep():
         if not script:
-            raise asyncio.CancelledError
+            job.cancel()
+            await asyncio.Event().wait()
         if (result := script.pop(0)) is OSError:
             raise result
         return result
@@ -153,8 +154,9 @@ async def test_idle_and_failing_sweeps_back_off_and_a_backlog_does_not_wait():
         async def sleep(self, seconds):
             pauses.append(round(seconds * 1000))
 
+    job = asyncio.create_task(BackgroundJob("retention", sweep, *RETENTION_SECONDS).repeat(Clock(), None))
     with pytest.raises(asyncio.CancelledError):
-        await BackgroundJob("retention", sweep, *RETENTION_SECONDS).repeat(Clock(), None)
+        await job
 
     assert pauses[:11] == [100, 200, 400, 800, 1600, 3200, 6400, 12_800, 25_600, 30_000, 30_000]
     assert pauses[11:] == [0, 0, 100, 100, 200, 400, 200, 100]

@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -195,7 +195,11 @@ async def test_a_row_that_fails_is_nobodys_until_its_lease_ends(error):
     line.errors["a"] = error
     await line.add("a", "b", "c")
 
-    await work_off(line.relay)
+    # An outage is passed on, so that the worker waits it out.
+    with (
+        pytest.raises(BrokerUnavailableError) if isinstance(error, BrokerUnavailableError) else nullcontext()
+    ):
+        await work_off(line.relay)
     line.clock.time += timedelta(seconds=9)
     await work_off(line.new_relay())
     assert (line.done, await line.relay.waiting_since()) == (["b", "c"], START)
@@ -215,9 +219,9 @@ async def test_a_settle_that_meets_an_outage_is_repeated_without_the_work(monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(line.store, "settle", down)
-        await work_off(line.relay)
-        with pytest.raises(StoreUnavailableError):
-            await work_off(line.relay)
+        for _ in range(2):
+            with pytest.raises(StoreUnavailableError):
+                await work_off(line.relay)
     line.clock.time += timedelta(minutes=1)
     await work_off(line.relay)
 

@@ -37,7 +37,7 @@ def new_role(url):
     return role, re.sub(r"//[^@]*@", f"//{role}:secret@", url)
 
 
-def grant_as_documented(url, page, role, placeholder):
+def grant_as_documented(url, page, role, placeholder, block=0):
     text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    [grants] = re.findall(r"```sql\n(GRANT.*?)```", text, re.DOTALL)
+    grants = re.findall(r"```sql\n(GRANT.*?)```", text, re.DOTALL)[block]
     sql(url, grants.replace(f"TO {placeholder};", f"TO {role};"))

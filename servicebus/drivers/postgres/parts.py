@@ -22,6 +22,11 @@ _VERSIONS: Final = (
     "CREATE TABLE IF NOT EXISTS servicebus_schema (part text PRIMARY KEY, version integer NOT NULL)"
 )
 _INSTALLED: Final = "SELECT version FROM servicebus_schema WHERE part = %s"
+_MISSING: Final = """
+    SELECT unnest(%s::name[]) EXCEPT (
+        SELECT relname FROM pg_class WHERE relnamespace = %s::text::regnamespace
+        UNION ALL SELECT proname FROM pg_proc WHERE pronamespace = %s::text::regnamespace
+    ) ORDER BY 1"""
 _LOCK: Final = int.from_bytes(b"servbus")
 
 
@@ -93,5 +98,11 @@ class Part:
                 f"The {self.name}'s tables in PostgreSQL are in format {found[0][0]}, and this release of "
                 f"servicebus reads format {self.version}. Upgrade servicebus; "
                 "the tables have not been touched."
+            )
+        names, schema = [*self.rights, *self.functions], location.schema
+        if found and (missing := await fetch(connection, _MISSING, [names, schema, schema])):
+            raise ConfigurationError(
+                f"The {self.name}'s schema in PostgreSQL has lost {', '.join(name for (name,) in missing)}. "
+                "Restore that from a backup, or drop every servicebus_ table and function to start afresh."
             )
         return bool(found)

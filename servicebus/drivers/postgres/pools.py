@@ -5,6 +5,7 @@ import math
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any, Final, Self
 from weakref import WeakKeyDictionary
 
@@ -71,6 +72,8 @@ class ConnectionSource:
         self.server = "PostgreSQL"
         """The name gains the server's address once that is known."""
         self.starting = True
+        self._has_lost_a_race = False
+        """That is a sign of a default isolation above READ COMMITTED, at which workers fail each other."""
         self._pooled_settings: WeakKeyDictionary[AsyncConnection[Any], dict[str, str] | None]
         self._pooled_settings = WeakKeyDictionary()
         self._diagnosing = asyncio.Lock()
@@ -144,11 +147,13 @@ class ConnectionSource:
         async with self.connection() as connection:
             with self.deadline(connection):
                 sql = await self.traceable(connection, sql)
-                # Races are lost where the database's default isolation is stricter than READ COMMITTED.
+                attempt = partial(fetch, connection, sql, parameters, binary=binary)
                 for _ in range(_RACES):
-                    with suppress(*LOST_A_RACE):
-                        return await fetch(connection, sql, parameters, binary=binary)
-                return await fetch(connection, sql, parameters, binary=binary)
+                    try:
+                        return await attempt(read_committed=self._has_lost_a_race)
+                    except LOST_A_RACE:
+                        self._has_lost_a_race = True
+                return await attempt(read_committed=True)
 
     @asynccontextmanager
     async def for_start_up(self) -> AsyncIterator[AsyncConnection[Any]]:

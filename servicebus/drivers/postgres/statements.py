@@ -47,10 +47,23 @@ def from_json(text: str) -> Any:
 
 
 async def fetch(
-    connection: AsyncConnection[Any], sql: str, parameters: Sequence[object] = (), *, binary: bool = False
+    connection: AsyncConnection[Any],
+    sql: str,
+    parameters: Sequence[object] = (),
+    *,
+    binary: bool = False,
+    read_committed: bool = False,
 ) -> list[Row]:
     # A cursor of our own, since the caller's pool may make other kinds. Nothing is prepared: a plan made
     # for an empty table would be kept as it fills.
     cursor = AsyncCursor(connection, row_factory=tuple_row)
-    await cursor.execute(sql, parameters or None, prepare=False, binary=binary)
+    if read_committed:
+        # A pipeline is one round trip and one transaction, and this setting ends with it.
+        async with connection.pipeline():
+            await AsyncCursor(connection).execute(
+                "SET transaction_isolation = 'read committed'", prepare=False
+            )
+            await cursor.execute(sql, parameters or None, prepare=False, binary=binary)
+    else:
+        await cursor.execute(sql, parameters or None, prepare=False, binary=binary)
     return [] if cursor.rownumber is None else await cursor.fetchall()
