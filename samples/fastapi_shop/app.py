@@ -12,7 +12,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from samples.fastapi_shop.orders import DATABASE_URL, OrderPlaced, bus, order
 
-DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+psycopg"}
+DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+psycopg", "postgres": "postgresql+psycopg"}
 
 url = make_url(DATABASE_URL)
 engine = create_async_engine(url.set(drivername=DRIVERS[url.drivername]))

@@ -41,6 +41,6 @@ async def overdue(message: PaymentOverdue, data: OrderData, context: ProcessCont
     context.mark_complete()
 
 
-# The sagas and the outbox are both in the application's database.
-bus = Bus("fastapi_shop", store=DATABASE_URL, outbox=True)
+# The queues, the sagas and the outbox are all in the application's database.
+bus = Bus("fastapi_shop", transport=DATABASE_URL, store=DATABASE_URL, outbox=True)
 bus.include(order)

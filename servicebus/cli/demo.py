@@ -20,20 +20,22 @@ from servicebus.cli.target import refuse_memory
 from servicebus.demo.day import Report, run_demo
 from servicebus.demo.live import TOUR, open_showcase, trade
 from servicebus.errors import UsageError
+from servicebus.ports.transport import IDatabaseTransport
 from servicebus.stores import store_from_url
 from servicebus.transports import transport_from_url
 
 T = TypeVar("T")
 
 _ORDERS = 300
-_ELSE = "Else a temporary SQLite file."
+_TRANSPORT_HELP = "The broker or database. Else a temporary SQLite file."
+_STORE_HELP = "The saga store. Else a PostgreSQL transport's database, else a temporary SQLite file."
 _FAULTS_SHOWN = 20
 
 
 def demo(
     orders: Annotated[int, typer.Option(metavar="N", min=10, help="How many orders.")] = _ORDERS,
-    transport: Annotated[str | None, where_option("--transport", f"The broker. {_ELSE}", "URL")] = None,
-    store: Annotated[str | None, where_option("--store", f"The saga store. {_ELSE}", "URL")] = None,
+    transport: Annotated[str | None, where_option("--transport", _TRANSPORT_HELP, "URL")] = None,
+    store: Annotated[str | None, where_option("--store", _STORE_HELP, "URL")] = None,
     as_json: JsonOption = False,
     dashboard: Annotated[
         bool, typer.Option("--dashboard", help="Keep a shop open in the dashboard, with faults to mend.")
@@ -49,6 +51,7 @@ def demo(
     Examples:
       servicebus demo
       servicebus demo --dashboard
+      servicebus demo --transport postgresql://localhost/shop
       servicebus demo --transport amqp://guest:guest@127.0.0.1 --store mongodb://127.0.0.1/shop
     """
     if dashboard:
@@ -58,7 +61,10 @@ def demo(
     if port is not None:
         raise UsageError("--port is the dashboard's. Add --dashboard, or leave it out.")
     if transport is not None:
-        refuse_memory(transport_from_url(transport), "--transport")
+        broker = transport_from_url(transport)
+        refuse_memory(broker, "--transport")
+        if store is None and isinstance(broker, IDatabaseTransport):
+            store = transport
     if store is not None:
         refuse_memory(store_from_url(store), "--store")
     with _Display(orders) as display:

@@ -13,8 +13,6 @@ from servicebus.cli.options import JsonOption, StoreOption, TransportOption, whe
 from servicebus.cli.printing import count, say
 from servicebus.cli.target import Target
 from servicebus.operations.doctor import Finding, examine_bus, examine_store, examine_transport
-from servicebus.stores import store_from_url
-from servicebus.transports import transport_from_url
 
 
 def doctor(
@@ -37,6 +35,7 @@ def doctor(
 
     Examples:
       servicebus doctor orders:bus
+      servicebus doctor --transport postgresql://localhost/shop
       servicebus doctor --transport redis://localhost --store postgresql://localhost/shop --json
     """
     target = Target(bus, transport, store)
@@ -54,7 +53,7 @@ def doctor(
 
 
 async def _examine(target: Target, error_queue: str) -> list[Finding]:
-    transport, store = transport_from_url(target.transport_url), store_from_url(target.store_url)
+    transport, store = target.wiring.transport, target.wiring.store
     return await examine_transport(transport, error_queue) + await examine_store(store, {})
 
 

@@ -77,9 +77,12 @@ SagaType = Annotated[
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 BusOption = Annotated[str | None, where_option("--bus", "Take the settings from this bus.", "MODULE:BUS")]
-_TRANSPORT_HELP = f"The broker. Else the bus's, else ${TRANSPORT_VARIABLE}, else {DEFAULT_URL}."
+_TRANSPORT_HELP = f"The broker or database. Else the bus's, else ${TRANSPORT_VARIABLE}, else {DEFAULT_URL}."
 TransportOption = Annotated[str | None, where_option("--transport", _TRANSPORT_HELP, "URL")]
-_STORE_HELP = f"The saga store. Else the bus's, else ${STORE_VARIABLE}, else {DEFAULT_URL}."
+_STORE_HELP = (
+    f"The saga store. Else the bus's, else ${STORE_VARIABLE}, else a PostgreSQL transport's database, "
+    f"else {DEFAULT_URL}."
+)
 StoreOption = Annotated[str | None, where_option("--store", _STORE_HELP, "URL")]
 BodyFile = Annotated[Path | None, typer.Option("--file", "-f", help="Read the body from this file.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]

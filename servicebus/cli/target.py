@@ -12,14 +12,14 @@ import typer
 
 from servicebus.bus import Bus
 from servicebus.cli.options import BusOption, Group, StoreOption, TransportOption
-from servicebus.endpoint.wiring import DEFAULT_URL, STORE_VARIABLE, TRANSPORT_VARIABLE
+from servicebus.endpoint.wiring import Wiring
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.hosting.loading import load_bus
 from servicebus.operations.definitions import Catalog, RegisteredSaga
 from servicebus.operations.sagas import Sagas
 from servicebus.ports.transport import ITransport
-from servicebus.stores import InMemorySagaStore, SqliteSagaStore, store_from_url
-from servicebus.transports import InMemoryTransport, SqliteTransport, transport_from_url
+from servicebus.stores import InMemorySagaStore, SqliteSagaStore
+from servicebus.transports import InMemoryTransport, SqliteTransport
 
 T = TypeVar("T")
 
@@ -31,8 +31,6 @@ class Target:
         self, bus: BusOption = None, transport: TransportOption = None, store: StoreOption = None
     ) -> None:
         self._named = bus, transport, store
-        self.transport_url = _url(transport, TRANSPORT_VARIABLE)
-        self.store_url = _url(store, STORE_VARIABLE)
 
     @cached_property
     def bus(self) -> Bus | None:
@@ -42,9 +40,16 @@ class Target:
         with redirect_stdout(sys.stderr):
             return None if bus is None else load_bus(bus, transport=transport, store=store)
 
+    @cached_property
+    def wiring(self) -> Wiring:
+        """Without a bus, the transport and the store are those that a bus would choose."""
+        _, transport, store = self._named
+        wiring = Wiring(clock=None, timeout_store=None, outbox=False)
+        wiring.choose(transport, store)
+        return wiring
+
     def transport(self) -> ITransport:
-        transport = self.bus.transport if self.bus else transport_from_url(self.transport_url)
-        return existing(transport, "--transport")
+        return existing((self.bus or self.wiring).transport, "--transport")
 
     def needed_bus(self, why: str) -> Bus:
         if self.bus is None:
@@ -59,7 +64,7 @@ class Target:
 
     def read_sagas(self, read: Callable[[Sagas], Awaitable[T]]) -> T:
         """Run `read` while the stores are open."""
-        stores = self.bus.saga_stores if self.bus else {"": store_from_url(self.store_url)}
+        stores = self.bus.saga_stores if self.bus else {"": self.wiring.store}
 
         async def opened() -> T:
             async with AsyncExitStack() as stack:
@@ -92,11 +97,6 @@ def refuse_memory(part: object, option: str) -> None:
         raise ConfigurationError(
             f"memory:// lives inside one process, where this command cannot reach it. Pass another {option}."
         )
-
-
-def _url(given: str | None, variable: str) -> str:
-    # An empty option is an unset shell variable, and must not quietly mean another database.
-    return given if given is not None else os.environ.get(variable) or DEFAULT_URL
 
 
 def existing(part: T, option: str) -> T:

@@ -42,6 +42,8 @@ async def remove_queues(url: str, queues: Sequence[str]) -> None:
     match url.strip().lower().partition("://")[0]:
         case "sqlite":
             await _remove_from_sqlite(url.strip(), queues)
+        case "postgresql" | "postgres":
+            await _remove_from_postgres(url.strip(), queues)
         case "amqp" | "amqps":
             await _remove_from_rabbitmq(url.strip(), queues)
         case "redis" | "rediss":
@@ -59,6 +61,16 @@ async def _remove_from_sqlite(url: str, queues: Sequence[str]) -> None:
         await database.change(remove)
     finally:
         await database.close()
+
+
+async def _remove_from_postgres(url: str, queues: Sequence[str]) -> None:
+    from servicebus.drivers.postgres.server import TIMEOUT, Server
+    from servicebus.transports.postgres.tables import Tables
+
+    async with Tables.opened(Server("The demo", url, None, TIMEOUT)) as database:
+        for table in ("servicebus_subscriptions", "servicebus_messages", "servicebus_consumers"):
+            await database.run(f"DELETE FROM {table} WHERE queue = ANY (%s)", [list(queues)])
+        await database.run("DELETE FROM servicebus_queues WHERE name = ANY (%s)", [list(queues)])
 
 
 async def _remove_from_rabbitmq(url: str, queues: Sequence[str]) -> None:

@@ -23,7 +23,7 @@ class Placed:
     pass
 
 
-@pytest.fixture(params=["sqlite", "redis_url", "amqp_url"])
+@pytest.fixture(params=["sqlite", "postgres_url", "redis_url", "amqp_url"])
 def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/queues.db"

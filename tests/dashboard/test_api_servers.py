@@ -6,7 +6,7 @@ from servicebus.dashboard.routing import BASE
 from tests.dashboard.api_client import at, client_of
 from tests.dashboard.api_shop import checkout, shop
 
-STACKS = {"rabbitmq+mongodb": ("amqp_url", "mongo_url"), "redis+postgresql": ("redis_url", "postgres_url")}
+STACKS = {"rabbitmq+mongodb": ("amqp_url", "mongo_url"), "postgresql": ("postgres_url", "postgres_url")}
 KEY = "A/é 100%"
 
 

@@ -15,6 +15,7 @@ STORES = {
 STACKS = {
     "memory": lambda fixture: (InMemoryTransport(), InMemorySagaStore()),
     "sqlite": lambda fixture: (fixture("sqlite_url"), fixture("sqlite_url")),
+    "postgresql": lambda fixture: (fixture("postgres_url"), fixture("postgres_url")),
     "rabbitmq+mongodb": lambda fixture: (fixture("amqp_url"), fixture("mongo_url")),
     "redis+postgresql": lambda fixture: (fixture("redis_url"), fixture("postgres_url")),
 }

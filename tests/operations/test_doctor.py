@@ -66,7 +66,7 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/bus.db"
 
 
-@pytest.mark.parametrize("broker", ["sqlite_url", "redis_url", "amqp_url"])
+@pytest.mark.parametrize("broker", ["sqlite_url", "postgres_url", "redis_url", "amqp_url"])
 async def test_each_fault_of_topology_is_found_and_goes_when_it_is_mended(request, broker, sqlite_url):
     bus = orders(request.getfixturevalue(broker), sqlite_url)
     async with bus.store, bus.transport.connect() as connection:

@@ -35,12 +35,12 @@ asyncio.run(main())
 """
 
 
-@pytest.fixture(params=["sqlite", "redis", "classic", "quorum"])
+@pytest.fixture(params=["sqlite", "postgres", "redis", "classic", "quorum"])
 def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/bus.db"
-    if request.param == "redis":
-        return request.getfixturevalue("redis_url")
+    if request.param in ("postgres", "redis"):
+        return request.getfixturevalue(f"{request.param}_url")
     return f"{request.getfixturevalue('amqp_url')}?queue_type={request.param}&delivery_limit=lifted"
 
 

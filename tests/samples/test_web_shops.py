@@ -58,3 +58,7 @@ def test_an_order_is_saved_and_its_saga_started(shop, server, tmp_path, request)
         assert json.loads(saga).items() >= {"correlationId": "A-17", "cents": 4200}.items()
         if shop == "fastapi_shop":
             assert web.get("/orders/A-17").json() == {"cents": 4200, "status": "awaiting payment"}
+        # The one URL holds the queues too.
+        assert {file.name for file in tmp_path.glob("*.db")} <= {"shop.db"}
+        if server == "postgres":
+            assert shop in column(url, "servicebus_queues", "name")

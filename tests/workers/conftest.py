@@ -11,10 +11,12 @@ def app():
     return counting
 
 
-@pytest.fixture(params=["sqlite", "rabbitmq+mongodb", "redis+postgresql"])
+@pytest.fixture(params=["sqlite", "postgresql", "rabbitmq+mongodb", "redis+postgresql"])
 async def stack(request, tmp_path, app):
     if request.param == "sqlite":
         transport = store = f"sqlite:///{tmp_path}/bus.db"
+    elif request.param == "postgresql":
+        transport = store = request.getfixturevalue("postgres_url")
     elif request.param == "redis+postgresql":
         transport = f"{request.getfixturevalue('redis_url')}?lease=1"
         store = request.getfixturevalue("postgres_url")

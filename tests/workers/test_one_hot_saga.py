@@ -5,7 +5,11 @@ import pytest
 from tests.waiting import eventually
 from tests.workers.app import Add, FanOut
 
-pytestmark = pytest.mark.slow
+# These try the store more than the transport, so each store runs once.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("stack", ["sqlite", "postgresql", "rabbitmq+mongodb"], indirect=True),
+]
 
 
 async def test_a_thousand_messages_sent_twice_to_three_workers_count_a_thousand(stack):
