@@ -24,8 +24,8 @@ from servicebus.errors import ConfigurationError, ServiceBusError
 
 # The driver's own words are left out, as they can quote part of the password.
 _BAD_URL: Final = (
-    "The PostgreSQL URL is not valid. Write it as postgresql://user:password@host:5432/database, check its "
-    "options, and percent-encode any of : / ? # @ % in the user and password."
+    "The PostgreSQL URL is not valid. Write it as postgresql://user:password@host:5432/database, with only "
+    "libpq's own options, and percent-encode any of : / ? # @ % in the user and password."
 )
 _DIAGNOSIS_SECONDS: Final = 2
 _RACES: Final = 10
