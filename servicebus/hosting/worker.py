@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import gc
+import logging
 import os
 import signal
 import sys
@@ -113,8 +114,10 @@ async def _serve(bus: Bus, reporter: Reporter, asks: int, *, watched: bool) -> N
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, drain)
+    started = False
+    # A worker that cannot start says why in one line, which the warnings of our PostgreSQL pool would bury.
+    logging.getLogger("psycopg.pool").addFilter(lambda it: started or "'servicebus'" not in it.getMessage())
     try:
-        started = False
         while not running.done():
             ready = tell()
             # Not sooner, since a check may use the bus and its resources.
