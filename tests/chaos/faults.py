@@ -279,3 +279,9 @@ def kill_primary(replicas, scene):
     assert replicas.primary() is not old
     scene.see_recovery()
     old.start()
+
+
+def fail_over(pair, scene):
+    pair.primary.kill()
+    scene.see_a_worker_wait()
+    pair.promote()

@@ -10,7 +10,7 @@ from tests.chaos import faults
 from tests.chaos.faults import Scene
 from tests.servers.mongodb import MongoDb, ReplicaSet
 from tests.servers.pgbouncer import PgBouncer
-from tests.servers.postgres import Postgres
+from tests.servers.postgres import Postgres, SynchronousPair
 from tests.servers.rabbitmq import RabbitMq, cluster
 from tests.servers.rabbitmq_clients import Relay
 from tests.servers.redis import Redis
@@ -118,6 +118,12 @@ def postgresql(folder):
         )
 
 
+@contextmanager
+def synchronous_pair(folder):
+    with SynchronousPair() as pair:
+        yield Part(pair.url, {"failover": partial(faults.fail_over, pair)})
+
+
 class _Pooler(PgBouncer):
     # It keeps nothing, so a new one on the same port is a restart.
     kill, start = PgBouncer.__exit__, PgBouncer.__enter__
@@ -140,6 +146,9 @@ def pgbouncer(folder):
 
 STACKS = {
     "sqlite": (sqlite,),
+    "postgresql": (postgresql,),
+    "pgbouncer": (pgbouncer,),
+    "postgresql-with-standby": (synchronous_pair,),
     "rabbitmq+mongodb": (rabbitmq, mongodb),
     "rabbitmq+postgresql": (rabbitmq, postgresql),
     "redis+mongodb": (redis, mongodb),

@@ -23,6 +23,7 @@ SLOW_FAULTS = {
 # The other stacks and faults are left to `make chaos`.
 STACKS = {
     "sqlite": {"hung saga and SIGKILL", "rolling deploy"},
+    "postgresql-with-standby": set(),
     "rabbitmq+mongodb": set(),
     "redis+postgresql": {"overlap", "silent partition from the store"},
 }

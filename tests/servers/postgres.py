@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -34,6 +34,7 @@ class Postgres:
         self.folder = Path(tempfile.mkdtemp(prefix="servicebus-postgres-"))
         self.process = None
         self._original = None
+        self._is_standby = False
         # It refuses to run as root.
         self._as_user = {"cwd": self.folder, "user": "nobody" if os.getuid() == 0 else None}
 
@@ -55,12 +56,19 @@ class Postgres:
 
     def execute(self, statement):
         with psycopg.connect(self.url(), autocommit=True, connect_timeout=5) as connection:
-            connection.execute(statement)
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
 
     def restored_copy(self):
         """A server, not yet started, on a backup of this one's files."""
         copy = Postgres(password=self.password)
         copy._original = self
+        return copy
+
+    def standby(self, port):
+        """A server, not yet started, that follows this one."""
+        copy = self.restored_copy()
+        copy.port, copy._is_standby = port, True
         return copy
 
     def new_database(self):
@@ -111,6 +119,7 @@ class Postgres:
             shutil.chown(self.folder, self._as_user["user"])
         if self._original:
             backup = [self.programs / "pg_basebackup", "-D", self.folder / "data", "-d", self._original.url()]
+            backup += ["--write-recovery-conf"] if self._is_standby else []
             subprocess.run([*backup, "--checkpoint=fast", "--no-sync"], check=True, **self._as_user)
             return
         command = [
@@ -127,6 +136,38 @@ class Postgres:
         except psycopg.OperationalError:
             return False
         return True
+
+
+class SynchronousPair:
+    """A primary, whose commits wait for its standby. They stay on the same two ports, whichever is which."""
+
+    def __enter__(self):
+        with ExitStack() as self._servers:
+            self.primary = self._servers.enter_context(Postgres())
+            self.primary.execute("ALTER SYSTEM SET synchronous_standby_names = '*'")
+            self.primary.execute("ALTER SYSTEM SET wal_keep_size = '256MB'")
+            self.primary.execute("SELECT pg_reload_conf()")
+            self._add_standby(free_port())
+            self._servers = self._servers.pop_all()
+        hosts = ",".join(f"127.0.0.1:{server.port}" for server in (self.primary, self.standby))
+        self.url = f"postgresql://postgres@{hosts}/postgres"
+        return self
+
+    def __exit__(self, *exc_info):
+        self._servers.close()
+
+    def promote(self):
+        """The primary is dead. Its files are thrown away, and a new standby takes its port."""
+        lost, self.primary = self.primary, self.standby
+        assert not lost.running
+        lost.close()
+        assert self.primary.execute("SELECT pg_promote()") == [(True,)]
+        self._add_standby(lost.port)
+
+    def _add_standby(self, port):
+        self.standby = self._servers.enter_context(self.primary.standby(port))
+        in_step = "SELECT true FROM pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'"
+        wait_until(lambda: self.primary.execute(in_step), within=90)
 
 
 def _alive(process):
