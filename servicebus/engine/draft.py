@@ -44,7 +44,7 @@ class Draft:
         self.applied = set(kept.marks)
         """The marks that are known to have been applied under this key."""
         # A batch changes these two, and `document` lists them once for all its inputs.
-        self._timeouts = LiveTimeouts(kept.timeouts)
+        self.timeouts = LiveTimeouts(kept.timeouts)
         self._delayed = {id: due_at for id, due_at in kept.delayed if due_at > now}
         self.saved_marks = len(kept.marks)
         self.saved_history = len(kept.history) if kept.history_is_full() else 0
@@ -65,7 +65,7 @@ class Draft:
         """Give the state that the input's handler runs on, or the reason not to run it. It may raise."""
         step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
         if step.kind == "timeout":
-            if input.incoming.id not in self._timeouts:
+            if input.incoming.id not in self.timeouts:
                 return Drop.TIMEOUT_CANCELLED
         elif input.instance is not None and (not self.exists or input.instance != kept.instance):
             return self._instance_is_gone(input, input.instance)
@@ -76,7 +76,7 @@ class Draft:
             return SagaState(address, {}, None, False, LiveTimeouts(), now, key_reused=self.key_reused)
         elif self.closed and step.when_closed == "skip":
             return Drop.SAGA_ENDED
-        timeouts = LiveTimeouts(over=self._timeouts)
+        timeouts = LiveTimeouts(over=self.timeouts)
         timeouts.cancel(input.incoming.id)
         return SagaState(
             SagaAddress(kept.instance, data_type, self.key),
@@ -124,7 +124,7 @@ class Draft:
         before = self.fields
         self._take_state(transition, now)
         drop_dead_timeouts(transition)
-        dead = [id for id in self._timeouts.become(transition.timeouts) if id != input.incoming.id]
+        dead = [id for id in self.timeouts.become(transition.timeouts) if id != input.incoming.id]
         self._take_effects(transition, input.mark, now)
         if transition.marked:
             kept.marks.append(input.mark)
@@ -203,7 +203,7 @@ class Draft:
 
     def document(self) -> SagaDocument:
         kept = self.bookkeeping
-        kept.timeouts, kept.delayed = list(self._timeouts), list(self._delayed.items())
+        kept.timeouts, kept.delayed = list(self.timeouts), list(self._delayed.items())
         return record.join(self.key, self.fields, kept)
 
 

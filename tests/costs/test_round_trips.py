@@ -6,6 +6,7 @@ from collections import Counter
 from pymongo import AsyncMongoClient
 
 from servicebus.stores import MongoSagaStore
+from servicebus.stores.mongodb.connection import NO_ROW
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Add, Open, counter
 from tests.field.site import open_site
@@ -27,7 +28,7 @@ async def test_a_backlog_shares_its_round_trips_and_writes_once_for_each_message
 
     names = [next(iter(command)) for command in commands]
     # A slow machine polls more often, so only the commands that carry sagas are counted.
-    loads = [it for it in commands if "_id" in it.get("filter", ())]
+    loads = [it for it in commands if "_id" in it.get("filter", ()) and it["filter"] != NO_ROW]
     writes = [write for it in commands for write in it.get("ops", ())]
     kinds = Counter(
         "insert" if "insert" in it else "clear" if "$pull" in it["updateMods"] else "save" for it in writes

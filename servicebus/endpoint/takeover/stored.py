@@ -167,7 +167,7 @@ class _Importer:
             bookkeeping.revision += 1
             bookkeeping.marks.append(mark)
             bookkeeping.effects.append(effect)
-            bookkeeping.timeouts.append(LiveTimeout(effect.id, effect.type, to_millis(timeout.due_at)))
+            draft.timeouts.add(LiveTimeout(effect.id, effect.type, to_millis(timeout.due_at)))
             await storage.store.update(storage.data_type, draft.document(), loaded.token)
             await self._schedule(key, [effect])
         return "imported"
