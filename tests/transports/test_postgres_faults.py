@@ -3,16 +3,18 @@
 import asyncio
 import multiprocessing
 import time
+from contextlib import AsyncExitStack
 from datetime import timedelta
 
 import psycopg
 import pytest
 
-from servicebus import BrokerUnavailableError, MessageRefusedError
+from servicebus import BrokerUnavailableError, MessageRefusedError, UsageError
+from servicebus.drivers.postgres.statements import to_json
 from servicebus.messages import headers as h
 from servicebus.testing.transport_contract.support import consuming, depth_becomes, fill, numbered, numbers
 from servicebus.transports import PostgresTransport
-from servicebus.transports.postgres import consumer
+from servicebus.transports.postgres import consumer, cursor
 from tests.servers.postgres import Postgres
 from tests.servers.rabbitmq_clients import Relay
 from tests.stores.postgres_support import sql
@@ -185,7 +187,7 @@ async def test_a_row_that_another_transaction_has_locked_holds_up_no_other(postg
 
 
 async def test_a_row_that_commits_long_after_later_ones_is_found(postgres_url, monkeypatch):
-    monkeypatch.setattr(consumer, "_COMMITTED_WITHIN", 0)
+    monkeypatch.setattr(cursor, "_COMMITTED_WITHIN", 0)
     async with connect(postgres_url) as connection:
         await connection.declare("q")
         with psycopg.connect(postgres_url) as slow:
@@ -196,6 +198,63 @@ async def test_a_row_that_commits_long_after_later_ones_is_found(postgres_url, m
                     await inbox.take(1, ack=True)
                 slow.commit()
                 assert numbers(await inbox.take(1)) == [9]
+
+
+async def test_a_worker_that_is_always_full_takes_returned_messages_before_its_backlog(
+    postgres_url, monkeypatch
+):
+    monkeypatch.setattr(cursor, "_COMMITTED_WITHIN", 0)
+    async with connect(postgres_url) as connection:
+        await connection.declare("q")
+        await fill(connection, "q", 9)
+        async with AsyncExitStack() as other:
+            await (await other.enter_async_context(consuming(connection, "q", prefetch=2))).take(2)
+            async with consuming(connection, "q", prefetch=1) as inbox:
+                [busy] = await inbox.take(1)
+                await other.aclose()
+                await leases_pass(postgres_url, 1.5)
+
+                busy.ack()
+
+                assert numbers(await inbox.take(3, ack=True)) == [0, 1, 3]
+
+
+async def test_an_acknowledgement_of_a_locked_row_holds_up_no_other_and_is_not_forgotten(postgres_url):
+    async with connect(postgres_url) as connection:
+        await connection.declare("q")
+        await fill(connection, "q", 3)
+        with psycopg.connect(postgres_url) as other:
+            async with consuming(connection, "q", prefetch=1) as inbox:
+                [locked] = await inbox.take(1)
+                other.execute("SELECT FROM servicebus_messages WHERE body = '0' FOR UPDATE")
+                locked.ack()
+                assert numbers(await inbox.take(2, ack=True)) == [1, 2]
+
+                other.rollback()
+
+                await eventually(lambda: sql(postgres_url, "SELECT FROM servicebus_messages") == [])
+                assert inbox.unread.empty()
+
+
+async def test_a_server_that_stood_still_evicts_only_a_worker_that_was_silent_before(postgres_url):
+    async with connect(postgres_url):
+        silent_for = "(VALUES (1, 8000), (2, 9000), (3, 14000)) AS _(id, silent)"
+        ends = "extract(epoch FROM now()) * 1000 - silent + 5000"
+        sql(postgres_url, f"INSERT INTO servicebus_consumers SELECT id, 'q', {ends} FROM {silent_for}")
+    look = consumer.Request(1, "q", 5000, 0, 0, 1, [], [], False, False, evict=True, skip_locked=False)
+
+    sql(postgres_url, "SELECT servicebus_consume('public', %s::jsonb)", to_json([look]))
+
+    assert sql(postgres_url, "SELECT id FROM servicebus_consumers ORDER BY 1") == [(1,), (2,)]
+
+
+async def test_a_consumer_that_outlives_its_connection_is_told_and_can_be_left(postgres_url):
+    async with asyncio.timeout(30), AsyncExitStack() as later:
+        async with connect(postgres_url) as connection:
+            await connection.declare("q")
+            inbox = await later.enter_async_context(consuming(connection, "q"))
+
+        assert isinstance(await inbox.consumer.failure(), UsageError)
 
 
 async def test_a_send_that_a_constraint_refuses_fails_alone(postgres_url):
@@ -209,6 +268,21 @@ async def test_a_send_that_a_constraint_refuses_fails_alone(postgres_url):
 
         assert [type(it) for it in results] == [type(None), MessageRefusedError, type(None)]
         assert await connection.depth("q") == 2
+
+
+async def test_a_refused_send_does_not_undo_the_last_acknowledgements_of_a_worker(postgres_url):
+    async with connect(postgres_url) as connection:
+        await connection.declare("q")
+        await fill(connection, "q", 1)
+        sql(postgres_url, "ALTER TABLE servicebus_messages ADD CHECK (body <> '1')")
+        async with consuming(connection, "q") as inbox:
+            [delivery] = await inbox.take(1)
+            delivery.ack()
+            refused = connection.send("q", numbered(1))
+        with pytest.raises(MessageRefusedError):
+            await refused
+
+    assert sql(postgres_url, "SELECT FROM servicebus_messages") == []
 
 
 async def test_another_connections_send_wakes_a_consumer_that_does_not_poll(postgres_url, monkeypatch):

@@ -118,7 +118,9 @@ async def test_a_database_of_the_first_release_gains_the_queues_beside_its_sagas
 
 async def test_a_worker_needs_only_the_documented_grants_and_is_told_which_it_lacks(postgres_url):
     role, as_role = new_role(postgres_url)
-    with pytest.raises(ConfigurationError, match=r"permission denied.*Open it once as a role that may create"):
+    with pytest.raises(
+        ConfigurationError, match=r"permission denied.*Open it once as a role that may create"
+    ):
         await place_an_order(*shop(as_role))
     async with PostgresTransport(postgres_url).connect(), PostgresSagaStore(postgres_url):
         for block in (0, 1):
@@ -150,7 +152,7 @@ async def test_a_wrong_schema_is_refused_in_one_line(postgres_url, change, error
     assert "\n" not in str(refusal.value)
 
 
-async def test_a_wrong_database_or_port_is_named_without_the_password(postgres):
+async def test_a_wrong_database_or_port_is_named_without_the_password(postgres, caplog):
     cases = [
         (postgres.port, ConfigurationError, 'database "nowhere" does not exist'),
         (free_port(), BrokerUnavailableError, "Connection refused"),
@@ -160,13 +162,28 @@ async def test_a_wrong_database_or_port_is_named_without_the_password(postgres):
             async with PostgresTransport(f"postgresql://postgres:secret@127.0.0.1:{port}/nowhere").connect():
                 pass
         assert "secret" not in str(refusal.value)
+    assert [it.getMessage() for it in caplog.records if it.name == "psycopg.pool"] == []
+
+
+async def test_the_url_gives_the_lease_and_the_size_of_the_one_pool(postgres_url):
+    url = f"{postgres_url}?lease=600&application_name=shop&max_connections=4"
+    bus, _ = shop(url)
+    long_leases = "SELECT FROM servicebus_consumers WHERE expires_at / 1000 > extract(epoch FROM now()) + 290"
+
+    async with bus.consuming():
+        await eventually(lambda: sql(postgres_url, long_leases))
+
+    assert bus.store._server.size == 4
+    assert PostgresSagaStore(url, max_connections=7)._server.size == 7
 
 
 @pytest.mark.parametrize(
     ("url", "settings"),
     [
         ("postgresql://me:sec/ret@127.0.0.1/db", {}),
-        ("postgresql://127.0.0.1/db?lease=5", {}),
+        ("postgresql://127.0.0.1/db?leash=5", {}),
+        ("postgresql://127.0.0.1/db?lease=5s", {}),
+        ("postgresql://127.0.0.1/db?max_connections=many", {}),
         ("postgresql://127.0.0.1/db", {"lease": 5}),
         ("postgresql://127.0.0.1/db", {"lease": timedelta(milliseconds=5)}),
         ("postgresql://127.0.0.1/db", {"max_connections": 0}),

@@ -1,6 +1,7 @@
 """A caller borrows connections, and gets a prompt answer when the server is away."""
 
 import asyncio
+import logging
 import math
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -25,10 +26,20 @@ from servicebus.errors import ConfigurationError, ServiceBusError
 # The driver's own words are left out, as they can quote part of the password.
 _BAD_URL: Final = (
     "The PostgreSQL URL is not valid. Write it as postgresql://user:password@host:5432/database, with only "
-    "libpq's own options, and percent-encode any of : / ? # @ % in the user and password."
+    "libpq's own options, lease and max_connections. Percent-encode any of : / ? # @ % in the user and "
+    "password."
 )
 _DIAGNOSIS_SECONDS: Final = 2
 _RACES: Final = 10
+_OWN_POOL: Final = "servicebus"
+
+
+def _is_about_another_pool(record: logging.LogRecord) -> bool:
+    """Our pool's callers are told why it cannot connect, and its own warnings would bury what they say."""
+    return not (isinstance(record.args, tuple) and record.args[:1] == (_OWN_POOL,))
+
+
+logging.getLogger("psycopg.pool").addFilter(_is_about_another_pool)
 
 
 def read_url(url: str) -> dict[str, Any]:
@@ -280,7 +291,7 @@ class OwnPool(ConnectionSource):
         pool = AsyncConnectionPool(
             connection_class=Connection,
             kwargs={**defaults, **options, "client_encoding": "UTF8", "autocommit": True},
-            name="servicebus",
+            name=_OWN_POOL,
             min_size=0,
             max_size=size - 1 if size > 2 else size,  # The last is for the lookout.
             open=False,

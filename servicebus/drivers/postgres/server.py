@@ -1,5 +1,6 @@
 """These settings say where a database is. All who open it on one event loop share a pool."""
 
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -15,6 +16,7 @@ from servicebus.errors import ConfigurationError
 
 TIMEOUT: Final = timedelta(seconds=10)
 _CONNECTIONS: Final = 10
+_OUR_OPTION: Final = re.compile(r"(?<=[?&])(lease|max_connections)=([^&@]*)(?:&|$)")
 
 
 class Server:
@@ -31,11 +33,17 @@ class Server:
         self.address: object = id(database)
         """It is equal for two URLs that differ only in who logs in."""
         self.host_and_port: tuple[str, int] | tuple[()] = ()
+        self.lease: str | None = None
+        """The URL gives this for the transport. A store passes it over, so that one URL serves both."""
         if isinstance(database, str):
+            ours = dict(_OUR_OPTION.findall(database))
+            self.lease = ours.get("lease")
+            if max_connections is None and (text := ours.get("max_connections")) is not None:
+                max_connections = int(text) if text.isdecimal() else text
             self.size = _CONNECTIONS if max_connections is None else max_connections
             if not isinstance(self.size, int) or self.size < 1:
                 raise ConfigurationError(f"{owner} needs max_connections of 1 or more, not {self.size!r}.")
-            options = read_url(database)
+            options = read_url(_OUR_OPTION.sub("", database))
             self.new_source = partial(OwnPool, options, self.size, seconds)
             self.shown = repr(redact(database))
             host, port = str(options.get("host", "localhost")), str(options.get("port", 5432))

@@ -1,8 +1,7 @@
 """What one consumer holds, and what it needs of the next round trip.
 
-- A claim starts near where the last one ended, so that it does not read the dead rows before that.
-- About once a second a *full look* starts from the front instead. It finds what was returned or committed
-  late, and returns the messages of dead consumers. It comes less often when dead rows make it slow.
+- About once a second a *full look* returns the messages of dead consumers. It also rewinds the cursors, to
+  find what was returned or committed late. It comes less often when dead rows make it slow.
 - Only an answer from the server changes what is held. So the round trip after an outage repeats the
   acknowledgements, and gives back whatever a lost answer had claimed.
 """
@@ -10,7 +9,6 @@
 import asyncio
 import contextvars
 import secrets
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final
 
@@ -21,6 +19,7 @@ from servicebus.logs import get_logger
 from servicebus.ports.transport import IDelivery
 from servicebus.transports.deliveries import BaseConsumer, Delivery, Message
 from servicebus.transports.packing import unpack_fields
+from servicebus.transports.postgres.cursor import Cursor
 from servicebus.transports.postgres.schema import CLAIM_BYTES
 
 log = get_logger(__name__)
@@ -28,8 +27,6 @@ log = get_logger(__name__)
 # All in seconds.
 _FULL_LOOK_EVERY: Final = 1.0
 _LONGEST_BETWEEN_FULL_LOOKS: Final = 10.0
-_COMMITTED_WITHIN: Final = 1.0
-"""A send commits so soon after it takes its id. One that takes longer is found by a full look."""
 _COURTESY: Final = 0.005
 _SHORTEST_POLL: Final = 0.005
 _LONGEST_POLL: Final = 0.25
@@ -50,6 +47,8 @@ class Request(msgspec.Struct):
     enter: bool
     leave: bool
     evict: bool
+    skip_locked: bool
+    """To pass over locked rows costs a lock for each acknowledgement, so it is done only after trouble."""
 
 
 class PostgresConsumer(BaseConsumer):
@@ -73,10 +72,9 @@ class PostgresConsumer(BaseConsumer):
         self._acks: list[Delivery] = []
         self._acks_sent = 0
         self._entered = self._leaving = False
-        self._start = (0, 1)
-        """A claim starts at this id among the ready messages, and at this time among the delayed."""
-        self._ends: deque[tuple[float, int, int]] = deque()
-        """Each recent claim has its time here, and the id and the due time that it reached."""
+        self._locked: list[int] = []
+        """Another transaction kept these acknowledged messages from being removed. Full looks try again."""
+        self._ready, self._delayed = Cursor(0), Cursor(1)
         self._look_at = self._full_look_at = 0.0
         self._connected_at = self._busy_at = self._loop.time()
 
@@ -112,24 +110,23 @@ class PostgresConsumer(BaseConsumer):
         is_full_look = now >= self._full_look_at
         if is_full_look:
             self._full_look_at = float("inf")
+            self._ready.rewind()
+            self._delayed.rewind()
         self._look_at = float("inf")
-        while self._ends and self._ends[0][0] <= now - _COMMITTED_WITHIN:
-            _, first, due = self._ends.popleft()
-            self._start = (first or self._start[0], due or self._start[1])
-        first, due = (0, 1) if is_full_look else self._start
         return Request(
             self.id,
             self.queue,
             lease=int(self._lease * 1000),
             room=0 if self.stopped else self._prefetch - len(self._held) + len(acks),
-            first=first,
-            due=due,
-            acks=acks,
-            kept=list(self._held) if is_full_look else None,
+            first=self._ready.start(now),
+            due=self._delayed.start(now),
+            acks=acks + self._locked if is_full_look else acks,
+            kept=[*self._held, *self._locked] if is_full_look else None,
             enter=not self._entered,
             leave=self._leaving,
             # An outage silences everyone, so the others first get the time to renew.
             evict=self._connected and now - self._connected_at > self._lease / 2,
+            skip_locked=not self._connected or bool(self._locked),
         )
 
     def answered(self, request: Request, rows: Sequence[Row], began: float, *, listening: bool) -> None:
@@ -138,26 +135,36 @@ class PostgresConsumer(BaseConsumer):
             self._connected, self._connected_at = True, now
         del self._acks[: self._acks_sent]
         for message_id in request.acks:
-            del self._held[message_id]
+            self._held.pop(message_id, None)
         if request.leave:
             self.end()
             return
-        if not rows:
+        if not rows or rows[-1][1] is not None:
             self._lose_lease()
             return
         self._entered = True
         *claimed, (_, _, wait_ms, *_) = rows
+        if request.skip_locked:
+            self._note_locked(request, [row[1] for row in claimed if row[2] is None])
+            claimed = [row for row in claimed if row[2] is not None]
         if request.kept is not None:
             pause = min(max(_FULL_LOOK_EVERY, 20 * (now - began)), _LONGEST_BETWEEN_FULL_LOOKS)
             self._full_look_at = min(self._full_look_at, now + pause)
+        is_full = len(claimed) == request.room or _bytes_of(claimed) >= CLAIM_BYTES
+        self._move_cursors(claimed, now, left_some=is_full or wait_ms == 0)
         if claimed:
-            self._take(request, claimed, now)
+            self._busy_at = now
+            self._context.run(self._deliver, claimed)
         pause = _LONGEST_BETWEEN_FULL_LOOKS if listening else self._poll_pause(now, now - began)
         if wait_ms is not None:
             pause = min(pause, wait_ms / 1000 or _COURTESY)
-        if claimed and (len(claimed) == request.room or _bytes_of(claimed) >= CLAIM_BYTES):
+        if claimed and is_full:
             pause = 0
         self._look_at = min(self._look_at, now + pause)
+
+    def ask_again(self) -> None:
+        """Hear that a refused send undid the round trip, which is no outage."""
+        self._full_look_at = 0.0
 
     def failed(self, request: Request, error: Exception) -> None:
         if self._connected or request.leave:
@@ -172,26 +179,23 @@ class PostgresConsumer(BaseConsumer):
         if error is not None:
             self._fail(error)
 
-    def _take(self, request: Request, claimed: Sequence[Row], now: float) -> None:
-        if self.stopped:
-            self._full_look_at = 0.0  # That gives them back.
-            return
-        reached = (max((row[1] for row in claimed if not row[2]), default=0), max(row[2] for row in claimed))
-        if request.kept is not None and len(claimed) == request.room:
-            # More may wait right behind these, which is before where claims have been starting.
-            self._start = (
-                min(self._start[0], reached[0] or self._start[0]),
-                min(self._start[1], reached[1] or 1),
-            )
-            self._ends.clear()
-        self._ends.append((now, *reached))
-        self._busy_at = now
-        self._context.run(self._deliver, claimed)
+    def _note_locked(self, request: Request, locked: list[int]) -> None:
+        if locked and not self._locked:
+            text = "Handled messages stay in the queue until another transaction unlocks their rows"
+            log.warning(text, queue=self.queue, messages=len(locked))
+        self._locked = [*set(self._locked).difference(request.acks), *locked]
+
+    def _move_cursors(self, claimed: Sequence[Row], now: float, *, left_some: bool) -> None:
+        last_id = max((row[1] for row in claimed if not row[2]), default=0)
+        last_due = max((row[2] for row in claimed), default=0)
+        self._ready.claimed(now, last_id, left_some=left_some)
+        # Delayed messages go first, so a claim that got to the ready ones has left none of them.
+        self._delayed.claimed(now, last_due, left_some=left_some and not last_id)
 
     def _deliver(self, claimed: Sequence[Row]) -> None:
         for _, message_id, _, published, redelivered, properties, body in claimed:
             if self.stopped:
-                self._full_look_at = 0.0
+                self._full_look_at = 0.0  # That gives them back.
                 return
             message = Message(message_id, unpack_fields(properties, body), published, redelivered)
             delivery = self._held[message_id] = Delivery(self, message)
@@ -209,6 +213,7 @@ class PostgresConsumer(BaseConsumer):
             text = "This worker was silent for too long, and its messages went back to the queue"
             log.warning(text, queue=self.queue, messages=in_hand)
         self._held.clear()
+        self._locked.clear()
         self.id, self._entered, self._full_look_at = _new_id(), False, 0.0
 
 

@@ -90,6 +90,7 @@ class Exchange:
     async def run(self) -> None:
         """It ends once it is closed and each send has its answer."""
         loop, posts = asyncio.get_running_loop(), list[Post]()
+        failure: Exception = UsageError("This connection is closed. Use it inside its `async with` block.")
         try:
             while self._posts or not self.closed:
                 self._news.clear()
@@ -102,13 +103,16 @@ class Exchange:
                 await self._news.wait()
                 if alarm is not None:
                     alarm.cancel()
-        except BaseException as error:
-            self.closed = True
-            failure = error if isinstance(error, Exception) else UsageError("The connection was cancelled.")
-            resolve((post.confirm, failure) for post in (*posts, *self._posts))
-            for consumer in self.consumers:
-                consumer.end(failure)
+        except Exception as error:
+            failure = error
             raise
+        finally:
+            self.closed = True
+            resolve((post.confirm, failure) for post in (*posts, *self._posts))
+            # Once they are off the list their leases are not renewed, so their messages return.
+            ended, self.consumers = self.consumers, []
+            for consumer in ended:
+                consumer.end(None if consumer.left.is_set() else failure)
 
     def _next_posts(self) -> list[Post]:
         posts: list[Post] = []
@@ -129,11 +133,13 @@ class Exchange:
         try:
             answers = await self._ask(posts, list(asked.values()))
         except (BrokerUnavailableError, MessageRefusedError) as error:
-            for consumer, request in asked.items():
-                consumer.failed(request, error)
             if isinstance(error, MessageRefusedError) and posts:
+                for consumer in asked:
+                    consumer.ask_again()
                 await self._send_each_alone(posts)
                 return
+            for consumer, request in asked.items():
+                consumer.failed(request, error)
             # Those behind would each wait out a deadline of their own.
             resolve((post.confirm, error) for post in (*posts, *self._posts))
             self._posts.clear()

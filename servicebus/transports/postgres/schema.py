@@ -80,17 +80,18 @@ def between_consumers(queue: str, live: str = "true") -> str:
 
 
 # It returns what nobody holds any more: the consumer's messages that it does not know of, as if they were
-# never claimed, and those of consumers that have left or whose lease has run out.
+# never claimed, and those of consumers that have left or whose lease ran out before `lapsed`.
 _TIDY: Final = f"""
-    CREATE FUNCTION servicebus_tidy(me bigint, of_queue text, kept bigint[], leave boolean, evict boolean)
+    CREATE FUNCTION servicebus_tidy(me bigint, of_queue text, kept bigint[], leave boolean, lapsed bigint)
     RETURNS void {_BY_INDEX} AS $$
     BEGIN
-        UPDATE servicebus_messages SET holder = 0
-        WHERE queue = of_queue AND holder = me AND id NOT IN (SELECT unnest(kept));
+        UPDATE servicebus_messages SET holder = 0 WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM servicebus_messages
+            WHERE queue = of_queue AND holder = me AND id NOT IN (SELECT unnest(kept)) FOR UPDATE SKIP LOCKED
+        ));
         DELETE FROM servicebus_consumers WHERE leave AND id = me;
         DELETE FROM servicebus_consumers WHERE id = ANY (ARRAY(
-            SELECT id FROM servicebus_consumers WHERE evict AND id <> me AND expires_at < {NOW}
-            FOR UPDATE SKIP LOCKED
+            SELECT id FROM servicebus_consumers WHERE id <> me AND expires_at < lapsed FOR UPDATE SKIP LOCKED
         ));
         UPDATE servicebus_messages SET holder = 0, redelivered = true WHERE ctid = ANY (ARRAY(
             SELECT orphan.ctid FROM {between_consumers("of_queue")}, LATERAL (
@@ -105,18 +106,23 @@ _DUE: Final = "FROM servicebus_messages WHERE queue = c.queue AND holder = 0 AND
 _READY: Final = (
     "FROM servicebus_messages WHERE queue = c.queue AND holder = 0 AND due_at = 0 AND id >= c.first"
 )
+_ACKED: Final = (
+    "FROM servicebus_messages WHERE queue = c.queue AND holder = c.id AND due_at = 0 AND id = ANY (c.acks)"
+)
 
 # It does all that each consumer needs. A consumer that still has its lease gets its new messages, and then
-# one row with no id, whose `due` says in how many milliseconds to look again.
+# one row with no id, whose `due` says in how many milliseconds to look again. Before those, a row with no
+# `due` names an acknowledged message that could not be removed, since another transaction has locked it.
 _CONSUME: Final = f"""
     CREATE FUNCTION servicebus_consume(path text, consumers jsonb) RETURNS TABLE (
         consumer bigint, message bigint, due bigint, was_published boolean, was_delivered boolean,
         its_properties bytea, its_body bytea
-    ) {_BY_INDEX} AS $$
+    ) {_BY_INDEX} SET lock_timeout = '2s' AS $$
     DECLARE
         c record;
         now constant bigint := {NOW};
         ends bigint;
+        unlocked bigint[];
         peers integer;
         waiting integer;
         share integer;
@@ -124,10 +130,16 @@ _CONSUME: Final = f"""
         PERFORM set_config('search_path', path, true);
         FOR c IN SELECT * FROM jsonb_to_recordset(consumers) AS (
             id bigint, queue text, lease integer, room integer, first bigint, due bigint, acks bigint[],
-            kept bigint[], enter boolean, leave boolean, evict boolean
+            kept bigint[], enter boolean, leave boolean, evict boolean, skip_locked boolean
         ) LOOP
             IF c.enter THEN
                 INSERT INTO servicebus_consumers VALUES (c.id, c.queue, now + c.lease) ON CONFLICT DO NOTHING;
+            END IF;
+            IF c.skip_locked THEN
+                unlocked := ARRAY(SELECT id {_ACKED} FOR UPDATE SKIP LOCKED);
+                RETURN QUERY SELECT c.id, id, NULL::bigint, false, false, NULL::bytea, NULL::bytea
+                {_ACKED} AND id <> ALL (unlocked);
+                c.acks := unlocked;
             END IF;
             IF c.acks <> '{{}}' THEN
                 PERFORM {DURABLY};
@@ -138,13 +150,17 @@ _CONSUME: Final = f"""
                     ) AS held
                 ));
             END IF;
-            IF c.kept IS NOT NULL THEN
-                PERFORM servicebus_tidy(c.id, c.queue, c.kept, c.leave, c.evict);
-            END IF;
             SELECT expires_at INTO ends FROM servicebus_consumers WHERE id = c.id;
-            CONTINUE WHEN ends IS NULL;
+            IF c.kept IS NOT NULL THEN
+                -- A lease that ran out along with this one shows that the server stood still, not its worker.
+                PERFORM servicebus_tidy(
+                    c.id, c.queue, c.kept, c.leave, CASE WHEN c.evict THEN least(now, ends - c.lease / 2) END
+                );
+            END IF;
+            CONTINUE WHEN ends IS NULL OR c.leave;
             IF ends < now + c.lease / 2 THEN
                 UPDATE servicebus_consumers SET expires_at = now + c.lease WHERE id = c.id;
+                CONTINUE WHEN NOT FOUND;
             END IF;
 
             -- When there is too little for all, a consumer takes its share, and soon looks again.

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, Final
 
 from psycopg_pool import AsyncConnectionPool
 
@@ -13,10 +13,14 @@ from servicebus.ports.diagnostics import Examination
 from servicebus.ports.store import ISagaStore
 from servicebus.ports.transport import IConnection
 from servicebus.stores.postgres import PostgresSagaStore
+from servicebus.transports.options import Option, read_options, seconds
 from servicebus.transports.postgres.commits import CommitWatch
 from servicebus.transports.postgres.connection import Connection
 from servicebus.transports.postgres.diagnostics import examine
 from servicebus.transports.postgres.tables import Tables
+
+_LEASE: Final = timedelta(seconds=5)
+_OPTIONS: Final = {"lease": Option("a number of seconds from 1 to 3600", seconds, lambda it: 1 <= it <= 3600)}
 
 
 class PostgresTransport:
@@ -26,7 +30,8 @@ class PostgresTransport:
     own, the transport shares the pool of a bus's store that has the same `database`. A process that consumes
     opens one more connection.
 
-    A worker that has been silent for `lease` loses its messages to the others.
+    A worker that has been silent for `lease` loses its messages to the others. The URL may give that in
+    seconds, and `max_connections` too, as in `?lease=10&max_connections=20`. An argument wins over the URL.
     """
 
     networked = True
@@ -38,7 +43,7 @@ class PostgresTransport:
         *,
         max_connections: int | None = None,
         timeout: timedelta = TIMEOUT,
-        lease: timedelta = timedelta(seconds=5),
+        lease: timedelta = _LEASE,
     ) -> None:
         if not isinstance(lease, timedelta) or not timedelta(seconds=1) <= lease <= timedelta(hours=1):
             raise ConfigurationError(
@@ -48,6 +53,8 @@ class PostgresTransport:
         self._settings = (max_connections, timeout)
         self._may_share = self._settings == (None, TIMEOUT)
         self._lease = lease.total_seconds()
+        if lease is _LEASE and (text := self._database.lease) is not None:
+            self._lease = read_options("PostgreSQL", _OPTIONS, {"lease": text}, {})["lease"]
         self._broker_address = self._database.address
         self._server = self._database.host_and_port
 
