@@ -51,6 +51,7 @@ class Suspects:
         """Whether other messages have to wait for a suspect."""
         self._endpoint = endpoint
         self._sender = sender
+        self._can_count = True
         self._being_counted: set[asyncio.Task[Any]] = set()
         self._most_in_doubt = max(concurrency // 4, 1)
         self._in_doubt: set[object] = set()
@@ -143,6 +144,9 @@ class Suspects:
             # A worker is given its next suspect only when the broker has the acknowledgement of the last.
             await self._sender.requeue(queue, copy, None if message.suspect else _PAUSE)
         except (UnavailableError, MessageRefusedError) as error:
-            log.debug("An interruption could not be counted", error=str(error))
-            return False
-        return True
+            if self._can_count:
+                log.warning("Redelivered messages run without being counted", reason=str(error))
+            self._can_count = False
+        else:
+            self._can_count = True
+        return self._can_count

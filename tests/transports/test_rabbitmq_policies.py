@@ -326,7 +326,7 @@ async def test_delays_that_become_forbidden_are_an_outage(rabbitmq, amqp_url, fo
         await connection.send("orders", HELLO)
 
 
-async def test_redelivered_messages_wait_out_forbidden_delays_and_none_is_parked(rabbitmq, amqp_url, caplog):
+async def test_forbidden_delays_are_reported_and_park_no_redelivered_message(rabbitmq, amqp_url, caplog):
     handled = []
     with Relay(amqp_url) as relay:
         bus = payments(relay.url, handled)

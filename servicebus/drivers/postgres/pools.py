@@ -31,6 +31,8 @@ _BAD_URL: Final = (
 )
 _DIAGNOSIS_SECONDS: Final = 2
 _RACES: Final = 10
+_SPARE_SECONDS: Final = 3
+"""The pool closes one connection each time that it has had one to spare for so long."""
 _OWN_POOL: Final = "servicebus"
 
 
@@ -294,6 +296,7 @@ class OwnPool(ConnectionSource):
             name=_OWN_POOL,
             min_size=0,
             max_size=size - 1 if size > 2 else size,  # The last is for the lookout.
+            max_idle=_SPARE_SECONDS,
             open=False,
             reconnect_timeout=0,
             reconnect_failed=self._could_not_connect,
