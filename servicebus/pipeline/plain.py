@@ -37,4 +37,5 @@ class PlainHandler:
         effects = Effects(runtime.router, scope, runtime.clock.now())
         context = ConsumeContext(incoming, effects, runtime.router)
         await self._function.run(runtime, incoming, effects, incoming.take(), context)
-        await runtime.sender.deliver(effects.messages)
+        if effects.messages:
+            await runtime.sender.deliver(effects.messages)

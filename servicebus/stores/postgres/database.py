@@ -29,6 +29,9 @@ _FIND_MARKS: Final = """
         jsonb_array_elements_text(call -> 1) WITH ORDINALITY AS marks(wanted, place),
         LATERAL (SELECT FROM servicebus_marks WHERE record_id = call ->> 0 AND mark = wanted LIMIT 1) AS found
     GROUP BY n"""
+_BATCH: Final = 200
+"""It is under a worker's concurrency, so the server has one batch while the worker handles another."""
+
 _WRITE: Final = "SELECT servicebus_write(%s::jsonb) FROM set_config('search_path', %s, true)"
 
 _BATCH_CHARACTERS: Final = 16_000_000
@@ -40,8 +43,8 @@ class Database:
         self._source = source
         self.location = location
         self.transactions = Transactions(source, location)
-        self.writes = Batcher(self._write, name="postgres-writes")
-        self.loads = Batcher(partial(self._answers, _LOAD), name="postgres-loads")
+        self.writes = Batcher(self._write, name="postgres-writes", max_size=_BATCH)
+        self.loads = Batcher(partial(self._answers, _LOAD), name="postgres-loads", max_size=_BATCH)
         self.mark_lookups = Batcher(partial(self._answers, _FIND_MARKS), name="postgres-marks")
 
     @classmethod

@@ -24,6 +24,9 @@ from servicebus.transports.postgres.schema import CLAIM_BYTES
 
 log = get_logger(__name__)
 
+_LARGEST_CLAIM: Final = 256
+"""It is under the usual prefetch, so the server finds the next messages while the worker handles these."""
+
 # All in seconds.
 _FULL_LOOK_EVERY: Final = 1.0
 _LONGEST_BETWEEN_FULL_LOOKS: Final = 10.0
@@ -117,7 +120,7 @@ class PostgresConsumer(BaseConsumer):
             self.id,
             self.queue,
             lease=int(self._lease * 1000),
-            room=0 if self.stopped else self._prefetch - len(self._held) + len(acks),
+            room=0 if self.stopped else min(self._prefetch - len(self._held) + len(acks), _LARGEST_CLAIM),
             first=self._ready.start(now),
             due=self._delayed.start(now),
             acks=acks + self._locked if is_full_look else acks,
