@@ -27,18 +27,6 @@ async def run(rig: Rig, report: Report) -> None:
     report.target("Chain against FastStream", rate["servicebus"] / rate["FastStream"], "at least", 4)
 
 
-async def against_dbos(rig: Rig, report: Report, database: str, *, times: float) -> None:
-    ours, theirs = [], []
-    for _ in rig.rounds:
-        async with rig.track(database.lower()) as track:
-            ours.append(await race(track, "ours", rig.sized(SAGAS)))
-        async with rig.track(database.lower()) as track:
-            theirs.append(await race_dbos(track, rig.sized(SAGAS // 4)))
-    rate = report.figure(f"Chain on {database}, servicebus", ours, "sagas/s")
-    peer = report.figure(f"Chain on {database}, DBOS", theirs, "sagas/s")
-    report.target(f"{database} against DBOS", rate / peer, "at least", times)
-
-
 async def race(track: Track, contender: str, sagas: int, **settings: str) -> float:
     """Sagas a second."""
     keys = new_keys(sagas)

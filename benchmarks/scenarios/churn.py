@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import psycopg
 
@@ -30,19 +31,32 @@ async def run(rig: Rig, report: Report) -> None:
             runs = [await _drain(track, count // 40) for _ in range(3)]
         rates.append(report.figure(f"Draining a backlog of {backlog:,}", runs, "messages/s"))
     report.target("Ten times the backlog", rates[1] / rates[0], "at least", 0.8)
-    for case in ("Steady run", "Steady run beside an open snapshot"):
-        async with rig.track("postgresql alone") as track:
-            with psycopg.connect(track.store) as other:
-                other.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-                other.autocommit = "snapshot" not in case
-                other.execute("SELECT 1")
-                tenths = [await _pass_through(track, count // 10) for _ in range(10)]
-                [(size,)] = other.execute("SELECT pg_total_relation_size('servicebus_messages') / 1e6")
-        first = report.figure(f"{case}, first tenth", tenths[:1], "messages/s")
-        last = report.figure(f"{case}, last tenth", tenths[-1:], "messages/s")
-        report.figure(f"{case}, the table at the end", [float(size)], "MB")
-        if "snapshot" not in case:
-            report.target("A steady run's last tenth against its first", last / first, "at least", 0.8)
+    steady = [await _steady(rig, count, snapshot=False) for _ in rig.rounds]
+    kept = _show(report, "Steady run", steady)
+    report.target("A steady run's last tenth against its first", kept, "at least", 0.8)
+    _show(report, "Steady run beside an open snapshot", [await _steady(rig, count, snapshot=True)])
+
+
+class Steady(NamedTuple):
+    first_tenth: float
+    last_tenth: float
+    megabytes: float
+
+
+async def _steady(rig: Rig, count: int, *, snapshot: bool) -> Steady:
+    async with rig.track("postgresql alone") as track:
+        with psycopg.connect(track.store, autocommit=not snapshot) as other:
+            other.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+            other.execute("SELECT 1")
+            tenths = [await _pass_through(track, count // 10) for _ in range(10)]
+            [(size,)] = other.execute("SELECT pg_total_relation_size('servicebus_messages') / 1e6")
+    return Steady(tenths[0], tenths[-1], float(size))
+
+
+def _show(report: Report, case: str, runs: list[Steady]) -> float:
+    report.figure(f"{case}, first tenth", [it.first_tenth for it in runs], "messages/s")
+    report.figure(f"{case}, the table at the end", [it.megabytes for it in runs], "MB")
+    return report.figure(f"{case}, last tenth to first", [it.last_tenth / it.first_tenth for it in runs], "x")
 
 
 async def _send(track: Track, count: int) -> None:

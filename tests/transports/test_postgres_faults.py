@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import re
 import time
 from contextlib import AsyncExitStack
 from datetime import timedelta
@@ -246,6 +247,27 @@ async def test_a_server_that_stood_still_evicts_only_a_worker_that_was_silent_be
     sql(postgres_url, "SELECT servicebus_consume('public', %s::jsonb)", to_json([look]))
 
     assert sql(postgres_url, "SELECT id FROM servicebus_consumers ORDER BY 1") == [(1,), (2,)]
+
+
+async def test_a_claim_that_was_planned_for_an_empty_table_reads_only_what_it_takes(postgres_url):
+    async with connect(postgres_url) as connection:
+        await connection.declare("q")
+        await fill(connection, "q", 2000)
+        sql(postgres_url, "DELETE FROM servicebus_messages")
+        sql(postgres_url, "VACUUM ANALYZE servicebus_messages")
+        await fill(connection, "q", 1000)
+    look = consumer.Request(1, "q", 5000, 100, 0, 1, [], [], True, False, evict=False, skip_locked=False)
+    notices = []
+
+    with psycopg.connect(postgres_url) as session:
+        session.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+        session.execute("LOAD 'auto_explain'")
+        for setting in ("min_duration = 0", "nested_statements = on", "analyze = on", "level = notice"):
+            session.execute(f"SET auto_explain.log_{setting}")
+        session.execute("SELECT servicebus_consume('public', %s::jsonb)", [to_json([look])])
+
+    counts = re.findall(r"(?:Rows Removed by [\w ]+: |actual time=\S+ rows=)(\d+)", "".join(notices))
+    assert max(map(int, counts)) == 101  # The last row says when to look again.
 
 
 async def test_a_consumer_that_outlives_its_connection_is_told_and_can_be_left(postgres_url):

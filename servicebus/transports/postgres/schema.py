@@ -189,8 +189,9 @@ _CONSUME: Final = f"""
                     RETURNING id, published, redelivered, properties, body
                 )
                 -- A full join cannot be a nested loop, which the planner would pick for so few expected rows.
+                -- It would see through IS NOT NULL, and make this a left join.
                 SELECT c.id, id, due_at, published, redelivered, properties, body
-                FROM claimed FULL JOIN chosen USING (id) WHERE properties IS NOT NULL ORDER BY 2;
+                FROM claimed FULL JOIN chosen USING (id) WHERE num_nulls(properties) = 0 ORDER BY 2;
             END IF;
             RETURN QUERY SELECT c.id, NULL::bigint, CASE WHEN share < least(c.room, waiting) AND peers > 1
                 THEN 0 ELSE (
