@@ -38,12 +38,16 @@ SERVERS += (
 SERVERS += "XX000 XX001"
 
 
-async def test_each_sqlstate_is_the_rows_fault_or_an_outage(postgres_url):
+@pytest.mark.parametrize("after_a_lost_race", [False, True])
+async def test_each_sqlstate_is_the_rows_fault_or_an_outage(postgres_url, after_a_lost_race):
     expected = dict.fromkeys(ROWS.split(), InvalidMessageError)
     expected |= dict.fromkeys(SERVERS.split(), StoreUnavailableError)
     got = {}
     async with PostgresSagaStore(postgres_url) as store:
         on_every_write(postgres_url, "servicebus_sagas", "RAISE 'no' USING ERRCODE = NEW.correlation_id")
+        if after_a_lost_race:
+            with pytest.raises(StoreUnavailableError):
+                await store.insert(ORDER, record("40001"))
         for state in expected:
             [error] = await asyncio.gather(store.insert(ORDER, record(state)), return_exceptions=True)
             got[state] = type(error)

@@ -4,11 +4,13 @@ NUL is stored as U+0001 U+0001, and U+0001 as U+0001 U+0002. That keeps the orde
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, Final
 
 import msgspec
 from psycopg import AsyncConnection, AsyncCursor
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from servicebus.errors import InvalidMessageError
@@ -46,6 +48,22 @@ def from_json(text: str) -> Any:
     return msgspec.json.decode(text)
 
 
+@asynccontextmanager
+async def _at_read_committed(connection: AsyncConnection[Any]) -> AsyncIterator[None]:
+    """In a pipeline, the server holds no lock while it waits for a round trip."""
+    try:
+        async with connection.pipeline() as pipeline:
+            await AsyncCursor(connection).execute("BEGIN ISOLATION LEVEL READ COMMITTED", prepare=False)
+            yield
+            # If the commit were implicit and failed, psycopg would lose its place among the results.
+            await AsyncCursor(connection).execute("COMMIT", prepare=False)
+            # Leaving the pipeline could report the skipped COMMIT in place of the statement's own error.
+            await pipeline.sync()
+    finally:
+        if connection.pgconn.transaction_status == TransactionStatus.INERROR:
+            await connection.rollback()
+
+
 async def fetch(
     connection: AsyncConnection[Any],
     sql: str,
@@ -57,13 +75,6 @@ async def fetch(
     # A cursor of our own, since the caller's pool may make other kinds. Nothing is prepared: a plan made
     # for an empty table would be kept as it fills.
     cursor = AsyncCursor(connection, row_factory=tuple_row)
-    if read_committed:
-        # A pipeline is one round trip and one transaction, and this setting ends with it.
-        async with connection.pipeline():
-            await AsyncCursor(connection).execute(
-                "SET transaction_isolation = 'read committed'", prepare=False
-            )
-            await cursor.execute(sql, parameters or None, prepare=False, binary=binary)
-    else:
+    async with _at_read_committed(connection) if read_committed else nullcontext():
         await cursor.execute(sql, parameters or None, prepare=False, binary=binary)
     return [] if cursor.rownumber is None else await cursor.fetchall()
