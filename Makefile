@@ -4,12 +4,14 @@ VENV ?= .venv
 # Most tests wait on servers and processes, so more of them than there are cores can run at once.
 JOBS ?= 3
 BIN := $(VENV)/bin
-PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+# It runs alone. Its canaries have 30 s, and on crowded cores mongod takes 10 s over a single write.
+SHORT_CHAOS := tests/chaos/test_short_run.py
+PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder --ignore $(SHORT_CHAOS)
 
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all lint simulate chaos bench
+.PHONY: demo test test-slow test-chaos test-all lint simulate chaos bench
 
 demo: $(VENV)/.installed
 	@$(BIN)/servicebus demo $(ARGS)
@@ -20,8 +22,12 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow $(ARGS)
 
+test-chaos: $(VENV)/.installed-dev
+	$(BIN)/pytest $(SHORT_CHAOS) $(ARGS)
+
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-chaos)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

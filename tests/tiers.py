@@ -17,7 +17,7 @@ _SERVER_PARAMETER = re.compile(
     r"mongo(?!mock)|motor|postgres|psycopg|pgbouncer|redis|rabbit|amqp", re.IGNORECASE
 )
 # Begun last, one of these would keep the whole run waiting for it.
-_LONGEST = ("chaos/test_short", "samples/test_checkout", "workers/", "hosting/", "test_packaging", "demo/")
+_LONGEST = ("samples/test_checkout", "workers/", "hosting/", "test_packaging", "demo/")
 
 
 def pytest_configure(config):
