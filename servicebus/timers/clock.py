@@ -18,6 +18,8 @@ log = get_logger(__name__)
 _NOTICEABLE = timedelta(seconds=5)
 _FAR = timedelta(minutes=1)
 COMPARE_SECONDS = 30.0
+_COUNT_ON_SECONDS = 4 * COMPARE_SECONDS
+"""A process that only sends compares seldom or never, so a jump there has to be believed in the end."""
 
 
 class CheckedClock(SystemClock):
@@ -29,11 +31,20 @@ class CheckedClock(SystemClock):
         self._server = server
         self._ahead = timedelta(0)
         self._compared_at = datetime.min.replace(tzinfo=UTC)
-        self._steady_at = 0.0
+        self._steady_at = time.monotonic() - _COUNT_ON_SECONDS
         self.comparing = asyncio.Lock()
 
     def now(self) -> datetime:
-        return datetime.now(UTC) - self._ahead if self.far_off else datetime.now(UTC)
+        now = self._without_jump()
+        return now - self._ahead if self.far_off else now
+
+    def _without_jump(self) -> datetime:
+        """The machine's time. After a far jump, count on from the last comparison until the next one."""
+        now, passed = datetime.now(UTC), time.monotonic() - self._steady_at
+        jump = (now - self._compared_at).total_seconds() - passed
+        if passed < _COUNT_ON_SECONDS and abs(jump) > _FAR.total_seconds():
+            return now - timedelta(seconds=jump)
+        return now
 
     @property
     def stale(self) -> bool:
@@ -51,7 +62,8 @@ class CheckedClock(SystemClock):
                 raise
         else:
             # The server read its clock at some moment of the round trip, so take the kindest.
-            self._note(min(max(theirs, asked_at), datetime.now(UTC)) - theirs)
+            answered_at = asked_at + timedelta(seconds=time.monotonic() - steady_at)
+            self._note(min(max(theirs, asked_at), answered_at) - theirs)
         self._compared_at, self._steady_at = asked_at, steady_at
 
     def _note(self, ahead: timedelta) -> None:

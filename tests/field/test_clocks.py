@@ -8,7 +8,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from servicebus import StoreUnavailableError
+from servicebus import Process, ProcessData, StoreUnavailableError
 from servicebus.ports.clock import from_millis
 from servicebus.stores import InMemorySagaStore, store_from_url
 from servicebus.timers.clock import CheckedClock, clock_is_right
@@ -169,6 +169,73 @@ async def test_the_last_comparison_stands_through_an_outage_unless_the_clock_has
         await clock_is_right(clock)
     clock._steady_at -= DAY.total_seconds()
     assert await clock_is_right(clock)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Set its `ahead` to make the time of day jump, for the checked clock alone."""
+
+    class Machine(datetime):
+        ahead = timedelta(0)
+
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + cls.ahead
+
+    monkeypatch.setattr("servicebus.timers.clock.datetime", Machine)
+    return Machine
+
+
+JUMPS = [(0, 8), (0, -8), (8, -8), (8, 0), (-8, 0)]
+
+
+@pytest.mark.parametrize(("before", "after"), JUMPS)
+async def test_a_jump_between_two_messages_that_share_a_save_does_not_reach_the_store(machine, before, after):
+    process = Process("Tally", ProcessData, correlate_by="key")
+
+    @process.starts_with
+    async def opened(message: Open, data, context):
+        machine.ahead = after * DAY
+
+    @process.handles
+    async def closed(message: Close, data, context):
+        context.mark_complete()
+
+    machine.ahead = before * DAY
+    async with open_site(InMemoryTransport(), store := StoreWithAClock(timedelta(0))) as site:
+        bus = site.bus(process)
+        async with bus._working(jobs=False):
+            await asyncio.gather(bus.send(Open("a")), bus.send(Close("a")))
+
+            async def closed_books():
+                books = await books_of(store, "a")
+                return books and books.get("closedAt") and books
+
+            books = await eventually(closed_books)
+
+    assert abs(from_millis(books["updatedAt"]) - datetime.now(UTC)) < DAY / 24
+
+
+@pytest.mark.parametrize(("before", "after"), JUMPS)
+@pytest.mark.parametrize("while_asking", [False, True])
+async def test_the_time_is_right_between_a_jump_and_the_next_comparison(machine, before, after, while_asking):
+    class Server:
+        async def _server_time(self):
+            machine.ahead = (after if while_asking else before) * DAY
+            return datetime.now(UTC)
+
+    machine.ahead = before * DAY
+    await (clock := CheckedClock(Server())).compare()
+    machine.ahead = after * DAY
+
+    assert abs(clock.now() - datetime.now(UTC)) < DAY / 24
+
+
+def test_a_clock_that_nothing_compares_follows_the_machine(machine):
+    clock = CheckedClock(StoreWithAClock(timedelta(0)))
+    machine.ahead = DAY
+
+    assert abs(clock.now() - datetime.now(UTC) - DAY) < DAY / 24
 
 
 async def test_the_clock_is_not_compared_with_an_archive():
