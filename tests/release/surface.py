@@ -169,6 +169,4 @@ def _routes():
 
 
 if __name__ == "__main__":
-    promised = set(SNAPSHOT.read_text(encoding="utf-8").splitlines())
-    with SNAPSHOT.open("a", encoding="utf-8") as snapshot:
-        snapshot.writelines(f"{line}\n" for line in lines() if line not in promised)
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in lines()), encoding="utf-8")
