@@ -18,8 +18,8 @@ log = get_logger(__name__)
 _NOTICEABLE = timedelta(seconds=5)
 _FAR = timedelta(minutes=1)
 COMPARE_SECONDS = 30.0
-_COUNT_ON_SECONDS = 4 * COMPARE_SECONDS
-"""A process that only sends compares seldom or never, so a jump there has to be believed in the end."""
+_IGNORE_JUMPS_SECONDS = 4 * COMPARE_SECONDS
+"""Jumps are ignored for so long after a comparison. A process that only sends may never make another."""
 
 
 class CheckedClock(SystemClock):
@@ -31,20 +31,19 @@ class CheckedClock(SystemClock):
         self._server = server
         self._ahead = timedelta(0)
         self._compared_at = datetime.min.replace(tzinfo=UTC)
-        self._steady_at = time.monotonic() - _COUNT_ON_SECONDS
+        self._steady_at = time.monotonic() - _IGNORE_JUMPS_SECONDS  # No comparison is recent yet.
         self.comparing = asyncio.Lock()
 
     def now(self) -> datetime:
-        now = self._without_jump()
+        now, passed = datetime.now(UTC), time.monotonic() - self._steady_at
+        # A saga that is saved with a time far in the past would expire at once.
+        if passed < _IGNORE_JUMPS_SECONDS and abs(jump := self._jump(now, passed)) > _FAR.total_seconds():
+            now -= timedelta(seconds=jump)
         return now - self._ahead if self.far_off else now
 
-    def _without_jump(self) -> datetime:
-        """The machine's time. After a far jump, count on from the last comparison until the next one."""
-        now, passed = datetime.now(UTC), time.monotonic() - self._steady_at
-        jump = (now - self._compared_at).total_seconds() - passed
-        if passed < _COUNT_ON_SECONDS and abs(jump) > _FAR.total_seconds():
-            return now - timedelta(seconds=jump)
-        return now
+    def _jump(self, now: datetime, passed: float) -> float:
+        """Give the seconds that the clock has jumped, if `passed` truly went by since the last comparison."""
+        return (now - self._compared_at).total_seconds() - passed
 
     @property
     def stale(self) -> bool:
@@ -57,8 +56,7 @@ class CheckedClock(SystemClock):
         try:
             theirs = await self._server._server_time() or asked_at
         except UnavailableError:
-            passed = timedelta(seconds=steady_at - self._steady_at)
-            if abs(asked_at - self._compared_at - passed) > _NOTICEABLE:
+            if abs(self._jump(asked_at, steady_at - self._steady_at)) > _NOTICEABLE.total_seconds():
                 raise
         else:
             # The server read its clock at some moment of the round trip, so take the kindest.

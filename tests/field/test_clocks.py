@@ -8,7 +8,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from servicebus import Process, ProcessData, StoreUnavailableError
+from servicebus import StoreUnavailableError
 from servicebus.ports.clock import from_millis
 from servicebus.stores import InMemorySagaStore, store_from_url
 from servicebus.timers.clock import CheckedClock, clock_is_right
@@ -191,19 +191,12 @@ JUMPS = [(0, 8), (0, -8), (8, -8), (8, 0), (-8, 0)]
 
 @pytest.mark.parametrize(("before", "after"), JUMPS)
 async def test_a_jump_between_two_messages_that_share_a_save_does_not_reach_the_store(machine, before, after):
-    process = Process("Tally", ProcessData, correlate_by="key")
-
-    @process.starts_with
-    async def opened(message: Open, data, context):
+    async def jump(message, data, context):
         machine.ahead = after * DAY
-
-    @process.handles
-    async def closed(message: Close, data, context):
-        context.mark_complete()
 
     machine.ahead = before * DAY
     async with open_site(InMemoryTransport(), store := StoreWithAClock(timedelta(0))) as site:
-        bus = site.bus(process)
+        bus = site.bus(counter(hook=jump))
         async with bus._working(jobs=False):
             await asyncio.gather(bus.send(Open("a")), bus.send(Close("a")))
 

@@ -50,7 +50,7 @@ def from_json(text: str) -> Any:
 
 @asynccontextmanager
 async def _at_read_committed(connection: AsyncConnection[Any]) -> AsyncIterator[None]:
-    """In a pipeline, the server holds no lock while it waits for a round trip."""
+    """Make the block one transaction. It is sent as a pipeline, so no lock is held for a round trip."""
     try:
         async with connection.pipeline() as pipeline:
             await AsyncCursor(connection).execute("BEGIN ISOLATION LEVEL READ COMMITTED", prepare=False)
