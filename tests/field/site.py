@@ -59,11 +59,16 @@ class Site:
 
     async def events(self, at_least=0):
         """The bodies of the `Counted` events, by id. Repeats under one id must agree."""
-        await self.holds("events", at_least)
         events = {}
-        for envelope in await self.messages("events"):
-            body = json.loads(envelope.body)
-            assert events.setdefault(envelope.message_id, body) == body
+
+        # The queue's depth would count a repeat as another event.
+        async def enough():
+            for envelope in await self.messages("events"):
+                body = json.loads(envelope.body)
+                assert events.setdefault(envelope.message_id, body) == body
+            return len(events) >= at_least
+
+        await eventually(enough)
         return events
 
     async def counts(self, at_least=0):
