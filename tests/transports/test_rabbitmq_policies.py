@@ -134,6 +134,21 @@ async def test_workers_keep_delayed_and_parked_messages_from_expiring_and_say_so
     assert "Queues were deleted" not in logged(caplog)
 
 
+@pytest.mark.parametrize("server", ["rabbitmq", "rabbitmq_3"])
+async def test_keeping_a_delay_queue_alive_strands_no_message_that_expires_just_then(server, request):
+    async def use_without_pause(keeper):
+        while True:
+            await keeper._io.call(lambda broker: keeper._use(broker, delays.name_of(20)))
+            await asyncio.sleep(0)
+
+    with request.getfixturevalue(server).vhost() as url:
+        async with worker(url) as (connection, consumer), asyncio.TaskGroup() as tasks:
+            using = tasks.create_task(use_without_pause(connection._keeper))
+            for _ in range(100):
+                await assert_on_time(connection, consumer, [0.02])
+            using.cancel()
+
+
 async def test_keeping_the_poison_queue_alive_spends_none_of_its_delivery_limit(amqp_url, caplog):
     with plain_channel(amqp_url) as other:
         limited = {"x-queue-type": "quorum", "x-delivery-limit": 0}

@@ -67,22 +67,44 @@ class Channel(amqp.Channel):  # type: ignore[misc]
         frame = _ACK.pack(_METHOD, self.channel_id, size, *spec.Basic.Ack, tag, and_earlier, _FRAME_END)
         self.broker.write(frame)
 
-    def peek(self, queue: str, *, within: float) -> bool:
+    def peek(self, queue: str, *, within: float, dead_letters: bool) -> bool:
         """Take the oldest message, if any, and put it back. Unanswered, it gives up the channel alone."""
-        answers: list[bytes] = []
-        self.on_message = lambda method, _header, _body: answers.append(method)
-        self._callbacks[spec.Basic.GetEmpty] = lambda _: answers.append(b"")
+        taken: list[int] = []
+        answers: list[object] = []
+
+        def put_back(method: bytes, _header: bytes, _body: bytes) -> None:
+            at = 4 if _SIGNATURE.unpack_from(method) == spec.Basic.GetOk else 5 + method[4]
+            taken.append(int.from_bytes(method[at : at + 8]))
+            if self.error is None:
+                # Returned in any other way, it would arrive in a later queue as redelivered.
+                self.send_method(spec.Basic.Nack, "Lbb", (taken[-1], False, True))
+
+        self.on_message = put_back
+        self._callbacks[spec.Basic.GetEmpty] = self._callbacks[spec.Basic.CancelOk] = answers.append
         self.send_method(spec.Basic.Get, "Bsb", (0, queue, False))
-        self.broker.wait_until(lambda: answers or self.error, at_most=within)
+        answered = self._wait_or_give_up(lambda: taken or answers, within)
+        if not answered or taken or not dead_letters:
+            return answered
+        # If the get itself expired a message, RabbitMQ forwards it only when a consumer or a message comes.
+        answers.clear()
+        self._callbacks[spec.Basic.ConsumeOk] = self._stop_consuming
+        self.send_method(spec.Basic.Qos, "lBb", (0, 1, False))
+        self.send_method(spec.Basic.Consume, "BssbbbbF", (0, queue, "", False, False, False, False, None))
+        return self._wait_or_give_up(lambda: answers, within)
+
+    def _stop_consuming(self, tag: str) -> None:
+        """RabbitMQ 3 ends the connection if a cancel comes before it has confirmed the consumer."""
+        if self.error is None:
+            self.send_method(spec.Basic.Cancel, "sb", (tag, False))
+
+    def _wait_or_give_up(self, answered: Callable[[], object], within: float) -> bool:
+        self.broker.wait_until(lambda: answered() or self.error, at_most=within)
         if self.error is not None:
             raise self.error
-        if not answers:
+        if not answered():
             self.send_method(spec.Channel.Close, "BsBB", (0, "", 0, 0))
             self.error = TimeoutError("it did not answer")
-        elif answers[0]:
-            # Returned in any other way, it would arrive in a later queue as redelivered.
-            self.send_method(spec.Basic.Nack, "Lbb", (int.from_bytes(answers[0][4:12]), False, True))
-        return bool(answers)
+        return self.error is None
 
     def send_method(self, *arguments: Any, **options: Any) -> Any:
         if self.error is not None:

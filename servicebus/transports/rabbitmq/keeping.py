@@ -173,14 +173,14 @@ class QueueKeeper:
             self._say("error", text, reason=limit.text, advice=limit.advice)
             return
         with suppress(AccessRefused):  # A worker need not be allowed to read it.
-            self._use(broker, queue)
+            self._use(broker, queue, dead_letters=False)
 
-    def _use(self, broker: AmqpConnection, queue: str) -> None:
+    def _use(self, broker: AmqpConnection, queue: str, *, dead_letters: bool = True) -> None:
         """Declaring a quorum queue does not count as using it, and reading it does."""
         if self._reading is None or self._reading.error is not None:
             self._reading = Channel(broker)
         try:
-            answered = self._reading.peek(queue, within=_ANSWERED_WITHIN)
+            answered = self._reading.peek(queue, within=_ANSWERED_WITHIN, dead_letters=dead_letters)
         except NotFound as error:
             raise topology.missing(queue, error) from None
         if not answered:
