@@ -16,10 +16,12 @@ from servicebus.endpoint.health import IDLE_AFTER, Checkup
 from servicebus.endpoint.outbox import OutboxSender
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.resources import Resource
+from servicebus.endpoint.search import Search
 from servicebus.endpoint.sends import Sends
 from servicebus.endpoint.session import Session, connect
 from servicebus.endpoint.shared import SharedSession
 from servicebus.endpoint.view import BusView
+from servicebus.endpoint.waits import Waits
 from servicebus.endpoint.wiring import Wiring
 from servicebus.endpoint.worker import Worker, work
 from servicebus.engine.definition import Includable
@@ -42,7 +44,7 @@ OwnCheck = TypeVar("OwnCheck", bound=Check)
 Outgoing = TypeVar("Outgoing", bound=OutgoingMiddleware)
 
 
-class Bus(Sends, Calls):
+class Bus(Sends, Calls, Search, Waits):
     """An endpoint. `name` is also its queue. Making one does no I/O."""
 
     def __init__(

@@ -159,6 +159,11 @@ class SagaBuilder(Generic[State]):
             )
         return self._with(keep_completed=keep_completed, archive=archive)
 
+    def searchable(self, *fields: str) -> Self:
+        """Have the store index these fields of the state, for `bus.search`."""
+        self._check_once("searchable", self._rules.searchable)
+        return self._with(searchable=fields)
+
     def durable_worker_commands(self) -> Self:
         """Permit `worker_job` and `worker_task`. The state must then be I-JSON."""
         if len(self._rules.name.encode()) > SAGA_NAME_BYTES:

@@ -44,6 +44,7 @@ class Rules:
     keep_completed: timedelta | Default | None = Default.BY_STORE
     archive: ISagaStore | str | None = None
     history: bool = True
+    searchable: tuple[str, ...] | None = None
     commands: bool = False
     store: ISagaStore | str | None = None
     data_type: str | None = None

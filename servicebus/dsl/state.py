@@ -17,7 +17,7 @@ class StateForm(Generic[State]):
     def __init__(self, saga: str, initial: State) -> None:
         self._what = f"The state of {saga}"
         cls: type[Any] = type(initial)
-        self._codec = None if isinstance(initial, dict) else StateCodec(cls, holds_key=False)
+        self.codec = None if isinstance(initial, dict) else StateCodec(cls, holds_key=False)
         self._initial = self.dump(initial, {})
 
     def initial(self) -> Fields:
@@ -25,19 +25,19 @@ class StateForm(Generic[State]):
 
     def load(self, fields: Fields) -> State:
         # A field that was added since the saga began has its initial value.
-        state = deepcopy(fields) if self._codec is None else self._codec.load(self._initial | fields)
+        state = deepcopy(fields) if self.codec is None else self.codec.load(self._initial | fields)
         return cast(State, state)
 
     def dump(self, state: Any, previous: Fields) -> Fields:
-        expected = dict if self._codec is None else self._codec.type
+        expected = dict if self.codec is None else self.codec.type
         if not isinstance(state, expected):
             raise InvalidMessageError(
                 f"{self._what} was set to a {type(state).__name__}. Keep it a {expected.__name__}."
             )
         fields: Fields = (
             plain_json(state, self._what, limits.STATE_BYTES)
-            if self._codec is None
-            else self._codec.dump(state, previous)
+            if self.codec is None
+            else self.codec.dump(state, previous)
         )
         if taken := fields.keys() & {KEY, BOOKKEEPING}:
             raise InvalidMessageError(f"{self._what} has {min(taken)}, which its record uses. Rename it.")

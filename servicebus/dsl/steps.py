@@ -14,6 +14,7 @@ from servicebus.dsl.effects import fail
 from servicebus.dsl.model import Cancel, ChildEnded, TimedOut
 from servicebus.dsl.rules import Handler, Rules
 from servicebus.engine.definition import Default, SagaDefinition, Step, StoredSaga, Style, StyleDescription
+from servicebus.engine.searchable import searchable_fields
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError, InvalidMessageError
 from servicebus.messages import headers as h
@@ -75,6 +76,7 @@ def engine_definition(rules: Rules) -> SagaDefinition:
         read=lambda fields, _: rules.form.load(fields),
         history=rules.history,
         archive=rules.archive,
+        searchable=searchable_fields(rules.name, rules.searchable or (), rules.form.codec),
         calls={step.name: step for step in (*signals.values(), cancel)},
     )
     limit = None if rules.concurrency is None else ConcurrencyLimit(*rules.concurrency)

@@ -192,6 +192,8 @@ class SagaDefinition:
     upgrade: Upgrade | None = None
     history: bool = False
     archive: ISagaStore | str | None = None
+    searchable: Sequence[str] = ()
+    """The fields of the state that the store indexes."""
     steps: list[Step] = field(default_factory=list)
     calls: dict[str, Step] = field(default_factory=dict)
     """The steps that are called directly, by their names."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeAlias, TypeVar
 from uuid import UUID
 
+from servicebus.errors import ConfigurationError
 from servicebus.processes.context import ProcessContext
 
 Key: TypeAlias = str | int | UUID
@@ -16,6 +17,13 @@ class ProcessData:
 
     correlation_id: str = field(default="", kw_only=True)
     """The saga's key. The bus sets it, and handlers may not change it."""
+
+
+def check_data_class(process: str, data: object) -> None:
+    if not (isinstance(data, type) and issubclass(data, ProcessData)):
+        raise ConfigurationError(f"The data of {process} must be a subclass of ProcessData, not {data!r}.")
+    if "__dataclass_fields__" not in vars(data) and getattr(data, "__annotations__", None):
+        raise ConfigurationError(f"The fields of {data.__name__} would not be saved. Put @dataclass on it.")
 
 
 Data = TypeVar("Data", bound=ProcessData)

@@ -1,6 +1,6 @@
 """A process manager: the handlers that share one kind of saga."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from typing import Any, Generic, Literal, TypeAlias, TypedDict, Unpack, cast, get_args, overload
 
@@ -13,6 +13,7 @@ from servicebus.engine.definition import (
     StyleDescription,
     Upgrade,
 )
+from servicebus.engine.searchable import searchable_fields
 from servicebus.errors import ConfigurationError
 from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import StateCodec, message_codec
@@ -20,7 +21,7 @@ from servicebus.pipeline.functions import UserFunction
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
 from servicebus.processes.context import Expectations, ProcessContext
-from servicebus.processes.data import Data, Message, ProcessData, ProcessHandler
+from servicebus.processes.data import Data, Message, ProcessHandler, check_data_class
 from servicebus.processes.steps import Correlation, Decider, describe, key_finder
 
 Function: TypeAlias = Callable[[Message, Data, ProcessContext], Awaitable[None]]
@@ -106,14 +107,10 @@ class Process(Generic[Data]):
         history: bool = True,
         version: int = 1,
         upgrade: Upgrade | None = None,
+        searchable: Sequence[str] = (),
     ) -> None:
         self.name = check_name("A process's name", name)
-        if not (isinstance(data, type) and issubclass(data, ProcessData)):
-            raise ConfigurationError(f"The data of {name} must be a subclass of ProcessData, not {data!r}.")
-        if "__dataclass_fields__" not in vars(data) and getattr(data, "__annotations__", None):
-            raise ConfigurationError(
-                f"The fields of {data.__name__} would not be saved. Put @dataclass on it."
-            )
+        check_data_class(name, data)
         if not isinstance(keep_completed, Default | None):
             check_duration(f"The keep_completed of {name}", keep_completed)
         if check_count(f"The version of {name}", version) == 1 and upgrade is not None:
@@ -136,6 +133,7 @@ class Process(Generic[Data]):
             read=self._state.load,
             history=history,
             archive=archive,
+            searchable=searchable_fields(name, searchable, self._state),
         )
         self.starts_with = Registrar(self._register, "starts_with")
         self.handles = Registrar(self._register, "handles")
