@@ -44,6 +44,8 @@ from servicebus.ports.store import (
 )
 from servicebus.processes.context import ProcessContext
 from servicebus.processes.data import ProcessData, ProcessHandler
+from servicebus.processes.failures import Failed
+from servicebus.processes.gather import Gathered
 from servicebus.processes.process import Process
 from servicebus.telemetry.health import Health
 
@@ -59,7 +61,9 @@ __all__ = [
     "ConsumeContext",
     "Difference",
     "DuplicateSagaError",
+    "Failed",
     "FoundSaga",
+    "Gathered",
     "Health",
     "HistoryEntry",
     "IClock",

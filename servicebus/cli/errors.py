@@ -154,6 +154,10 @@ def retry(
     ids: Ids = None,
     everything: Everything = False,
     to: To = None,
+    include_told: Annotated[
+        bool,
+        typer.Option("--include-told", help="With --all, also those whose saga was told of the failure."),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Send failed messages back to their queues, with all their attempts restored.
@@ -162,8 +166,9 @@ def retry(
       servicebus errors retry 3f9a1c07b2de
       servicebus errors retry --all --queue orders --error ConnectionError
     """
-    selection = replace(filters, ids=_chosen(ids, everything))
+    selection = replace(filters, ids=_chosen(ids, everything), include_told=include_told)
     outcome = source.ask(lambda parked, report: parked.retry(selection, to=to, progress=report))
+    _warn_of_told(outcome)
     _report("retried", outcome, as_json)
 
 
@@ -186,6 +191,7 @@ def edit(
     """
     edited = read_body(body, file)
     outcome = source.ask(lambda parked, _: parked.edit_and_retry(name, edited, to=to))
+    _warn_of_told(outcome)
     _report("retried", outcome, as_json)
 
 
@@ -247,6 +253,8 @@ def _print_listing(listing: Listing, offset: int) -> None:
         whole="Entry",
     )
     say(f"{count(listing.total, 'failed message')} ({_queues(listing)}).")
+    if told := sum(entry.told is not None for entry in listing.entries):
+        say(f"Sagas were told of {told:,} of those shown. `errors retry --all` leaves such ones out.")
     if (end := offset + len(listing.entries)) < listing.total:
         shown = f"{offset + 1:,} to {end:,}" if offset else f"the oldest {end:,}"
         say(f"These are {shown}; --offset {end} shows the next, and --limit 0 shows all.")
@@ -265,6 +273,7 @@ def _print_entry(entry: FullEntry) -> None:
             "Queue": entry.queue,
             "Handler": entry.handler,
             "Saga key": entry.saga_key,
+            **({"Told": f"{entry.told.saga} {entry.told.key!r}"} if entry.told else {}),
             "Attempts": entry.attempts,
             "Failed": entry.failed_at,
             "Error": _error(entry.error_type, entry.reason),
@@ -278,9 +287,23 @@ def _print_entry(entry: FullEntry) -> None:
         printing.print_block("Traceback", entry.traceback)
 
 
+def _warn_of_told(outcome: Outcome) -> None:
+    told = [entry.told for entry in outcome.done if entry.told is not None]
+    for saga in told[:_KEPT_SHOWN]:
+        note(f"Warning: {saga.warning()}")
+    if len(told) > _KEPT_SHOWN:
+        note(f"Warning: The same holds for {len(told) - _KEPT_SHOWN:,} more.")
+    if outcome.left_told:
+        note(
+            f"Left out {count(outcome.left_told, 'message')} whose saga was told of the failure and may have "
+            "moved on. Pass --include-told to retry those too."
+        )
+
+
 def _report(verb: str, outcome: Outcome, as_json: bool) -> None:
     if as_json:
-        printing.print_json({verb: outcome.done, "kept": outcome.kept, "missing": outcome.missing})
+        told = {"left_told": outcome.left_told} if outcome.left_told else {}
+        printing.print_json({verb: outcome.done, "kept": outcome.kept, "missing": outcome.missing} | told)
     else:
         say(f"{verb.capitalize()} {count(len(outcome.done), 'message')}.")
     for kept in outcome.kept[:_KEPT_SHOWN]:

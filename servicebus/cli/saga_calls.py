@@ -47,7 +47,7 @@ def cancel(
     data_type: SagaType = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Cancel an open pure saga.
+    """Cancel an open process or pure saga. A process's on_cancel handler runs here.
 
     Example:
       servicebus sagas cancel R-3 --reason "Asked for twice" --bus orders:bus

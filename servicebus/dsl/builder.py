@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from inspect import isasyncgenfunction, isgeneratorfunction
 from types import MappingProxyType
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast, get_args, get_origin
 
 from servicebus.dsl.commands.effects import SAGA_NAME_BYTES
 from servicebus.dsl.definition import Definition
@@ -33,6 +33,7 @@ from servicebus.pipeline.functions import annotations_of, is_async
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
 from servicebus.processes.data import Key
+from servicebus.processes.failures import Failed
 
 Initial = TypeVar("Initial")
 Message = TypeVar("Message")
@@ -105,6 +106,18 @@ class SagaBuilder(Generic[State]):
         """Add an undo handler. It subscribes to nothing: `compensate` and `fail` effects run it."""
         rule = self._handler("compensate", message, handler, self._rules.undo)
         return self._with(undo=MappingProxyType({**self._rules.undo, message: rule}))
+
+    def on_failure(
+        self,
+        message: type[Message],
+        handler: Callable[[Saga[State], Failed[Message], Context], HandlerEffects],
+        *,
+        after_complete: bool = False,
+    ) -> Self:
+        """Add a handler that hears when a message of this type, which the instance sent, is parked."""
+        rule = self._handler("on_failure", message, handler, self._rules.failures)
+        rule = replace(rule, can_start=False, after_complete=after_complete)
+        return self._with(failures=MappingProxyType({**self._rules.failures, message: rule}))
 
     def on_signal(
         self, signal: Signal[Payload], handler: Callable[[Saga[State], Payload], HandlerEffects]
@@ -185,6 +198,10 @@ class SagaBuilder(Generic[State]):
             name = message_codec(message).name
         what = f"{verb}({name})"
         _, takes, _ = self._check_handler(what, function, ("saga", "message", "context"), message in table)
+        if verb == "on_failure" and Failed in (takes, get_origin(takes)):
+            takes = next(iter(get_args(takes)), None)
+        elif verb == "on_failure" and isinstance(takes, type) and is_record(takes):
+            raise self._error(f"has a handler for {what} that takes {takes.__name__}. Make it Failed[{name}]")
         if isinstance(takes, type) and is_record(takes) and takes not in message.__mro__:
             raise self._error(f"has a handler for {what} that takes {takes.__name__}. Make the two agree")
         own = getattr(function, "__name__", "")

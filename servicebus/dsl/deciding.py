@@ -9,11 +9,13 @@ from servicebus.dsl.machine import Change, HandlerChain
 from servicebus.dsl.model import Context
 from servicebus.dsl.rules import Handler, Rules
 from servicebus.engine.definition import SagaState, Transition
+from servicebus.engine.inputs import cancel_name
 from servicebus.errors import CompensationError, UsageError
 from servicebus.pipeline.context import ConsumeContext
 from servicebus.pipeline.functions import UserFunction
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
+from servicebus.processes.failures import failed_of
 from servicebus.telemetry.metrics import SAGA, Metric
 
 COMPENSATIONS: Final = Metric(
@@ -26,6 +28,8 @@ class Decider:
     rules: Rules
     handler: Handler
     is_signal: bool = False
+    failure_of: type | None = None
+    """If the input is a failure notice, this is the class of the message that it tells of."""
 
     async def __call__(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
         if self.is_signal and state.closed:
@@ -46,7 +50,8 @@ class Decider:
 
         # The effects are made inside the middleware, so that it wraps the sends, as for any other handler.
         function = UserFunction(handle, self.handler.name)
-        await function.run(runtime, incoming, builder.effects, incoming.take(), outer, bare=self.is_signal)
+        message = incoming.take() if self.failure_of is None else failed_of(incoming.peek(), self.failure_of)
+        await function.run(runtime, incoming, builder.effects, message, outer, bare=self.is_signal)
         transition = builder.transition()
         transition.saved = partial(_report, chain, state, runtime)
         return transition
@@ -56,14 +61,9 @@ async def cancel(rules: Rules, incoming: Incoming, state: SagaState, runtime: Ru
     if state.closed:
         return None
     builder = TransitionBuilder(rules, incoming, state, runtime)
-    change = Change(cancel_name(rules), state.fields, "cancelled", state.revision + 1)
+    change = Change(cancel_name(rules.name), state.fields, "cancelled", state.revision + 1)
     builder.add([change], None, incoming.take().reason)
     return builder.transition()
-
-
-def cancel_name(rules: Rules) -> str:
-    """The name has a colon, which no handler's own name has."""
-    return f"{rules.name}.bus:cancel"
 
 
 def _report(chain: HandlerChain, state: SagaState, runtime: Runtime) -> None:

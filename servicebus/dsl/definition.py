@@ -29,6 +29,7 @@ from servicebus.formats.record import Loaded
 from servicebus.messages.checks import check_name
 from servicebus.messages.identity import key_text
 from servicebus.ports.clock import from_millis
+from servicebus.processes.failures import Failed
 
 _SOME_TIME: Final = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -71,14 +72,16 @@ class Definition(Generic[State]):
     ) -> Outcome[State]:
         """Run the handlers on a copy of `saga`, or on a new instance, with no bus and no I/O."""
         rules = self._rules
-        handler = rules.forward_for(message) or handlers_of(rules).get(type(message))
+        if isinstance(message, Failed):
+            handler, name = rules.failure_for(message.message), f"Failed[{type(message.message).__name__}]"
+        else:
+            handler = rules.forward_for(message) or handlers_of(rules).get(type(message))
+            name = type(message).__name__
         if handler is None:
-            raise UsageError(f"The saga {self.name} has no handler for {type(message).__name__}. Add one.")
+            raise UsageError(f"The saga {self.name} has no handler for {name}. Add one.")
         if saga is None:
             if not handler.can_start or isinstance(message, TimedOut | ChildEnded):
-                raise UsageError(
-                    f"{type(message).__name__} cannot start the saga {self.name}. Pass a running Saga too."
-                )
+                raise UsageError(f"{name} cannot start the saga {self.name}. Pass a running Saga too.")
             found = key_by_rule(rules, handler, message)
             key = "1" if found is None else key_text(found, "The saga key")
             saga = Saga(rules.form.load(rules.form.initial()), key, rules.instance_id(key, {}), "pending")

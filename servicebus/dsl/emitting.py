@@ -29,6 +29,7 @@ from servicebus.pipeline.middleware import Withheld
 from servicebus.pipeline.retry import policy_header
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import due_millis, to_millis
+from servicebus.processes.failures import check_stampable, notice_type_for, stamp, with_secret
 
 
 class TransitionBuilder:
@@ -41,6 +42,7 @@ class TransitionBuilder:
         self._notes = _first_notes(incoming, state) if is_new else dict(state.notes)
         self._timeouts = state.timeouts.copy()
         self._stages: list[Stage] = []
+        self._to_stamp: list[tuple[Outgoing, str]] = []
         fields, id = rules.form.initial() if is_new else state.fields, rules.instance_id(key, self._notes)
         self.saga = Saga(fields, key, id, cast(Status, state.status or "pending"), state.revision)
         self.effects = Effects(runtime.router, (data_type, key, incoming.id, incoming.codec.name), state.now)
@@ -66,6 +68,11 @@ class TransitionBuilder:
 
     def transition(self) -> Transition:
         last, sent = self._stages[-1], self.effects.messages
+        # This comes last, since a scheduled message is given its id after it is added.
+        for effect, notice_type in self._to_stamp:
+            check_stampable(effect)
+            self._notes = with_secret(self._notes)
+            stamp(effect, notice_type, self._state.address, self._notes)
         closed = last.status in TERMINAL
         return Transition(last.fields, last.status, closed, sent, self._timeouts, self._notes, self._stages)
 
@@ -133,7 +140,10 @@ class TransitionBuilder:
     def _add(self, message: object, to: str | None, headers: dict[str, str]) -> Outgoing:
         # An input's id is not enough: a key is reused after expiry, and two signals may share an id.
         salt = (self._state.address.instance, str(self._state.revision))
-        return self.effects.add(message, to=to, headers=headers, salt=salt)
+        effect = self.effects.add(message, to=to, headers=headers, salt=salt)
+        if (heard := self._rules.failures) and (notice_type := notice_type_for(type(message), heard)):
+            self._to_stamp.append((effect, notice_type))
+        return effect
 
     def _span(self, kind: str) -> AbstractContextManager[None]:
         return self._runtime.telemetry.span(f"saga.cascade.{kind}", {"servicebus.saga.id": self.saga.id})

@@ -79,12 +79,6 @@ class TimedOut:
     """An instance gets this if it is still open after its `timeout`. With no handler, the instance fails."""
 
 
-@message("ServiceBus.Cancel")
-@dataclass(frozen=True)
-class Cancel:
-    reason: str
-
-
 @message("ServiceBus.Signal")
 @dataclass(frozen=True)
 class NoPayload: ...

@@ -35,6 +35,7 @@ class Rules:
     upgrade: Upgrade | None = None
     forward: Mapping[type, Handler] = field(default_factory=dict)
     undo: Mapping[type, Handler] = field(default_factory=dict)
+    failures: Mapping[type, Handler] = field(default_factory=dict)
     signals: Mapping[str, tuple[Signal[Any], Handler]] = field(default_factory=dict)
     queries: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     correlate_by: Correlation | None = None
@@ -59,6 +60,9 @@ class Rules:
 
     def forward_for(self, message: object) -> Handler | None:
         return _nearest(self.forward, message)
+
+    def failure_for(self, message: object) -> Handler | None:
+        return _nearest(self.failures, message)
 
     def undo_for(self, message: object) -> Handler | None:
         return _nearest(self.undo, message)

@@ -11,18 +11,21 @@ from servicebus.dsl.concurrency import ConcurrencyLimit
 from servicebus.dsl.deciding import Decider
 from servicebus.dsl.delayed import DelayedMessages
 from servicebus.dsl.effects import fail
-from servicebus.dsl.model import Cancel, ChildEnded, TimedOut
+from servicebus.dsl.model import ChildEnded, TimedOut
 from servicebus.dsl.rules import Handler, Rules
 from servicebus.engine.definition import Default, SagaDefinition, Step, StoredSaga, Style, StyleDescription
+from servicebus.engine.inputs import Cancel, cancel_name
 from servicebus.engine.searchable import searchable_fields
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError, InvalidMessageError
+from servicebus.formats.notices import notice_codec
 from servicebus.messages import headers as h
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import key_text
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.store import ITimeoutLeases, ITimeoutStore
+from servicebus.processes.failures import verify
 from servicebus.timers.kinds import TimerKind
 
 
@@ -63,7 +66,7 @@ def engine_definition(rules: Rules) -> SagaDefinition:
         signal.name: _call(rules, handler.name, signal.payload, Decider(rules, handler, is_signal=True))
         for signal, handler in rules.signals.values()
     }
-    cancel = _call(rules, deciding.cancel_name(rules), Cancel, partial(deciding.cancel, rules))
+    cancel = _call(rules, cancel_name(rules.name), Cancel, partial(deciding.cancel, rules))
     definition = SagaDefinition(
         name=rules.name,
         style=_PureStyle(rules, signals, cancel),
@@ -82,6 +85,8 @@ def engine_definition(rules: Rules) -> SagaDefinition:
     limit = None if rules.concurrency is None else ConcurrencyLimit(*rules.concurrency)
     for cls, handler in handlers_of(rules).items():
         definition.add(_step(rules, cls, handler, limit))
+    for cls, handler in rules.failures.items():
+        definition.add(_failure_step(rules, cls, handler))
     if not any(step.when_missing == "start" for step in definition.steps):
         raise ConfigurationError(f"Nothing starts the saga {rules.name}. Let one of its handlers start it.")
     _check_field(rules, rules.correlate_by, list(rules.forward))
@@ -115,6 +120,21 @@ def _step(rules: Rules, cls: type, handler: Handler, limit: ConcurrencyLimit | N
         decide=Decider(rules, handler),
         mark_of=partial(_mark, rules.name),
         around=None if addressed else limit,
+    )
+
+
+def _failure_step(rules: Rules, cls: type, handler: Handler) -> Step:
+    return Step(
+        name=handler.name,
+        codec=notice_codec(message_codec(cls).name),
+        kind="reply",
+        key_of=None,
+        when_missing="poison",
+        when_closed="apply" if handler.after_complete else "skip",
+        retry=rules.retry,
+        decide=Decider(rules, handler, failure_of=cls),
+        verify=verify,
+        role="failure",
     )
 
 

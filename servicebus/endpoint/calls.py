@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
-from servicebus.dsl.deciding import cancel_name
 from servicebus.dsl.definition import Definition
 from servicebus.dsl.effects import short_text
-from servicebus.dsl.model import Answer, Cancel, Instance, Payload, Query, Signal, State
+from servicebus.dsl.model import Answer, Instance, Payload, Query, Signal, State
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.shared import SharedSession
 from servicebus.engine.definition import Includable
 from servicebus.engine.history import HistoryEntry
+from servicebus.engine.inputs import Cancel
 from servicebus.engine.replay import Difference
 from servicebus.errors import SagaNotFoundError, UsageError
 from servicebus.messages.checks import check_count
@@ -68,6 +68,15 @@ class Calls:
         included = orchestrator.versions[definition.version]
         return WorkflowClient(included, orchestrator, lambda: self._shared.get().sagas)
 
+    async def cancel(self, saga: Process[Any] | Definition[Any], key: Key, reason: str) -> bool:
+        """End an open instance as cancelled, running a process's `on_cancel` here. False if it had ended."""
+        if not isinstance(saga, Includable) or (step := saga._definition.style.description.cancel) is None:
+            raise UsageError(
+                f"bus.cancel is for a Process, or what define_saga(...).build() gives, not {saga!r}."
+            )
+        sagas, text = self._shared.get().sagas, key_text(key, "The saga key")
+        return await sagas.call(saga._definition, text, step, Cancel(short_text(reason)), None) is not None
+
     # For sagas that `define_saga` made.
 
     async def instance(self, saga: Definition[State], key: Key) -> Instance[State] | None:
@@ -110,12 +119,6 @@ class Calls:
             raise SagaNotFoundError.of(saga.name, str(key))
         answer: Answer = saga._answer(query, instance)
         return answer
-
-    async def cancel(self, saga: Definition[Any], key: Key, reason: str) -> bool:
-        """End an open instance as cancelled, running no handler. False if it had already ended."""
-        step = _built(saga)._definition.calls[cancel_name(saga._rules)]
-        sagas, text = self._shared.get().sagas, key_text(key, "The saga key")
-        return await sagas.call(saga._definition, text, step, Cancel(short_text(reason)), None) is not None
 
 
 def _built(saga: Definition[State]) -> Definition[State]:

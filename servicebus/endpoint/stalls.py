@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Final
 
 from servicebus.messages import headers as h
-from servicebus.pipeline.incoming import Failed
+from servicebus.pipeline.incoming import FailedCopy
 from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import Retry, decide
@@ -89,7 +89,7 @@ class OverdueRows:
 
 @dataclass(slots=True)
 class _Streak:
-    latest: Failed
+    latest: FailedCopy
     began_at: float
     seconds: float = 0.0
     back_at: float = 0.0
@@ -106,7 +106,7 @@ class PutBack:
         self._long_waits: dict[str, _Streak] = {}
         self._backlogs: dict[str, _Streak] = {}
 
-    def hear(self, failed: Failed) -> None:
+    def hear(self, failed: FailedCopy) -> None:
         name, envelope = failed.failure.handler or self._endpoint, failed.envelope
         if isinstance(error := failed.failure.error, PutOff):
             self._hear_put_off(name, failed, error.after.total_seconds())
@@ -130,7 +130,7 @@ class PutBack:
         if len(streak.ids) < _REMEMBERED_IDS:
             streak.ids.add(id)
 
-    def _hear_put_off(self, name: str, failed: Failed, delay: float) -> None:
+    def _hear_put_off(self, name: str, failed: FailedCopy, delay: float) -> None:
         """A backlog lasts until its last message is due back. No queue's depth shows it meanwhile."""
         now, backlog = _now(), self._backlogs.get(name)
         if backlog is None or now > backlog.back_at + _SAME_TROUBLE_SECONDS:
@@ -153,6 +153,6 @@ class PutBack:
                     yield Stall("put_back", name, streak.seconds, _why_put_back(streak.latest))
 
 
-def _why_put_back(failed: Failed) -> str:
+def _why_put_back(failed: FailedCopy) -> str:
     envelope, reason = failed.envelope, reason_of(failed.failure.error)
     return f"Messages keep being put back, such as {envelope.type_name} {envelope.message_id!r}. {reason}"

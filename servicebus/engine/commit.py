@@ -21,6 +21,7 @@ from servicebus.engine.draft import Draft
 from servicebus.engine.history import History
 from servicebus.engine.inputs import BatchResult, Input, InputResult
 from servicebus.engine.outbox import STRANDED_AFTER_MS, Outbox
+from servicebus.engine.pages import page_deadline
 from servicebus.engine.retention import Retention
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, UnavailableError
@@ -60,7 +61,7 @@ class Committer:
             draft = await self._load(key, inputs)
         except Exception as error:
             return BatchResult((), error)
-        if inputs[0].step.transactional and inputs[0].mark not in draft.applied:
+        if inputs[0].step.transactional and draft.applied.isdisjoint((inputs[0].mark, inputs[0].second_mark)):
             results, failure = await self._decide_and_save_in_transaction(draft, inputs[0])
         else:
             results = await self._decide_each(draft, inputs)
@@ -89,6 +90,7 @@ class Committer:
         # This is read after the record, never beside it: a mark on the move would be missed in both.
         if draft.bookkeeping.spilled and storage.housekeeping is not None:
             unknown = [it.mark for it in inputs if it.mark not in draft.applied]
+            unknown += [it.second_mark for it in inputs if it.second_mark is not None]
             if unknown:
                 draft.applied.update(await storage.housekeeping.find_marks(draft.bookkeeping.id, unknown))
         return draft
@@ -123,7 +125,7 @@ class Committer:
                 now = self._runtime.clock.now()
                 if draft.weight > _HEAVY_BYTES or to_millis(now) - began > longest:
                     break
-            if input.mark in draft.applied:
+            if input.mark in draft.applied or input.second_mark in draft.applied:
                 unsent = self._outbox.unconfirmed(draft.effects_of(input.mark))
                 results.append(InputResult(duplicate=True, effects=unsent))
             else:
@@ -197,7 +199,7 @@ class Committer:
                 if result.error is not None:
                     raise result.error
                 if draft.changed:
-                    await self._save(draft)
+                    await self._save(draft, in_transaction=True)
         except Exception as error:
             return results, error
         finally:
@@ -232,8 +234,11 @@ class Committer:
         entries = draft.bookkeeping.history[: draft.saved_history]
         draft.drop_paged_history(await self._history.write_page(draft.bookkeeping, entries))
 
-    async def _save(self, draft: Draft) -> None:
+    async def _save(self, draft: Draft, *, in_transaction: bool = False) -> None:
         storage = self._storage
+        if draft.pages is not None:
+            deadline = page_deadline(draft.bookkeeping.updated_at, storage.keep_completed)
+            await draft.pages.write(deadline, in_transaction=in_transaction)
         if draft.token is None:
             await storage.store.insert(storage.data_type, draft.document())
             return

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+from servicebus.engine.pages import Pages
 from servicebus.errors import ConfigurationError
 from servicebus.formats.journal import Stage
 from servicebus.formats.live_timeouts import LiveTimeouts
@@ -51,6 +52,8 @@ class SagaState:
     notes: Fields = field(default_factory=dict)
     key_reused: bool = False
     """Whether an expired instance may have had this new one's key. It needs `Style.tracks_key_reuse`."""
+    pages: Pages | None = None
+    """A style that `has_pages` gets this."""
 
 
 @dataclass(slots=True)
@@ -84,6 +87,11 @@ class SagaHandle(Protocol):
     key: str
     runtime: Runtime
 
+    def pages(self) -> Pages: ...
+
+    async def notes(self) -> Fields:
+        """Load the notes of the instance that the message is addressed to. One that is gone has none."""
+
     def apply(self) -> Awaitable[HandlerResult]:
         """Take the message through the engine in the usual way. It joins its saga's line at once."""
 
@@ -111,6 +119,14 @@ class Step:
     """Computes the deduplication mark from a message and its key. By default it is the id and the type."""
     around: Callable[[Incoming, SagaHandle], Awaitable[HandlerResult | None]] | None = None
     """Handles the message outside its saga's line, to wait or to call another system without holding that."""
+    takes_answers: bool = False
+    """Whether it takes only the replies whose address names a request. Other steps never take those."""
+    second_mark_of: Callable[[Incoming], str] | None = None
+    """Computes another mark, by which a repeat is known even under a new id."""
+    verify: Callable[[Incoming, Fields], None] | None = None
+    """Given the notes of the instance that the message is addressed to, raises if it is not genuine."""
+    role: str | None = None
+    """What the tools call the step, where its kind does not say. They leave out an "internal" one."""
 
 
 class StoredSaga(Protocol):
@@ -157,11 +173,16 @@ class Style:
     does_io = True
     """If the handlers do no I/O, replaying them is harmless."""
     tracks_key_reuse = False
+    has_pages = False
     timer_effects: Collection[str] = ()
     """The kinds of effect, other than timeouts, that it keeps in the timeout store."""
 
     def __init__(self, description: StyleDescription) -> None:
         self.description = description
+
+    def pages_in(self, notes: Fields) -> Collection[str]:
+        """Give the ids of the pages that an instance still uses."""
+        return ()
 
     def check_timeout_store(self, store: ITimeoutStore) -> None:
         """Raise `ConfigurationError` if the store cannot keep this saga's timers."""
@@ -201,7 +222,7 @@ class SagaDefinition:
     def add(self, step: Step) -> None:
         # A message has one mark per saga, so a second handler would always find it applied.
         for other in self.steps:
-            if other.codec.name == step.codec.name:
+            if other.codec.name == step.codec.name and not other.takes_answers:
                 raise ConfigurationError(
                     f"{other.name} and {step.name} both handle {step.codec.name}. "
                     "A saga has one handler for each type: merge them, or give the types their own names."

@@ -9,6 +9,7 @@ from random import Random
 
 from servicebus.engine.definition import SagaState, Step, Transition
 from servicebus.engine.inputs import Input, InputResult
+from servicebus.engine.pages import Pages
 from servicebus.engine.storage import Storage
 from servicebus.errors import SagaNotFoundError
 from servicebus.formats import record
@@ -51,6 +52,9 @@ class Draft:
         """How many entries are due to move to a page."""
         self.may_expire = kept.expires_at is not None
         self.key_reused = False
+        self.pages = (
+            Pages(storage.store, storage.data_type, key) if storage.definition.style.has_pages else None
+        )
         self.changed = False
         self.weight = 0
         """The bytes of the effects that the record holds, and of its new history."""
@@ -64,6 +68,8 @@ class Draft:
     def state_for(self, input: Input, now: datetime) -> SagaState | Drop:
         """Give the state that the input's handler runs on, or the reason not to run it. It may raise."""
         step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
+        if step.verify is not None and self.exists and input.instance == kept.instance:
+            step.verify(input.incoming, kept.notes)
         if step.kind == "timeout":
             if input.incoming.id not in self.timeouts:
                 return Drop.TIMEOUT_CANCELLED
@@ -73,7 +79,9 @@ class Draft:
             return missing(step, data_type, self.key)
         elif not self.exists or (self.closed and step.when_closed == "restart"):
             address = SagaAddress(f"{kept.id}-{kept.generation + self.exists}", data_type, self.key)
-            return SagaState(address, {}, None, False, LiveTimeouts(), now, key_reused=self.key_reused)
+            return SagaState(
+                address, {}, None, False, LiveTimeouts(), now, key_reused=self.key_reused, pages=self.pages
+            )
         elif self.closed and step.when_closed == "skip":
             return Drop.SAGA_ENDED
         timeouts = LiveTimeouts(over=self.timeouts)
@@ -88,6 +96,7 @@ class Draft:
             kept.links,
             kept.revision,
             kept.notes,
+            pages=self.pages,
         )
 
     def _instance_is_gone(self, input: Input, instance: str) -> Drop:
@@ -129,6 +138,9 @@ class Draft:
         if transition.marked:
             kept.marks.append(input.mark)
             self.applied.add(input.mark)
+            if input.second_mark is not None:
+                kept.marks.append(input.second_mark)
+                self.applied.add(input.second_mark)
         if self._storage.definition.history:
             self._add_to_history(input, stages_of(transition, input.step), before, state.now, starts)
         return InputResult(ran=True, transition=transition, effects=transition.effects, dead_timeouts=dead)

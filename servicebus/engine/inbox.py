@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from servicebus.engine.definition import Decide, Step, Transition
 from servicebus.engine.draft import missing
 from servicebus.engine.inputs import Input
+from servicebus.engine.pages import Pages
 from servicebus.engine.runner import SagaRunner
+from servicebus.formats.record import Fields
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
@@ -40,7 +42,8 @@ class SagaInbox:
         if envelope.headers.get(h.FOR_SAGA, self._saga) != self._saga:
             return False
         if (address := self._address(envelope)) is not None:
-            return address.data_type == self.runner.storage.data_type
+            ours = address.data_type == self.runner.storage.data_type
+            return ours and bool(address.request) == self.step.takes_answers
         return self.step.key_of is not None
 
     def handle(self, incoming: Incoming) -> Awaitable[HandlerResult | None]:
@@ -48,7 +51,8 @@ class SagaInbox:
         step, runner = self.step, self.runner
         try:
             if (address := self._address(incoming.envelope)) is not None:
-                key, instance = key_text(address.key, "The key in the saga's address"), address.instance
+                key = key_text(address.key, "The key in the saga's address")
+                instance: str | None = address.instance.partition("/")[0]
             else:
                 assert step.key_of is not None
                 key, instance = step.key_of(incoming), None
@@ -70,7 +74,8 @@ class SagaInbox:
 
     def input(self, step: Step, incoming: Incoming, key: str, instance: str | None) -> Input:
         mark = (step.mark_of and step.mark_of(incoming, key)) or mark_of(incoming.id, self.codec.name)
-        return Input(step, incoming, mark, self.runtime, instance, self.runtime.telemetry.current_span())
+        span, second = self.runtime.telemetry.current_span(), step.second_mark_of
+        return Input(step, incoming, mark, self.runtime, instance, span, second(incoming) if second else None)
 
     async def _join_in_order(
         self,
@@ -125,6 +130,14 @@ class _Handle:
             return await self._inbox.step.around(self._incoming, self)
         except BaseException as error:
             return HandlerResult(as_failure(error, self._inbox.name), self.key)
+
+    def pages(self) -> Pages:
+        return Pages(self._inbox.runner.storage.store, self.data_type, self.key)
+
+    async def notes(self) -> Fields:
+        loaded = await self._inbox.runner.storage.load(self.key)
+        kept = loaded.bookkeeping if loaded else None
+        return kept.notes if kept and kept.instance == self._instance else {}
 
     def apply(self) -> Awaitable[HandlerResult]:
         return self._inbox.submit(self._incoming, self.key, self._instance)

@@ -1,15 +1,30 @@
 """What goes into the engine, and what comes out."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from servicebus.engine.definition import Step, Transition
+from servicebus.messages.names import message
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.drops import Drop
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
+
+
+@message("ServiceBus.Cancel")
+@dataclass(frozen=True)
+class Cancel:
+    """The input of `bus.cancel`."""
+
+    reason: str
+
+
+def cancel_name(saga: str) -> str:
+    """The name of the step has a colon, which no handler's own name has."""
+    return f"{saga}.bus:cancel"
 
 
 class Input(msgspec.Struct, frozen=True):
@@ -25,6 +40,7 @@ class Input(msgspec.Struct, frozen=True):
     """The only instance that the input is meant for."""
     span: Any = None
     """The span of its delivery. A lane's task serves many traces."""
+    second_mark: str | None = None
 
 
 class InputResult(msgspec.Struct, frozen=True):

@@ -10,6 +10,7 @@ import msgspec
 from servicebus.engine.definition import SagaState, Step, Transition
 from servicebus.engine.draft import drop_dead_timeouts, stages_of
 from servicebus.engine.history import HistoryEntry
+from servicebus.engine.pages import Pages
 from servicebus.engine.storage import Storage
 from servicebus.errors import StoredFormatError, TerminalError, UsageError
 from servicebus.formats.history import Effect
@@ -51,6 +52,7 @@ async def replay(storage: Storage, history: Sequence[HistoryEntry], runtime: Run
     first = entries[0]
     address = SagaAddress(first.instance, storage.data_type, first.key)
     state = SagaState(address, {}, None, False, LiveTimeouts(), first.at, key_reused=first._stored.key_reused)
+    state.pages = Pages(storage.store, storage.data_type, first.key)
     for recorded in _by_input(entries):
         entry = recorded[0]
         if (found := _step_for(storage, entry)) is None:
@@ -177,4 +179,5 @@ def _after(state: SagaState, transition: Transition) -> SagaState:
         [*state.links, *((link.name, link.value) for link in links)],
         state.revision + max(len(transition.stages), 1),
         state.notes if transition.notes is None else transition.notes,
+        pages=state.pages,
     )

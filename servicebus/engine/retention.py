@@ -16,12 +16,13 @@ from servicebus.engine.archive import ArchiveUnavailableError, archive
 from servicebus.engine.history import History
 from servicebus.engine.links import Links
 from servicebus.engine.outbox import Outbox
+from servicebus.engine.pages import page_deadline
 from servicebus.engine.paging import PAGE, Pager, each_saga
 from servicebus.engine.storage import KEEP_COMPLETED, Storage, in_batches
 from servicebus.errors import ConcurrencyError, DuplicateSagaError
 from servicebus.formats import record
 from servicebus.formats.links import links_of
-from servicebus.formats.record import KEY, Bookkeeping, Loaded
+from servicebus.formats.record import BOOKKEEPING, KEY, Bookkeeping, Loaded
 from servicebus.logs import get_logger
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.runtime import Runtime
@@ -46,6 +47,8 @@ class Retention:
         self._cursor: str | None = None
         self._any_expired = storage.deletes_on_completion
         self._pager = Pager(storage.data_type)
+        self._page_type = record.side_type("page", storage.data_type)
+        self._pages_pager = Pager(self._page_type)
 
     async def any_expired(self) -> bool:
         """Whether a key with no record may have had one. Ask after the load that found none."""
@@ -63,9 +66,13 @@ class Retention:
         if not await clock_is_right(self._runtime.clock):
             return False
         now = self._runtime.clock.now()
+        more = self._storage.definition.style.has_pages and await self._pages_pager.work_on_page(
+            partial(housekeeping.find_expired, self._page_type, now),
+            partial(self._expire_page, to_millis(now)),
+        )
         find = partial(housekeeping.find_expired, self._storage.data_type, now)
         try:
-            return await self._pager.work_on_page(
+            return more | await self._pager.work_on_page(
                 partial(self._find, find), partial(self._expire, to_millis(now))
             )
         except ArchiveUnavailableError as error:
@@ -140,6 +147,23 @@ class Retention:
                 token = await self._rewrite(key, loaded, bookkeeping)
         if token is not None:
             await self.remove(key, bookkeeping, token)
+
+    async def _expire_page(self, now: int, id: str) -> None:
+        """Remove a page that is found unused for the second time, and give any other a new deadline."""
+        storage = self._storage
+        assert storage.housekeeping is not None
+        found = await storage.store.find_by_correlation_id(self._page_type, id)
+        if found is None or record.bookkeeping_of(found.data)["expiresAt"] > now:
+            return
+        owner = await storage.load(found.data["key"])
+        notes = owner.bookkeeping.notes if owner and owner.bookkeeping else {}
+        unused = id not in storage.definition.style.pages_in(notes)
+        if unused and found.data.get("unused"):
+            await storage.housekeeping.delete_if_unchanged(self._page_type, id, found.concurrency_token)
+            return
+        later = {"unused": unused, BOOKKEEPING: {"expiresAt": page_deadline(now, storage.keep_completed)}}
+        with suppress(ConcurrencyError):
+            await storage.store.update(self._page_type, found.data | later, found.concurrency_token)
 
     def _deadline(self, bookkeeping: Bookkeeping) -> int | None:
         return (

@@ -37,6 +37,12 @@ FAULT_TYPE: Final = "ServiceBus.Fault"
 SAGA_TIMEOUT: Final = "SagaTimeout"
 # On a link that another saga holds: the data type of the saga that wanted it.
 SAGA_LINK: Final = "SagaLink"
+# On a message whose saga wants to hear if it is parked: a `Stamp`.
+ON_FAILURE: Final = "SagaOnFailure"
+# On a parked message: the address of the saga that was told.
+TOLD: Final = "SagaTold"
+# On the message that returns the replies of an abandoned scatter: the page that holds them.
+PAGE: Final = "ScatterPage"
 
 # For sagas that `define_saga` made.
 CORRELATION_KEY: Final = "CorrelationKey"
@@ -81,7 +87,7 @@ RESERVED: Final = frozenset(
     {
         *(TYPE_NAME, FULL_TYPE_NAME, MESSAGE_ID, OPERATION, SOURCE, DESTINATION, TIME_SENT),
         *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE),
-        *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY),
+        *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE),
         *COUNTS,
         *FAILURE,
     }

@@ -60,6 +60,14 @@ class SagaAddress(NamedTuple):
     def __str__(self) -> str:
         return f"saga:{self.instance}:{quote(self.data_type, safe='')}:{quote(self.key, safe='')}"
 
+    def of_request(self, request: str) -> Self:
+        """Give the address for the answer to one request of a scatter."""
+        return self._replace(instance=f"{self.instance}/{request}")
+
+    @property
+    def request(self) -> str:
+        return self.instance.partition("/")[2]
+
     @classmethod
     def parse(cls, text: str | None) -> Self | None:
         if text is None or not text.startswith("saga:") or text.count(":") != 3:

@@ -18,6 +18,12 @@ EFFECTS: Final = 10_000
 EFFECT_BYTES: Final = 6 * _MIB
 """All that one handler run sends. With the state, it must fit MongoDB's 16 MB document."""
 LINKS: Final = 1000
+STAMPED_BODY_BYTES: Final = 1 * _MIB
+"""A message whose saga hears of its failure. Escaped, it must fit in the body of the notice."""
+SCATTER_REQUESTS: Final = 100_000
+SCATTER_BYTES: Final = 128 * _MIB
+"""A scatter's requests, and again its answers. Each set is in memory at once."""
+OPEN_SCATTERS: Final = 32
 CUSTOM_HEADER_BYTES: Final = 32 * 1024
 HEADER_BYTES: Final = 64 * 1024
 PARKED_HEADER_BYTES: Final = 100 * 1024

@@ -30,3 +30,8 @@ def descendants(cls: type) -> Iterator[type]:
     for child in type.__subclasses__(cls):
         yield child
         yield from descendants(child)
+
+
+def class_named(name: str, base: type) -> type:
+    """Give the class with this wire name that derives from `base`, or else `base`."""
+    return next((cls for cls in (base, *reversed([*descendants(base)])) if type_name(cls) == name), base)

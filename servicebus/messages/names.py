@@ -1,7 +1,8 @@
 """The name under which a message type travels."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from servicebus.errors import ConfigurationError
 from servicebus.messages import limits
@@ -30,6 +31,11 @@ def message(name: str) -> Callable[[_Class], _Class]:
         return cls
 
     return decorate
+
+
+def renamed(private: type, name: str) -> type[Any]:
+    """Make a type of the bus's own, with the fields of a private dataclass and this wire name."""
+    return message(name)(dataclass(type(private.__name__.removeprefix("_"), (private,), {})))
 
 
 def type_name(cls: type) -> str:

@@ -1,9 +1,9 @@
-"""Signalling and cancelling a pure saga that an operator has named."""
+"""Signalling and cancelling a saga that an operator has named."""
 
 from servicebus.bus import view_of
 from servicebus.dsl.effects import short_text
-from servicebus.dsl.model import Cancel
 from servicebus.engine.definition import Step
+from servicebus.engine.inputs import Cancel
 from servicebus.errors import UsageError
 from servicebus.messages.identity import key_text
 from servicebus.operations.definitions import RegisteredSaga
@@ -30,7 +30,9 @@ async def cancel(saga: RegisteredSaga, key: str, reason: str) -> bool:
     """Cancel the saga. Gives False if it had already ended."""
     if saga.style.cancel is None:
         advice = "Use one of its actions." if saga.style.plans else "Send it a message."
-        raise UsageError(f"Only a pure saga can be cancelled, and {saga.data_type} is not one. {advice}")
+        raise UsageError(
+            f"Only a process or a pure saga can be cancelled, and {saga.data_type} is neither. {advice}"
+        )
     if not reason.strip():
         raise UsageError("The reason is blank. Say why the saga is cancelled.")
     return await _call(saga, key, saga.style.cancel, Cancel(short_text(reason)), None)

@@ -81,6 +81,7 @@ class RegisteredSaga:
             messages=[
                 HandledMessage(s.codec.name, s.name, s.when_missing == "start", s.kind == "timeout")
                 for s in it.steps
+                if s.role != "internal"
             ],
             signals=[
                 SignalDescription(name, list(step.codec.fields)) for name, step in self.style.signals.items()

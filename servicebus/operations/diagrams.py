@@ -30,19 +30,21 @@ def history_diagram(timeline: Timeline) -> str:
 def _inputs(saga: SagaDefinition) -> Iterator[str]:
     style = saga.style.description
     yield f'saga(["{_text(saga.name)}"])'
-    for number, step in enumerate(saga.steps):
+    for number, step in enumerate(it for it in saga.steps if it.role != "internal"):
         # Any message of a pure saga may be a reply, so only one that has no key of its own is called one.
         reply = step.kind == "reply" and not (style.any_message_may_be_a_reply and step.key_of)
         role = "timeout" if step.kind == "timeout" else "reply" if reply else "handles"
-        role = "starts" if step.when_missing == "start" else role
-        notes = [f"{role}: {_text(step.name)}"]
+        role = "starts" if step.when_missing == "start" else step.role or role
+        notes = [role if step.takes_answers else f"{role}: {_text(step.name)}"]
         notes += [f"found by {_text(step.linked_by)}"] if step.linked_by else []
-        notes += ["also after it ends"] if step.when_closed == "apply" else []
+        notes += ["also after it ends"] if step.when_closed == "apply" and not step.takes_answers else []
         notes += ["can be undone"] if step.codec.type in style.undoable else []
-        arrow = {"starts": "==>", "timeout": "-.->"}.get(role, "-->")
+        arrow = {"starts": "==>", "timeout": "-.->", "failure": "-.->"}.get(role, "-->")
         yield f'in{number}["{_text(step.codec.name)}"] {arrow}|"{", ".join(notes)}"| saga'
     for number, name in enumerate(style.signals):
         yield f'signal{number}[/"{_text(name)}"/] -->|"signal"| saga'
+    if style.cancel is not None and style.cancel.role is not None:
+        yield f'cancel[/"cancel"/] -->|"{_text(style.cancel.role)}"| saga'
 
 
 def _workflow(name: str, steps: list[StepDescription]) -> Iterator[str]:

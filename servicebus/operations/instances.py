@@ -62,6 +62,7 @@ class Detail(Summary, frozen=True):
     related: list[Related]
     signals: list[SignalDescription]
     cancellable: bool
+    cancel_handler: str | None
     workflow: WorkflowDetail | None
 
 
@@ -93,6 +94,7 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
         related=list(related.values()),
         signals=described.signals if summary.open else [],
         cancellable=described.cancellable and bool(summary.open),
+        cancel_handler=None if saga.style.cancel is None else saga.style.cancel.role,
         workflow=workflow,
     )
 

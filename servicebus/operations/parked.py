@@ -53,7 +53,10 @@ class PoisonPage(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct):
-    """`read` of the queue's `total` were walked. `kept` were selected and stay: see `refusals` for some."""
+    """`read` of the queue's `total` were walked. `kept` were selected and stay: see `refusals` for some.
+
+    A retry leaves `left_told` out, since their sagas were told. `warnings` are of such ones that it did send.
+    """
 
     id: str
     action: Literal["retry", "discard"]
@@ -66,6 +69,8 @@ class Job(msgspec.Struct):
     refusals: list[Kept] = []
     missing: list[str] = []
     error: str | None = None
+    left_told: int = 0
+    warnings: list[str] = []
 
 
 class PoisonQueues:
@@ -223,6 +228,9 @@ def _safe(entry: Entry) -> Entry:
 def _count(job: Job, outcome: Outcome, done: int, kept: int) -> None:
     job.done, job.kept = done + len(outcome.done), kept + len(outcome.kept)
     job.refusals += [Kept(_safe(it.entry), redact(it.why)) for it in outcome.kept[:_NAMED]]
+    job.left_told += outcome.left_told
+    if job.action == "retry":
+        job.warnings += [it.told.warning() for it in outcome.done if it.told is not None][:_NAMED]
 
 
 def _joined(first: Group, second: Group) -> Group:

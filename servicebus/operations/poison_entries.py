@@ -10,11 +10,26 @@ from typing import Any
 
 import msgspec
 
+from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
+from servicebus.messages.identity import SagaAddress
 from servicebus.operations.views import Body, plain
 from servicebus.pipeline.poison import PoisonedMessage
 
 _in_order = msgspec.json.Encoder(order="sorted")
+
+
+class Told(msgspec.Struct, frozen=True):
+    """The saga that was told of a failure. It may have moved on since."""
+
+    saga: str
+    key: str
+
+    def warning(self) -> str:
+        return (
+            f"Saga {self.saga:.200} {self.key!r:.200} was told that this message failed, and may have moved "
+            "on. Check that it still wants the message handled."
+        )
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -29,10 +44,12 @@ class Entry(msgspec.Struct, frozen=True):
     reason: str
     attempts: int
     failed_at: str | None
+    told: Told | None
 
     @classmethod
     def of(cls, envelope: Envelope) -> "Entry":
         message = PoisonedMessage(envelope)
+        told = SagaAddress.parse(envelope.text(h.TOLD))
         try:
             headers = _in_order.encode(envelope.headers)
         except (TypeError, ValueError, RecursionError):  # Another program's, with what JSON cannot hold.
@@ -48,6 +65,7 @@ class Entry(msgspec.Struct, frozen=True):
             reason=message.reason,
             attempts=message.attempts,
             failed_at=message.failed_at,
+            told=None if told is None else Told(told.data_type, told.key),
         )
 
     def failure_time(self) -> datetime | None:
@@ -91,6 +109,8 @@ class Selection:
     saga_key: str | None = None
     failed_before: datetime | None = None
     failed_after: datetime | None = None
+    include_told: bool = False
+    """Whether a retry takes the entries whose saga was told. One that has `ids` always does."""
 
     def __post_init__(self) -> None:
         if self.ids is not None:
@@ -107,6 +127,9 @@ class Selection:
             and (self.error is None or _tells_of(entry, self.error))
             and (not (self.failed_before or self.failed_after) or self._spans(entry.failure_time()))
         )
+
+    def holds_back(self, entry: Entry) -> bool:
+        return entry.told is not None and self.ids is None and not self.include_told
 
     def missing_from(self, entries: Collection[Entry]) -> list[str]:
         found = {name for entry in entries for name in (entry.entry, entry.message_id)}

@@ -45,6 +45,8 @@ class Outcome(msgspec.Struct):
     kept: list[Kept] = []
     """Selected, and still in the poison queue."""
     missing: list[str] = []
+    left_told: int = 0
+    """How many a retry left out because their sagas were told."""
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -106,6 +108,9 @@ class PoisonQueue:
         async with self._taking(selection, progress) as (selected, outcome):
             try:
                 async for delivery, entry in selected:
+                    if selection.holds_back(entry):
+                        outcome.left_told += 1
+                        continue
                     revived = PoisonedMessage(delivery.envelope).revived()
                     sending.append((delivery, entry, asyncio.ensure_future(self._send(entry, to, revived))))
                     if len(sending) == _UNCONFIRMED:

@@ -13,7 +13,14 @@ from functools import partial
 from typing import Any, Final, Generic, TypeVar, cast
 from uuid import uuid4
 
-from servicebus.engine.definition import Decide, SagaDefinition, SagaState, Transition
+from servicebus.engine.definition import (
+    Decide,
+    SagaDefinition,
+    SagaState,
+    Style,
+    StyleDescription,
+    Transition,
+)
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError
 from servicebus.messages import limits, names
@@ -29,7 +36,8 @@ from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.store import ISagaStore
 from servicebus.processes.context import ProcessContext
 from servicebus.processes.data import Key, ProcessData
-from servicebus.processes.process import Options, Process
+from servicebus.processes.process import Process
+from servicebus.processes.registrars import Options
 
 Message = TypeVar("Message")
 BatchHandler = Callable[[list[Message], ConsumeContext], Awaitable[None]]
@@ -100,6 +108,8 @@ class Aggregator(Generic[Message]):
         self._handler: str | None = None
         self._batch, self._due = _own_type(name, _Batch), _own_type(name, _Due)
         self._process = Process(name, Buffer, store=store, keep_completed=keep_completed, history=False)
+        # A cancel would drop the messages in a buffer.
+        self._process._definition.style = Style(StyleDescription("process"))
         self._process.starts_with(
             _step("gather", message, self._gather),
             correlate_by=(lambda _: _ONLY_KEY) if correlate_by is None else correlate_by,
@@ -197,8 +207,7 @@ async def _past_the_codec(
 
 def _own_type(aggregator: str, base: type) -> Any:
     """Each aggregator has its own wire names, so that two never take each other's messages."""
-    name = base.__name__.removeprefix("_")
-    return names.message(f"{aggregator}.{name}")(dataclass(type(name, (base,), {})))
+    return names.renamed(base, f"{aggregator}.{base.__name__.removeprefix('_')}")
 
 
 def _step(name: str, takes: type, work: Callable[[Any, Buffer, ProcessContext], Awaitable[None]]) -> Any:

@@ -17,7 +17,7 @@ from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 
 _NODES_SPELLINGS = {"messageId", "messageType", "sourceAddress", "destinationAddress", "timeSent"}
-_OF_ONE_STOP = h.COUNTS | h.FAILURE | _NODES_SPELLINGS | {h.HANDLED_BY, h.PUBLISHED_AS, h.TIME_DUE}
+_OF_ONE_STOP = h.COUNTS | h.FAILURE | _NODES_SPELLINGS | {h.HANDLED_BY, h.PUBLISHED_AS, h.TIME_DUE, h.TOLD}
 
 
 async def follow_slip(runtime: Runtime, proceed: Proceed, message: Received) -> Handled:

@@ -137,7 +137,12 @@ class ConsumeContext:
                 f"{self._incoming.codec.name} has no {h.SOURCE} header, so there is nobody to reply to. "
                 "Have its sender set one, or use context.send."
             )
-        if (request := envelope.text(h.REQUEST_ID)) is not None:
+        self._reply(message, source, envelope.text(h.REQUEST_ID), headers)
+
+    def _reply(
+        self, message: object, source: str, request: str | None, headers: Mapping[str, str] | None
+    ) -> None:
+        if request is not None:
             headers = {**(headers or {}), h.RESPONSE_ID: request}
         self._add(message, check_sent_name(f"The {h.SOURCE} header", source), headers)
 

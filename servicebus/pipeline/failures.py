@@ -15,7 +15,7 @@ from servicebus.errors import (
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
-from servicebus.pipeline.incoming import Failed
+from servicebus.pipeline.incoming import FailedCopy
 from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import Retry, decide
@@ -34,7 +34,7 @@ class FailureRouter:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    async def retry_or_park(self, failed: Failed, original: IDelivery) -> None:
+    async def retry_or_park(self, failed: FailedCopy, original: IDelivery) -> None:
         error, jitter = failed.failure.error, self._runtime.random.random()
         decision = decide(failed.retry, error, failed.envelope, lost_saves=failed.lost_saves, jitter=jitter)
         copy = failed.envelope.with_headers(decision.counts)
@@ -65,7 +65,7 @@ class FailureRouter:
         except errors:
             await self._runtime.outages.wait_out(send, while_=lambda: original.held, errors=errors)
 
-    async def _park(self, failed: Failed, copy: Envelope, attempts: int, original: IDelivery) -> None:
+    async def _park(self, failed: FailedCopy, copy: Envelope, attempts: int, original: IDelivery) -> None:
         send = partial(self._runtime.sender.park, copy, failed.failure, attempts)
         await self._persist(send, original, through_refusals=True)
         log.error(
@@ -87,7 +87,7 @@ def worth_tracing(error: Exception) -> Exception | None:
     return None
 
 
-def _log_retry(failed: Failed, retry: Retry) -> None:
+def _log_retry(failed: FailedCopy, retry: Retry) -> None:
     error = failed.failure.error
     details = _details(failed) | {"delay": retry.delay.total_seconds()}
     if h.CONFLICT_COUNT in retry.counts:
@@ -104,7 +104,7 @@ def _log_retry(failed: Failed, retry: Retry) -> None:
         log.warning("The message has to wait and will come again", **details)
 
 
-def _details(failed: Failed) -> dict[str, object]:
+def _details(failed: FailedCopy) -> dict[str, object]:
     failure = failed.failure
     details = {"handler": failure.handler, "saga_key": failure.saga_key, "error": reason_of(failure.error)}
     return {name: value for name, value in details.items() if value is not None}

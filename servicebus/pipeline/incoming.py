@@ -92,7 +92,7 @@ class Received(msgspec.Struct, frozen=True):
     body: Any = None
 
 
-class Failed(msgspec.Struct, frozen=True):
+class FailedCopy(msgspec.Struct, frozen=True):
     """A failure, and the copy of the message that only the failed handler will be given."""
 
     failure: Failure
@@ -104,7 +104,7 @@ class Failed(msgspec.Struct, frozen=True):
 class Handled(msgspec.Struct, frozen=True):
     """What became of a delivery. It is acknowledged once each failure has its copy in a queue."""
 
-    failed: Sequence[Failed] = ()
+    failed: Sequence[FailedCopy] = ()
     after_ack: Sequence[Callable[[], Awaitable[None]]] = ()
     filtered: int = 0
     """How many handlers middleware kept it from."""
@@ -113,3 +113,6 @@ class Handled(msgspec.Struct, frozen=True):
 Proceed: TypeAlias = Callable[[Received], Awaitable[Handled]]
 PipelineStep: TypeAlias = Callable[[Proceed, Received], Awaitable[Handled]]
 """A step calls `proceed` to go on, or gives a result of its own. What it raises fails the message."""
+
+
+Failed = FailedCopy  # TEMPORARY

@@ -4,10 +4,14 @@ import traceback
 from dataclasses import dataclass
 from datetime import datetime
 
-from servicebus.errors import TerminalError
+from servicebus.drivers.urls import redact
+from servicebus.errors import ConfigurationError, TerminalError
+from servicebus.formats.notices import Notice, Stamp, digest_of
 from servicebus.messages import headers as h
 from servicebus.messages import limits
 from servicebus.messages.addresses import is_reply_queue
+from servicebus.messages.checks import check_name
+from servicebus.messages.codec import message_codec
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import effect_id
 from servicebus.messages.outgoing import Outgoing, wire_time
@@ -75,6 +79,11 @@ class PoisonedMessage:
     def failed_at(self) -> str | None:
         return self.envelope.text(h.TIME_FAILED)
 
+    @property
+    def told(self) -> bool:
+        """Whether the saga that sent it was told of the failure, and so may have moved on."""
+        return h.TOLD in self.envelope.headers
+
     def revived(self) -> Envelope:
         """The message with all its attempts back. Handlers that succeeded on it still do not run again."""
         return self.envelope.with_headers({}, without=h.FAILURE | h.COUNTS | {h.UNREADABLE})
@@ -122,6 +131,36 @@ def fault_reply(request: Envelope, failure: Failure, endpoint: str, now: datetim
             h.EXCEPTION_TYPE: _clip(type(failure.error).__name__, _NAME_BYTES),
         },
     ).envelope()
+
+
+def failure_notice(parked: Envelope, endpoint: str, now: datetime) -> Envelope | None:
+    """Make the notice that a saga has asked for, given its message as the poison queue will have it."""
+    entry, stamp, sender = PoisonedMessage(parked), Stamp.on(parked), parked.text(h.SOURCE)
+    if stamp is None or stamp.digest != digest_of(entry.type_name or "", parked.body):
+        return None
+    notice = Notice(
+        message_id=stamp.message_id,
+        type=entry.type_name or "",
+        body=parked.body.decode(errors="replace"),
+        endpoint=entry.queue or endpoint,
+        handler=entry.handler,
+        error_type=entry.error_type or "",
+        reason=redact(entry.reason),
+        attempts=entry.attempts,
+    )
+    try:
+        return Outgoing(
+            id=notice.id(),
+            type=check_name("A notice's type", stamp.notice_type),
+            body=message_codec(Notice).encode(notice),
+            source=endpoint,
+            created_at=to_millis(now),
+            to=check_name("A notice's queue", sender),
+            headers=parked.users_headers()
+            | {h.RESPONSE_ID: stamp.address, h.ON_FAILURE: parked.text(h.ON_FAILURE) or ""},
+        ).envelope()
+    except (ConfigurationError, TerminalError):
+        return None  # No saga made this stamp, and the message must still be parked.
 
 
 def reason_of(error: BaseException) -> str:

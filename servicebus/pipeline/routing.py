@@ -58,6 +58,10 @@ class Router:
             self._codecs[type(message)] = codec
         return codec
 
+    def known_classes(self) -> list[type]:
+        """Give the classes that have a route, or have been sent."""
+        return [*self._routes, *self._codecs]
+
     def destinations(self, message: object, to: str | Sequence[str] | None) -> Sequence[str]:
         if to is None:
             return (self.route(self.codec(message).type),)

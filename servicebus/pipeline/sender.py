@@ -20,7 +20,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.outages import Outages
-from servicebus.pipeline.poison import Failure, fault_reply, poison_copy
+from servicebus.pipeline.poison import Failure, failure_notice, fault_reply, poison_copy
 from servicebus.ports.clock import IClock
 from servicebus.ports.transport import IConnection
 from servicebus.telemetry import metrics
@@ -101,13 +101,18 @@ class Sender:
         return self.keep(queue, envelope, delay or None)
 
     async def park(self, envelope: Envelope, failure: Failure, attempts: int) -> None:
-        """Put a copy in the poison queue, saying where a retry should send it."""
+        """Put a copy in the poison queue, saying where a retry should send it, and tell whoever has asked."""
         queue = self._endpoint
         if h.UNDELIVERED in envelope.headers and (destination := envelope.text(h.DESTINATION)):
             queue, envelope = destination, envelope.with_headers({}, without={h.UNDELIVERED})
         copy = poison_copy(envelope, failure, queue=queue, attempts=attempts, now=self._clock.now())
+        if (notice := failure_notice(copy, self._endpoint, self._clock.now())) is not None:
+            copy = copy.with_headers({h.TOLD: notice.headers[h.RESPONSE_ID]})
         await self.keep(self._error_queue, copy)
         self.telemetry.count(metrics.POISONED, self._endpoint)
+        if notice is not None:
+            # This comes second. After a crash in between the message runs again, and it may then succeed.
+            await self.deliver_envelopes([notice])
         if (fault := fault_reply(envelope, failure, self._endpoint, self._clock.now())) is not None:
             # The caller may be gone, and has a deadline in any case.
             with suppress(MessageRefusedError, UnavailableError):

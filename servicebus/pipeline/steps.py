@@ -18,7 +18,7 @@ from servicebus.pipeline.drops import record_drop
 from servicebus.pipeline.failures import FailureRouter
 from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.incoming import (
-    Failed,
+    FailedCopy,
     Handled,
     HandlerResult,
     IHandler,
@@ -53,7 +53,7 @@ class Pipeline:
         around_run: Sequence[PipelineStep] = (),
     ) -> None:
         """Metrics name only the `known_types`, since a stranger's could be anything."""
-        self.failure_observers: list[Callable[[Failed], None]] = []
+        self.failure_observers: list[Callable[[FailedCopy], None]] = []
         self.handler_count = len(handlers)
         self._runtime = runtime
         self._known_types = known_types
@@ -84,7 +84,7 @@ class Pipeline:
                 handled = await self._first_step(Received(delivery, envelope, id, suspect))
             except BaseException as error:
                 failure = Failure(as_failure(error, "The code that reads or handles this message"))
-                handled = Handled([Failed(failure, envelope, self._runtime.retry)])
+                handled = Handled([FailedCopy(failure, envelope, self._runtime.retry)])
             await self._settle(delivery, handled, processing)
 
     async def _resend_refused(self, _: Proceed, message: Received) -> Handled:
@@ -147,7 +147,7 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
             if result.error is not None:
                 failure = Failure(result.error, handler.name, result.saga_key)
                 copy = only_for({handler.name}, message.handlers, envelope)
-                failed.append(Failed(failure, copy, handler.retry, result.lost_saves))
+                failed.append(FailedCopy(failure, copy, handler.retry, result.lost_saves))
             elif result.after_ack is not None:
                 after_ack.append(result.after_ack)
     finally:

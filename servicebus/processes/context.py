@@ -1,18 +1,20 @@
-"""A process's handler can also end its saga, ask for timeouts, and add links."""
+"""A process's handler can also end its saga, ask for timeouts, add links and scatter requests."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import overload
+from typing import Final, overload
 from uuid import UUID
 
-from servicebus.engine.definition import SagaState
-from servicebus.errors import ConfigurationError, UsageError
+from servicebus.engine.definition import SagaState, Transition
+from servicebus.errors import ConfigurationError, InvalidMessageError, LimitExceededError, UsageError
 from servicebus.formats.links import Link, link_effect
+from servicebus.formats.scatters import SCATTERS, gather_codec
 from servicebus.formats.timers import as_timeout
 from servicebus.messages import headers as h
 from servicebus.messages import limits
 from servicebus.messages.checks import check_sent_name
+from servicebus.messages.codec.compiler import is_record
 from servicebus.messages.identity import key_text
 from servicebus.messages.names import type_name
 from servicebus.messages.outgoing import Outgoing
@@ -20,21 +22,28 @@ from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.routing import Router
 from servicebus.ports.clock import due_millis, to_millis
+from servicebus.processes.failures import check_stampable, notice_type_for, stamp, with_secret
+from servicebus.processes.scatter import Change, begin, compose_requests, new_scatter
+
+_ORIGINATOR: Final = "originator"
+"""The note that holds the starting message's source, and its request id or None."""
 
 
 @dataclass(slots=True)
 class Expectations:
-    """A process has handlers for these timeouts, and perhaps for replies."""
+    """What a process has handlers for."""
 
     process: str
     timeouts: set[str] = field(default_factory=set)
     replies: bool = False
+    failures: set[type] = field(default_factory=set)
+    gathers: set[str] = field(default_factory=set)
 
 
 class ProcessContext(ConsumeContext):
     """All that is asked of it is saved with the saga's state, in one write, or not at all."""
 
-    __slots__ = ("_complete", "_expected", "_new_links", "_state", "_timeouts")
+    __slots__ = ("_expected", "_new_links", "_paged_requests", "_state", "_transition")
 
     def __init__(
         self, incoming: Incoming, effects: Effects, router: Router, state: SagaState, expected: Expectations
@@ -42,8 +51,19 @@ class ProcessContext(ConsumeContext):
         super().__init__(incoming, effects, router)
         self._state = state
         self._expected = expected
-        self._complete = state.closed
-        self._timeouts = state.timeouts.copy()
+        status, notes = state.status, state.notes
+        if status is None and (source := incoming.envelope.plain_text(h.SOURCE)):
+            notes = {_ORIGINATOR: [source, incoming.envelope.plain_text(h.REQUEST_ID)]}
+        self._transition = Transition(
+            state.fields,
+            status if status and state.closed else "running",
+            state.closed,
+            effects.messages,
+            state.timeouts.copy(),
+            notes,
+        )
+        self._paged_requests: list[Outgoing] = []
+        """These are no effects of the transition, and its history lists them all the same."""
         self._new_links: set[tuple[str, str]] = set()
 
     @property
@@ -54,12 +74,17 @@ class ProcessContext(ConsumeContext):
     @property
     def is_complete(self) -> bool:
         """Whether the saga has completed, before this message or through `mark_complete`."""
-        return self._complete
+        return self._transition.closed
 
     def mark_complete(self) -> None:
         """End the saga. Its timeouts are cancelled; its messages still leave."""
         self._effects.check_open()
-        self._complete = True
+        transition = self._transition
+        if SCATTERS in (notes := transition.notes or {}):
+            for id in notes[SCATTERS].keys() - self._state.notes.get(SCATTERS, {}).keys():
+                raise self._never_gathered(notes[SCATTERS][id]["name"])
+        if not transition.closed:
+            transition.status, transition.closed = "completed", True
 
     @overload
     def request_timeout(self, message: object, *, after: timedelta, name: str | None = None) -> None: ...
@@ -86,7 +111,7 @@ class ProcessContext(ConsumeContext):
         due_at = self._due_at(after, at)
         if name is not None:
             self.cancel_timeout(check_sent_name("A timeout's name", name))
-        live, address = self._timeouts, self._state.address
+        live, address = self._transition.timeouts, self._state.address
         limits.check(f"This {process}", len(live) + 1, limits.EFFECTS, "Cancel some.", "live timeouts")
         # The instance is in the id, or a key's next saga could take over a row that is being deleted.
         effect = self._effects.add(message, to=self._router.endpoint, headers=None, salt=(address.instance,))
@@ -96,9 +121,9 @@ class ProcessContext(ConsumeContext):
         """Cancel the timeout with this name, or all of this type. Having none is not an error."""
         self._effects.check_open()
         if isinstance(which, str):
-            self._timeouts.cancel_all(("name", which))
+            self._transition.timeouts.cancel_all(("name", which))
         elif isinstance(which, type):
-            self._timeouts.cancel_all(("type", type_name(which)))
+            self._transition.timeouts.cancel_all(("type", type_name(which)))
         else:
             raise UsageError(f"cancel_timeout takes a name or a class, not a {type(which).__name__} object.")
 
@@ -118,6 +143,56 @@ class ProcessContext(ConsumeContext):
         link = Link(*pair, data_type, key, instance)
         self._effects.messages.append(link_effect(link, self._router.endpoint, to_millis(self.now)))
 
+    def reply_to_originator(self, message: object, *, headers: Mapping[str, str] | None = None) -> None:
+        """Answer whoever sent the message that started this saga, as `reply` would have done then."""
+        if (originator := (self._transition.notes or {}).get(_ORIGINATOR)) is None:
+            raise InvalidMessageError(
+                f"This {self._expected.process} has no originator to reply to: its starting message had no "
+                f"{h.SOURCE} header, or an older release started it. Use context.send for this saga."
+            )
+        self._reply(message, originator[0], originator[1], headers)
+
+    def scatter(
+        self, requests: Iterable[object], *, name: str, within: timedelta, to: str | None = None
+    ) -> None:
+        """Send each request to `to`, or by its route. The `on_gather` of this name gets the outcome."""
+        self._effects.check_open()
+        if name not in self._expected.gathers:
+            raise ConfigurationError(
+                f"{self._expected.process} has no handler for the scatter {name!r}. Add one with on_gather."
+            )
+        if self.is_complete:
+            raise self._never_gathered(name)
+        if not isinstance(within, timedelta) or within <= timedelta(0):
+            raise UsageError(f"The scatter {name!r} has within={within!r}. Pass a timedelta above zero.")
+        # A pydantic model is iterable, by its fields.
+        if is_record(type(requests)) or not isinstance(requests, Iterable) or not isinstance(to, str | None):
+            raise UsageError(f"The scatter {name!r} needs a list of requests, and at most one queue in to=.")
+        self._state.now = self.now
+        change = Change(self._state, self._transition, self._router)
+        id, scatter = new_scatter(change, name, self._incoming)
+        messages = compose_requests(change, id, scatter, requests, to, self._expected.failures)
+        salt = (self._state.address.instance,)
+        deadline = self._effects.add(
+            gather_codec(name).type(id), to=self._router.endpoint, headers=None, salt=salt
+        )
+        begin(
+            change,
+            id,
+            scatter,
+            messages,
+            deadline,
+            due_millis(self.now, within if messages else timedelta(0)),
+        )
+        if scatter.requests.pages:
+            self._paged_requests += messages
+
+    def _never_gathered(self, name: str) -> UsageError:
+        return UsageError(
+            f"This {self._expected.process} ends, so its scatter {name!r} would never be gathered. "
+            "End it in the on_gather handler, or use context.send."
+        )
+
     def _due_at(self, after: timedelta | None, at: datetime | None) -> int:
         if isinstance(after, timedelta) and at is None:
             return due_millis(self.now, after)
@@ -132,4 +207,13 @@ class ProcessContext(ConsumeContext):
         if self._expected.replies and effect is not None:
             # Every ServiceConnect client echoes this header, so replies from any language find their way.
             effect.headers.setdefault(h.REQUEST_ID, str(self._state.address))
+        heard = self._expected.failures
+        if heard and effect is not None and (notice := notice_type_for(type(message), heard)):
+            try:
+                check_stampable(effect)
+            except LimitExceededError:
+                self._effects.messages.pop()  # The handler may catch this and go on.
+                raise
+            self._transition.notes = notes = with_secret(self._transition.notes or {})
+            stamp(effect, notice, self._state.address, notes)
         return effect

@@ -1,8 +1,12 @@
 """A process manager: the handlers that share one kind of saga."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Generic, Literal, TypeAlias, TypedDict, Unpack, cast, get_args, overload
+from functools import partial
+from inspect import getmodule
+from typing import Any, Generic, Unpack, cast, get_args, get_origin
 
 from servicebus.engine.definition import (
     Default,
@@ -13,70 +17,37 @@ from servicebus.engine.definition import (
     StyleDescription,
     Upgrade,
 )
+from servicebus.engine.inputs import Cancel, cancel_name
 from servicebus.engine.searchable import searchable_fields
 from servicebus.errors import ConfigurationError
+from servicebus.formats.notices import notice_codec
+from servicebus.formats.record import Fields
+from servicebus.formats.scatters import gather_codec
 from servicebus.messages.checks import check_count, check_duration, check_name
-from servicebus.messages.codec import StateCodec, message_codec
-from servicebus.pipeline.functions import UserFunction
+from servicebus.messages.codec import MessageCodec, StateCodec, message_codec
+from servicebus.pipeline.functions import UserFunction, message_types_of, name_of
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
-from servicebus.processes.context import Expectations, ProcessContext
-from servicebus.processes.data import Data, Message, ProcessHandler, check_data_class
-from servicebus.processes.steps import Correlation, Decider, describe, key_finder
-
-Function: TypeAlias = Callable[[Message, Data, ProcessContext], Awaitable[None]]
-Role: TypeAlias = Literal["starts_with", "handles", "on_timeout", "on_reply"]
-
-
-class Options(TypedDict, total=False):
-    correlate_by: Correlation
-    """The message's field that holds the key, or a function that finds it."""
-    linked_by: str
-    """Find the saga by this second key. Its value is in the field of that name, or as `correlate_by` says."""
-    on_missing: OnMissing
-    after_complete: bool
-    """Run the handler even if the saga has completed."""
-    retry: RetryPolicy
-    timeout: timedelta
-    """One run may take this long at most."""
-    transactional: bool
-    """Run it inside a transaction of the store, which is `context.transaction`."""
+from servicebus.processes.context import Expectations
+from servicebus.processes.data import Data, check_data_class
+from servicebus.processes.failures import Failed, verify
+from servicebus.processes.gather import Gathered, Gatherer, scatter_step_name, scatter_steps
+from servicebus.processes.registrars import Options, Registrar, RegistrarOf, Role, check_options
+from servicebus.processes.scatter import pages_of
+from servicebus.processes.steps import (
+    Correlation,
+    Decider,
+    HandlerDescription,
+    cancel,
+    describe,
+    key_finder,
+    types_within,
+)
 
 
-_ALLOWED: dict[Role, set[str]] = {
-    "starts_with": {"correlate_by", "after_complete", "retry", "timeout", "transactional"},
-    "handles": set(Options.__annotations__),
-    "on_timeout": {"retry", "timeout", "transactional"},
-    "on_reply": set(Options.__annotations__),
-}
-
-
-class Registrar(Generic[Data]):
-    """Call it with a handler, or use it as a decorator with or without options."""
-
-    def __init__(
-        self, register: Callable[[Role, object, Options], None], role: Role, **options: Unpack[Options]
-    ) -> None:
-        self._register = register
-        self._role: Role = role
-        self._options = options
-
-    @overload
-    def __call__(
-        self, handler: ProcessHandler[Data, Message], /, **options: Unpack[Options]
-    ) -> ProcessHandler[Data, Message]: ...
-    @overload
-    def __call__(
-        self, handler: Function[Message, Data], /, **options: Unpack[Options]
-    ) -> Function[Message, Data]: ...
-    @overload
-    def __call__(self, /, **options: Unpack[Options]) -> "Registrar[Data]": ...
-    def __call__(self, handler: object = None, /, **options: Unpack[Options]) -> object:
-        options = self._options | options
-        if handler is None:
-            return Registrar[Data](self._register, self._role, **options)
-        self._register(self._role, handler, options)
-        return handler
+class _ProcessStyle(Style):
+    def pages_in(self, notes: Fields) -> Collection[str]:
+        return pages_of(notes)
 
 
 class Process(Generic[Data]):
@@ -90,6 +61,10 @@ class Process(Generic[Data]):
     """Registers a handler for a message given to `context.request_timeout`."""
     on_reply: Registrar[Data]
     """Registers a handler for the reply to a message that the saga sent."""
+    on_failure: RegistrarOf[Data, Failed[Any]]
+    """Registers a handler that hears when a message that the saga sent is parked."""
+    on_cancel: RegistrarOf[Data, str]
+    """Registers the handler that `bus.cancel` runs. It is given the reason."""
 
     def __init__(
         self,
@@ -124,7 +99,7 @@ class Process(Generic[Data]):
         self._expected = Expectations(name)
         self._definition = SagaDefinition(
             name=name,
-            style=Style(StyleDescription("process")),
+            style=_ProcessStyle(StyleDescription("process")),
             data_type=None if data_type is None else check_name(f"The data_type of {name}", data_type),
             store=store,
             keep_completed=keep_completed,
@@ -135,50 +110,149 @@ class Process(Generic[Data]):
             archive=archive,
             searchable=searchable_fields(name, searchable, self._state),
         )
-        self.starts_with = Registrar(self._register, "starts_with")
-        self.handles = Registrar(self._register, "handles")
-        self.on_timeout = Registrar(self._register, "on_timeout")
-        self.on_reply = Registrar(self._register, "on_reply")
+        self._gatherers: dict[str, Gatherer] = {}
+        self._cancel_handler: str | None = None
+        self._set_cancel(None, transactional=False)
+        self.starts_with = Registrar(partial(self._register, "starts_with"))
+        self.handles = Registrar(partial(self._register, "handles"))
+        self.on_timeout = Registrar(partial(self._register, "on_timeout"))
+        self.on_reply = Registrar(partial(self._register, "on_reply"))
+        self.on_failure = RegistrarOf(self._register_failure)
+        self.on_cancel = RegistrarOf(self._register_cancel)
 
     def __repr__(self) -> str:
         return f"Process({self.name!r}, {self._data_class.__name__})"
 
-    def _register(self, role: Role, handler: object, options: Options) -> None:
-        described = describe(handler, self.name, self._data_class)
-        name = described.name
-        if unknown := sorted(options.keys() - _ALLOWED[role]):
+    def on_gather(self, name: str, /, **options: Unpack[Options]) -> RegistrarOf[Data, Gathered[Any]]:
+        """Gives what registers the handler for the outcome of each `context.scatter` with this name."""
+        if not isinstance(name, str):
             raise ConfigurationError(
-                f"{role} has no option {unknown[0]}, which {name} was given. "
-                f"It takes {', '.join(sorted(_ALLOWED[role]))}."
+                f"{self.name}.on_gather was given {name_of(name)} before the name of its scatter. "
+                'Write on_gather("name")(handler), or use on_gather("name") as a decorator.'
             )
+        return RegistrarOf(partial(self._register_gather, name), **options)
+
+    def _register(self, role: Role, handler: object, options: Options) -> None:
+        described, decider = self._describe(role, handler, options)
+        name = described.name
+        for wrapper, verb in ((Failed, "on_failure"), (Gathered, "on_gather")):
+            if wrapper in (described.takes, get_origin(described.takes)):
+                raise ConfigurationError(f"{name} takes a {wrapper.__name__}. Register it with {verb}.")
         correlation = options.get("correlate_by", described.correlate)
         if (linked_by := options.get("linked_by")) is not None:
             correlation = correlation or check_name(f"The linked_by of {name}", linked_by)
         if correlation is None and role in ("starts_with", "handles"):
             correlation = self._correlate_by
         on_missing = _checked_on_missing(name, options.get("on_missing", self._on_missing))
-        restarts = role == "starts_with" and self._restart
-        function = UserFunction(described.function, name, options.get("timeout"))
-        decide = Decider(function, self._state, self._expected)
+        restarts = role == "starts_with" and self._restart and not options.get("after_complete")
         by = None if role == "on_timeout" else correlation
-        for message_type in described.message_types:
-            codec = message_codec(message_type)
-            step = Step(
-                name=name,
-                codec=codec,
-                kind="timeout" if role == "on_timeout" else "reply" if role == "on_reply" else "message",
-                key_of=None if by is None else key_finder(by, codec, name),
-                when_missing="start" if role == "starts_with" else on_missing,
-                when_closed="apply" if options.get("after_complete") else "restart" if restarts else "skip",
-                retry=check_policy(name, options.get("retry")) or self._retry,
-                decide=decide,
-                linked_by=linked_by,
-                transactional=function.check_transactional(options.get("transactional")),
+        for codec in map(message_codec, message_types_of(described.takes, name)):
+            step = self._step(decider, codec, options)
+            self._add(
+                replace(
+                    step,
+                    kind="timeout" if role == "on_timeout" else "reply" if role == "on_reply" else "message",
+                    key_of=None if by is None else key_finder(by, codec, name),
+                    when_missing="start" if role == "starts_with" else on_missing,
+                    when_closed="restart" if restarts else step.when_closed,
+                    linked_by=linked_by,
+                )
             )
-            self._definition.add(step)
             if role == "on_timeout":
                 self._expected.timeouts.add(codec.name)
         self._expected.replies |= role == "on_reply"
+
+    def _register_failure(self, handler: object, options: Options) -> None:
+        described, decider = self._describe("on_failure", handler, options)
+        for cls in types_within(Failed, described, "ChargeCard"):
+            with _naming(described.name):
+                step = self._step(decider, notice_codec(message_codec(cls).name), options)
+            self._add(replace(step, decide=partial(decider.on_failure, cls), verify=verify, role="failure"))
+            self._expected.failures.add(cls)
+
+    def _register_gather(self, name: str, handler: object, options: Options) -> None:
+        described, decider = self._describe("on_gather", handler, options)
+        replies = types_within(Gathered, described, "Resized")
+        with _naming(described.name):
+            step = self._step(decider, gather_codec(check_name("A scatter's name", name)), options)
+            replies = [message_codec(cls).type for cls in replies]
+        gatherer = Gatherer(decider, replies, getattr(getmodule(described.function), "__dict__", {}))
+        self._add(replace(step, kind="timeout", decide=gatherer, role="gathers"))
+        self._gatherers[name] = gatherer
+        self._expected.gathers.add(name)
+        self._definition.style.has_pages = True
+        self._add_scatter_steps()
+
+    def _register_cancel(self, handler: object, options: Options) -> None:
+        described, decider = self._describe("on_cancel", handler, options)
+        if described.takes not in (None, str):
+            raise ConfigurationError(
+                f"{described.name} is given the reason. Annotate its first parameter as str."
+            )
+        if self._cancel_handler is not None:
+            raise ConfigurationError(
+                f"{self._cancel_handler} and {described.name} are both registered with on_cancel. Merge them."
+            )
+        transactional = decider.function.check_transactional(options.get("transactional"))
+        self._set_cancel(replace(decider, bare=True), transactional=transactional)
+        self._cancel_handler = described.name
+
+    def _describe(self, role: Role, handler: object, options: Options) -> tuple[HandlerDescription, Decider]:
+        described = describe(handler, self.name, self._data_class)
+        check_options(role, described.name, options)
+        function = UserFunction(described.function, described.name, options.get("timeout"))
+        return described, Decider(function, self._state, self._expected)
+
+    def _step(self, decider: Decider, codec: MessageCodec[Any], options: Options) -> Step:
+        """Make a step that only an address leads to."""
+        function = decider.function
+        return Step(
+            name=function.name,
+            codec=codec,
+            kind="reply",
+            key_of=None,
+            when_missing="poison",
+            when_closed="apply" if options.get("after_complete") else "skip",
+            retry=check_policy(function.name, options.get("retry")) or self._retry,
+            decide=decider,
+            transactional=function.check_transactional(options.get("transactional")),
+        )
+
+    def _add(self, step: Step) -> None:
+        self._definition.add(step)
+        if self._gatherers:
+            self._add_scatter_steps()
+
+    def _add_scatter_steps(self) -> None:
+        """They depend on all the others, so each registration makes them anew."""
+        steps = self._definition.steps
+        own = [step for step in steps if step.name != scatter_step_name(self.name)]
+        steps[:] = [*own, *scatter_steps(self.name, self._gatherers, own, self._retry)]
+
+    def _set_cancel(self, decider: Decider | None, *, transactional: bool) -> None:
+        step = Step(
+            name=cancel_name(self.name),
+            codec=message_codec(Cancel),
+            kind="call",
+            key_of=None,
+            when_missing="poison",
+            when_closed="apply",
+            retry=self._retry,
+            decide=partial(cancel, decider),
+            transactional=transactional,
+            role=None if decider is None else decider.function.name,
+        )
+        style = self._definition.style
+        style.description = replace(style.description, cancel=step)
+        self._definition.calls[step.name] = step
+
+
+@contextmanager
+def _naming(handler: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigurationError as error:
+        raise ConfigurationError(f"The handler {handler} cannot be registered. {error}") from None
 
 
 def _checked_on_missing(owner: str, value: Any) -> OnMissing:

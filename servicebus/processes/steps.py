@@ -1,13 +1,16 @@
 """A user's handler becomes a step that the engine can run."""
 
+import types
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
 from servicebus.engine.definition import SagaState, Transition
 from servicebus.errors import ConfigurationError, InvalidMessageError
+from servicebus.formats.journal import Stage
+from servicebus.formats.scatters import SCATTERS
 from servicebus.messages.codec import MessageCodec, StateCodec
 from servicebus.messages.identity import key_text
 from servicebus.pipeline.context import Effects
@@ -16,6 +19,8 @@ from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
 from servicebus.processes.context import Expectations, ProcessContext
 from servicebus.processes.data import Key, ProcessData, ProcessHandler
+from servicebus.processes.failures import failed_of
+from servicebus.processes.scatter import Change, abandon_all, unchanged
 
 Correlation = str | Callable[[Any], Key | None]
 
@@ -24,7 +29,8 @@ Correlation = str | Callable[[Any], Key | None]
 class HandlerDescription:
     name: str
     function: Callable[..., Any]
-    message_types: Sequence[type[Any]]
+    takes: Any
+    """The annotation of its first parameter."""
     correlate: Correlation | None
 
 
@@ -46,7 +52,22 @@ def describe(handler: object, process: str, data_class: type[ProcessData]) -> Ha
             f"{name} is written for {data.__name__}, and {process} keeps {data_class.__name__}. "
             "Register it with its own process, or change its annotation."
         )
-    return HandlerDescription(name, function, message_types_of(message, name), correlate)
+    return HandlerDescription(name, function, message, correlate)
+
+
+def types_within(wrapper: type, handler: HandlerDescription, example: str) -> list[type[Any]]:
+    """Give the classes in an annotation such as `Failed[A | B]`, or `Failed[A] | Failed[B]`."""
+    is_union = typing.get_origin(handler.takes) in (typing.Union, types.UnionType)
+    parts = typing.get_args(handler.takes) if is_union else (handler.takes,)
+    if any(
+        typing.get_origin(part) is not wrapper or typing.get_args(part) in ((Any,), (object,))
+        for part in parts
+    ):
+        raise ConfigurationError(
+            f"The handler {handler.name} does not say what it takes. Annotate its first parameter like "
+            f"{wrapper.__name__}[{example}], with classes that are at the top level of the module, above it."
+        )
+    return [cls for part in parts for cls in message_types_of(typing.get_args(part)[0], handler.name)]
 
 
 def _type_arguments(cls: type) -> Sequence[Any]:
@@ -94,18 +115,48 @@ class Decider:
     function: UserFunction
     state: StateCodec[Any]
     expected: Expectations
+    bare: bool = False
+    """Whether it runs outside incoming middleware, as a direct call does."""
 
-    async def __call__(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
+    async def __call__(
+        self, incoming: Incoming, state: SagaState, runtime: Runtime, given: object = None
+    ) -> Transition:
+        """The handler gets `given`, if there is one, in place of the message."""
         _, data_type, key = state.address
         data = self.state.load(state.fields, key)
         effects = Effects(runtime.router, (data_type, key, incoming.id, incoming.codec.name), state.now)
         context = ProcessContext(incoming, effects, runtime.router, state, self.expected)
-        await self.function.run(runtime, incoming, effects, incoming.take(), data, context)
+        message = incoming.take() if given is None else given
+        await self.function.run(runtime, incoming, effects, message, data, context, bare=self.bare)
         state.now = effects.now
         if data.correlation_id != key and str(data.correlation_id) != key:
             raise InvalidMessageError(
                 f"{self.function.name} changed correlation_id, which is the saga's key. Use another field."
             )
-        fields = self.state.dump(data, state.fields)
-        status = "completed" if context.is_complete else "running"
-        return Transition(fields, status, context.is_complete, effects.messages, context._timeouts)
+        transition = context._transition
+        transition.fields = self.state.dump(data, state.fields)
+        if transition.closed and SCATTERS in (transition.notes or ()):
+            abandon_all(Change(state, transition, runtime.router), runtime)
+        if context._paged_requests:
+            listed = transition.effects + context._paged_requests
+            transition.stages = [Stage(self.function.name, transition.fields, transition.status, listed)]
+        return transition
+
+    async def on_failure(
+        self, cls: type, incoming: Incoming, state: SagaState, runtime: Runtime
+    ) -> Transition:
+        return await self(incoming, state, runtime, failed_of(incoming.peek(), cls))
+
+
+async def cancel(
+    decider: Decider | None, incoming: Incoming, state: SagaState, runtime: Runtime
+) -> Transition | None:
+    if state.closed:
+        return None
+    reason = incoming.peek().reason
+    ended = replace(state, status="cancelled", closed=True, notes=state.notes | {"reason": reason})
+    if decider is not None:
+        return await decider(incoming, ended, runtime, reason)
+    change = unchanged(ended, runtime)
+    abandon_all(change, runtime)
+    return change.transition

@@ -60,12 +60,12 @@ def test_a_signal_is_applied_once_and_shows_in_the_history_and_the_result(cli):
 def test_cancel_keeps_its_reason_as_text(cli):
     cancel = ("sagas", "cancel", "both", "--reason", "Twice\x1b[2J", *BUS)
     assert_one_line(cli(*cancel), 2, "orders.Order, orders.Refund")
-    assert_one_line(cli(*cancel, "--type", "Order"), 2, "Only a pure saga")
 
-    assert [cli.json(*cancel, "--type", "Refund")["applied"] for _ in range(2)] == [True, False]
+    for saga in ("Order", "Refund"):
+        assert [cli.json(*cancel, "--type", saga)["applied"] for _ in range(2)] == [True, False]
 
     shown = cli("sagas", "show", "both").stdout + cli("sagas", "history", "both", "--type", "Refund").stdout
-    assert re.search(r"Reason +Twice", shown)
+    assert len(re.findall(r"Reason +Twice", shown)) == 2
     assert "\x1b" not in shown
 
 

@@ -96,7 +96,7 @@ WRONG = {
     "unwanted payload": (lambda bus, it: bus.signal(it, 42, PING, Undo("a")), "takes no payload"),
     "ended": (lambda bus, it: bus.signal(it, 43, PING), "ended as completed"),
     "not included": (lambda bus, it: bus.signal(callable_saga().build(), 42, PING), "bus.include"),
-    "a process": (lambda bus, it: bus.cancel(Process("P", ProcessData), 42, "why"), "define_saga"),
+    "a process": (lambda bus, it: bus.signal(Process("P", ProcessData), 42, PING), "define_saga"),
 }
 
 

@@ -62,7 +62,7 @@ function askSignal(it, { name, fields }) {
 function askCancel(it) {
   ask({
     title: `Cancel ${it.saga} ${it.key}?`,
-    content: [h("p", "It ends for good. No handler runs, so nothing is undone."), reason()],
+    content: [h("p", `It ends for good. ${it.cancel_handler ? `${it.cancel_handler} runs first.` : "No handler runs, so nothing is undone."}`), reason()],
     confirm: "Cancel the saga",
     destroys: true,
     submit: (body) =>

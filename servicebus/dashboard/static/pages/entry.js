@@ -38,6 +38,7 @@ export function render(it) {
       card("Details", {}, h("div.padded", facts([
         ["Saga", it.saga],
         ["Saga key", sagaLink(it)],
+        ["Saga told", it.told && h("a", { href: links.saga(it.told.saga, it.told.key) }, `${it.told.saga} ${it.told.key}`)],
         ["Handler", it.handler],
         ["Queue", it.queue],
         ["Message id", it.message_id && h("code", it.message_id)],

@@ -12,7 +12,15 @@ const POLL_MS = 250;
 const WORDS = { retry: ["Retrying", "sent back"], discard: ["Discarding", "discarded"] };
 
 export const retryButton = (entry, then = reload, kind = null) =>
-  action("Retry", async () => report(await post(path`poison/${entry.entry}/retry`, {}), then), kind);
+  action(entry.told ? "Retry…" : "Retry", () => (entry.told ? askRetry(entry, then) : retry(entry, then)), kind);
+
+const retry = async (entry, then) => report(await post(path`poison/${entry.entry}/retry`, {}), then);
+
+const toldWarning = ({ told }) =>
+  told && h("p", `Saga ${told.saga} ${told.key} was told that this message failed, and may have moved on. Retry it only if that saga still wants it handled.`);
+
+const askRetry = (entry, then) =>
+  ask({ title: `Retry ${entry.type ?? entry.entry}?`, content: toldWarning(entry), confirm: "Retry anyway", destroys: true, submit: () => retry(entry, then) });
 
 export const entryActions = (entry, then = reload) => [
   retryButton(entry, then, "primary"),
@@ -32,13 +40,14 @@ function noLaterThan(groups) {
   return times.every(Boolean) ? { failed_before: times.sort().at(-1) } : {};
 }
 
-function askEdit({ entry, type, body, reason }, then) {
+function askEdit({ entry, type, body, reason, told }, then) {
   const text = body.encoding === "utf-8" ? indented(body.content) : "";
   const rows = Math.min(Math.max(text.split("\n").length + 1, 6), 18);
   ask({
     title: `Edit and retry ${type ?? entry}`,
     content: [
       h("code.reason", reason),
+      toldWarning({ told }),
       field("Body", h("textarea", { name: "body", rows, required: true, spellcheck: "false" }, text), "It keeps its id and headers. The old body is not kept."),
     ],
     confirm: "Retry with this body",
@@ -58,10 +67,11 @@ function askJob(verb, selection, many, about, then) {
         destroys ? "What is discarded is gone for good, and a saga that waits for it stays stuck." : "Each goes back to the queue where it failed.",
         !selection.entries && (selection.failed_before ? " Any that fail from now on stay." : " Any more that match by then are included."),
       ),
+      !destroys && h("label", h("input", { type: "checkbox", name: "told" }), " Also those whose saga was told of the failure, and may have moved on"),
     ],
     confirm,
     destroys,
-    submit: async () => void follow(await post(`poison/${verb}`, selection), then),
+    submit: async ({ told }) => void follow(await post(`poison/${verb}`, told ? { ...selection, include_told: true } : selection), then),
   });
 }
 
@@ -83,10 +93,12 @@ async function follow(job, then) {
   }
 }
 
-function report({ action: verb, done, kept, refusals, error }, then) {
+function report({ action: verb, done, kept, refusals, error, left_told, warnings }, then) {
   const text = `${count(done, "message")} ${WORDS[verb][1]}.`;
   if (error) notify("bad", `${text} Then it stopped: ${error}`);
   else if (kept) notify("warn", `${text} ${number(kept)} stayed. ${refusals[0]?.why ?? ""}`);
+  else if (left_told) notify("warn", `${text} ${number(left_told)} stayed, because their sagas were told and may have moved on.`);
+  else if (warnings.length) notify("warn", `${text} ${warnings[0]}`);
   else if (!done) notify("warn", "Nothing was found. Somebody else may have taken it, or be reading the queue.");
   else notify("good", text, { stays: done > 1 }); // Nobody watches a long job to its end.
   if (done) then();
