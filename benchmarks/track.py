@@ -79,7 +79,7 @@ class Track:
 
         module = f"benchmarks.contenders.{module}"
         command = ["-m", module]
-        if module.endswith(".ours"):
+        if ".ours" in module:
             command = ["-m", "servicebus", "run", f"{module}:bus", "--workers", str(workers)]
         environment = {
             **os.environ,

@@ -1,1 +1,1 @@
-"""Trips that are booked whole or not at all, as a saga of pure functions."""
+"""Trips that are booked whole or not at all, in turn by a pure saga and at once by a process."""

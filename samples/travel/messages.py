@@ -1,9 +1,13 @@
-"""What the travel agency and its suppliers say to each other."""
+"""What the travel agencies and their suppliers say to each other."""
 
+import os
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal
 
 Part = Literal["flight", "hotel", "car"]
+PARTS: tuple[Part, ...] = ("flight", "hotel", "car")
+DEADLINE = timedelta(seconds=int(os.environ.get("TRAVEL_DEADLINE_SECONDS", "900")))
 
 
 @dataclass(frozen=True)

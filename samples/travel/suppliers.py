@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from servicebus import Bus, Process, ProcessContext, ProcessData
+from servicebus import Bus, Process, ProcessContext, ProcessData, RetryLater, TerminalError
 
-from .messages import Release, Reserve, Reserved, SoldOut
+from .messages import DEADLINE, Release, Reserve, Reserved, SoldOut
 
 CAPACITY = {"flight": 6, "hotel": 4, "car": 2}
 
@@ -20,6 +20,10 @@ places = Process("Places", Places, correlate_by=lambda message: f"{message.part}
 
 @places.starts_with
 async def reserve(message: Reserve, data: Places, context: ProcessContext) -> None:
+    if message.part == "hotel" and message.city.startswith("Atlantis"):
+        raise TerminalError("The hotel is under water.")
+    if message.part == "car" and message.city.startswith("Timbuktu") and context.attempt == 1:
+        raise RetryLater(DEADLINE * 1.5)
     if len(data.taken) == CAPACITY[message.part]:
         context.reply(SoldOut(message.part))
         return

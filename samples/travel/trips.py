@@ -1,7 +1,6 @@
-"""The agency: it reserves a flight, a hotel and a car in turn, and gives them back if it cannot have all."""
+"""An agency: it reserves a flight, a hotel and a car in turn, and gives them back if it cannot have all."""
 
 from dataclasses import dataclass, field
-from datetime import timedelta
 
 from servicebus import Bus
 from servicebus.dsl import (
@@ -19,10 +18,17 @@ from servicebus.dsl import (
     send,
 )
 
-from .messages import BookTrip, Part, Release, Reserve, Reserved, SoldOut, TripBooked, TripCalledOff
-
-PARTS: tuple[Part, ...] = ("flight", "hotel", "car")
-DEADLINE = timedelta(minutes=15)
+from .messages import (
+    DEADLINE,
+    PARTS,
+    BookTrip,
+    Release,
+    Reserve,
+    Reserved,
+    SoldOut,
+    TripBooked,
+    TripCalledOff,
+)
 
 withdraw = define_signal("withdraw")
 itinerary = define_query("itinerary", list[Reserved])

@@ -107,10 +107,9 @@ async def test_a_saga_hears_once_its_message_has_failed_for_good():
             endpoint="payments",
             handler="decline",
             error_type="ConnectionError",
-            reason=failed.reason,
+            reason="No answer from https://shop:***@bank.example/pay",
             attempts=3,
         )
-        assert failed.reason.startswith("No answer from") and "hunter2" not in failed.reason
         assert (entry.told, headers["Tenant"]) == (True, "acme")
         assert harness.sent == [ChargeAgain("a", "é\0")]
         history = await bus.history(process, "a")

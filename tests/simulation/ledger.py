@@ -20,6 +20,7 @@ class Check(StrEnum):
     NOT_DROPPED = "nothing is dropped in silence"
     TIMEOUTS = "no live timeout is lost"
     DEAD_TIMEOUTS = "no dead timeout changes a saga"
+    ANSWERS = "each reply and each failure reaches its own saga once"
     NOT_DELETED = "no open saga is deleted"
     DELAYS = "a delayed message leaves in its time, and while its saga is kept"
     HISTORY = "the history is whole, and replays"
@@ -151,6 +152,10 @@ class Ledger:
     def handled(self):
         """For a plain handler that sends nothing, and so needs no run."""
         self._handlers_done[_delivery_in_hand()].add("the only handler")
+
+    def judged_by_workload(self, delivery):
+        """For a message that the engine may take in with no handler."""
+        self._handlers_done[delivery].add("the engine")
 
     def drop_counted(self, reason):
         self.note(f"drop: {reason}", _delivery_in_hand())

@@ -4,6 +4,7 @@ Each wraps a function or two, and so knows little of how they work. Where it can
 to the store, a call that is held back looks the same as one that the engine made late.
 """
 
+import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -247,6 +248,36 @@ def being_put_off_spends_an_attempt(around):
     @around("servicebus.pipeline.lines.Line.put_off")
     def _(put_off, line):
         return TimeoutError()
+
+
+# Rule: an answer is gathered or is late, never both or neither, and a parked message's saga is told.
+
+
+@mutant(Check.ANSWERS, workload="scatter")
+def a_repeat_under_a_new_id_is_late(around):
+    @around("servicebus.processes.gather.mark_of")
+    def _(mark_of, *parts):
+        return str(uuid4())
+
+
+@mutant(Check.ANSWERS, workload="scatter")
+def an_ended_saga_drops_the_replies_that_it_holds(around):
+    @around("servicebus.processes.scatter._as_late")
+    def _(as_late, answers):
+        return ()
+
+
+@mutant(Check.ANSWERS, _DEADLY, workload="scatter", duplicates=0, keys=8)
+def the_notice_is_sent_after_the_acknowledgement(around):
+    unawaited = []
+
+    @around("servicebus.pipeline.sender.Sender.deliver_envelopes")
+    async def _(deliver, sender, envelopes):
+        async def later():
+            await asyncio.sleep(0.5)
+            await deliver(sender, envelopes)
+
+        unawaited.append(asyncio.create_task(later()))
 
 
 # No rule's own, but they show that the other checks can fail too.

@@ -32,7 +32,8 @@ class Timeouts:
 
     async def schedule(self, timeout):
         body = msgspec.json.decode(timeout.payload)["body"]
-        self._world.ledger.leaving(self._world.workload.stamp_of(body), timeout.id)
+        if (stamp := self._world.workload.stamp_of(body)) is not None:
+            self._world.ledger.leaving(stamp, timeout.id)
         await self._schedule(timeout)
 
 

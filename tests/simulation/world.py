@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import partial
 from random import Random
 from unittest.mock import patch
@@ -205,7 +206,9 @@ class World:
             yield Check.NOT_STRANDED, "the queues are not empty"
         if any(process.frozen for process in self.processes):
             yield Check.NOT_STRANDED, "a worker is still frozen"
-        if timeouts := list(self.store.timeouts._timeouts):
+        # The row of a cancelled timeout may stay until it is due, which for some is after the run.
+        horizon = self.loop.now() + timedelta(seconds=2 * _LONGEST_CALM)
+        if timeouts := [id for id, row in self.store.timeouts._timeouts.items() if row.due_at < horizon]:
             yield Check.NOT_STRANDED, f"the store still has the timeouts {timeouts}"
         # Four methods cannot find a record, so there a sent effect may stay until the next save.
         if self.settings.four_methods:
@@ -224,6 +227,7 @@ def _tuned(settings):
     with (
         patch("servicebus.engine.commit.INLINE_MARKS", settings.inline_marks),
         patch("servicebus.formats.record._INLINE_ENTRIES", settings.inline_entries),
+        patch.multiple("servicebus.processes.scatter", _PAGE_ITEMS=3, _PAGES_IN_A_BATCH=1),
         patch.multiple("servicebus.endpoint.assembly", **sweeps),
         patch("servicebus.timers.kinds.TimerKind.poll_seconds", 1.5),
         patch("servicebus.timers.timeouts.Timeouts.poll_seconds", 1.5),

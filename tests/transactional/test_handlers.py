@@ -15,6 +15,7 @@ from servicebus.stores import InMemorySagaStore, MongoSagaStore
 from servicebus.testing import Harness
 from servicebus.transports import InMemoryTransport
 from tests.field.site import consuming, open_site, quickly, saga
+from tests.processes.albums import Upload, albums, images
 from tests.servers.mongodb import ReplicaSet, fresh_name
 from tests.transactional.ledger import Deposit, Post, entries, ledger
 
@@ -189,3 +190,12 @@ async def test_only_an_async_handler_that_asked_for_a_transaction_has_one():
     async with Harness(bus) as harness:
         with pytest.raises(UsageError, match="Register it with transactional=True"):
             await harness.deliver(Post("a"))
+
+
+async def test_transactional_handlers_write_and_read_the_pages_of_a_scatter(site):
+    process = albums(start={"transactional": True}, gather={"transactional": True})
+    bus = images(site.bus(process, name="images"))
+    async with bus.consuming():
+        await bus.send(Upload("a", 450))
+
+        assert (await saga(bus, process, "a", lambda it: it.gathers)).resized == [*range(450)]
