@@ -28,7 +28,7 @@ async def run(rig: Rig, report: Report) -> None:
                 )
                 for count, costs in runs.items()
             )
-            report.target(f"A reply in the large scatter, {stack}, {what}", many / few, "at most", 1.5)
+            report.target(f"Large scatter against small, {stack}, {what}", many / few, "at most", 1.5)
 
 
 async def _scatter(track: Track, running: Contender, count: int) -> tuple[float, float]:

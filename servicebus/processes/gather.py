@@ -175,7 +175,7 @@ class _Collector:
         change.append(
             scatter.answers, write_item(place, _kept(incoming, codec.name, address, state, runtime))
         )
-        what = f"The answers to the scatter {scatter.name!r}, with this one,"
+        what = f"With this one, the set of answers to the scatter {scatter.name!r}"
         limits.check(what, scatter.answers.bytes, limits.SCATTER_BYTES, "Refer to large data instead.")
         scatter.set_answered(place)
         if not scatter.unanswered:

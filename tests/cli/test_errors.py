@@ -123,3 +123,21 @@ def test_a_terminal_is_shown_progress_apart_from_the_output(project, broker):
             while piece := terminal.read(4096):
                 shown += piece
     assert (result.stdout, b"1 done" in shown) == (b"Retried 1 message.\n", True)
+
+
+def test_a_bulk_retry_leaves_out_what_a_saga_was_told_of_and_a_single_one_warns(cli, broker):
+    told = {"SagaTold": "saga:1-1/a.0:shop.Trip:T%1B%5B2J"}
+    broker(park, failed("plain"), failed("a", **told), failed("b", **told))
+    assert "Sagas were told of 2" in cli("errors", "list").stdout
+    assert "shop.Trip 'T" in cli("errors", "show", "a").stdout
+
+    bulk = cli("errors", "retry", "--all")
+    assert (bulk.returncode, bulk.stdout) == (0, "Retried 1 message.\n")
+    assert "Left out 2 messages" in bulk.stderr
+
+    for arguments in (["a"], ["--all", "--include-told"]):
+        result = cli("errors", "retry", *arguments)
+        assert (result.returncode, result.stdout) == (0, "Retried 1 message.\n")
+        assert "Warning: Saga shop.Trip 'T" in result.stderr
+        assert "\x1b" not in result.stderr
+    assert [envelope.message_id for envelope in broker(waiting_in, "orders")] == ["plain", "a", "b"]

@@ -144,6 +144,7 @@ def test_a_wrong_registration_fails_by_start_up(mistake, text, monkeypatch):
 TYPED = """
 from dataclasses import dataclass
 from servicebus import Bus, ConsumeContext, Process, ProcessContext, ProcessData, ProcessHandler
+from servicebus import Failed, Gathered
 from servicebus.dsl import Context, Effect, Saga, complete, define_query, define_saga, define_signal
 
 @dataclass
@@ -174,6 +175,27 @@ bus.handler(for_order)  # wrong
 
 async def look() -> Trip | None:
     return await bus.find(order, 1)  # wrong
+
+class Lost(ProcessHandler[Order, Failed[Placed]]):
+    async def handle(self, message: Failed[Placed], data: Order, context: ProcessContext) -> None: ...
+
+async def lost(failed: Failed[Placed], data: Order, context: ProcessContext) -> None: ...
+async def gathered(gathered: Gathered[Placed | Trip], data: Order, context: ProcessContext) -> None: ...
+async def cancelled(reason: str, data: Order, context: ProcessContext) -> None: ...
+def pure_lost(saga: Saga[Order], failed: Failed[Placed], context: Context) -> None: ...
+
+order.on_failure(Lost())
+order.on_failure(after_complete=True)(lost)
+order.on_gather("all")(gathered)
+order.on_cancel(cancelled)
+define_saga("orders").state(Order()).on_failure(Placed, pure_lost)
+trip.on_failure(Lost())  # wrong
+order.on_failure(for_order)  # wrong
+order.on_failure(ForOrder())  # wrong
+order.on_gather("all")(lost)  # wrong
+trip.on_gather("all")(gathered)  # wrong
+order.on_cancel(for_order)  # wrong
+define_saga("orders").state(Order()).on_failure(Trip, pure_lost)  # wrong
 
 def pure(saga: Saga[Order], message: Placed, context: Context) -> list[Effect]: return [complete()]
 def unwrapped(saga: Saga[Order], message: Placed, context: Context) -> list[Placed]: return [message]

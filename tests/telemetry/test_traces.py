@@ -11,6 +11,7 @@ from servicebus import Bus, TerminalError
 from servicebus.testing import Harness
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Add, Counted, FailingStore, Open, bus_with, counter
+from tests.processes.albums import Upload, albums, images
 from tests.waiting import eventually
 
 SEND, PROCESS, SAGA = "send counting", "process counting", "saga.handle"
@@ -219,3 +220,23 @@ asyncio.run(main())
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
 
     assert result.stdout == "1 []\n", result.stderr
+
+
+@pytest.mark.parametrize("photos", [2, 201])
+async def test_a_scatter_its_failures_and_its_gather_stay_in_one_trace(spans, photos):
+    async with Harness(bus_with(albums()), images(fails={0}), raise_errors=False) as harness:
+        with spans.start("request"):
+            await harness.deliver(Upload("a", photos))
+
+    by_type = {span.attributes["servicebus.message.type"]: span for span in spans.named(PROCESS)}
+    asked = ["request", SEND, PROCESS, SAGA]
+    assert spans.path_to(by_type["ServiceBus.Failed"]) == [
+        *asked,
+        "send images",
+        "process images",
+        SEND,
+        PROCESS,
+    ]
+    assert spans.path_to(by_type["ServiceBus.Gathered[resize]"]) == [*asked, PROCESS]
+    assert spans.named(SAGA)[-1].attributes["servicebus.handler"] == "Album.resized"
+    assert len(spans.traces()) == 1
