@@ -13,7 +13,7 @@ from servicebus.messages import limits
 from servicebus.messages.codec import document
 from servicebus.messages.codec.compiler import Compiler, is_record
 from servicebus.messages.codec.records import Record
-from servicebus.messages.codec.shape import Mismatch, Unsupported, fold_key, printable
+from servicebus.messages.codec.shape import Mismatch, Unsupported, Wrapper, fold_key, printable
 from servicebus.messages.names import type_name
 
 T = TypeVar("T")
@@ -101,6 +101,8 @@ class StateCodec(_Codec[T]):
             fields: dict[str, Any] = self._record.keep_unknown(known, self._users_part(previous))
             document.render(fields, self._what, limits.STATE_BYTES)
             if self._has_validators:
+                if self._holds_key and (taken := fields.keys() & {_STORED_KEY, _BOOKKEEPING}):
+                    raise Mismatch("the stored record uses that name. Rename it").in_field(min(taken))
                 self._read(fields, key)
         except (Mismatch, RecursionError) as error:
             self._refuse("Cannot save", error)
@@ -109,9 +111,7 @@ class StateCodec(_Codec[T]):
     def _read(self, fields: dict[str, Any], key: str | None) -> T:
         if not self._holds_key:
             return cast(T, self._record.read(fields))
-        found = self._record.read_fields(fields)
-        found[_KEY] = key
-        return cast(T, self._record.build(found))
+        return cast(T, self._record.read_with(fields, _KEY, key))
 
     def _users_part(self, fields: dict[str, Any]) -> dict[str, Any]:
         if self._holds_key and (_BOOKKEEPING in fields or _STORED_KEY in fields):
@@ -128,6 +128,11 @@ def message_codec(cls: type[T]) -> MessageCodec[T]:
     return codec or _message_codecs.setdefault(cls, MessageCodec(cls))
 
 
+class _Key(Wrapper):
+    def write(self, value: Any) -> str:
+        return str(value)
+
+
 def _check_process_data(cls: type, record: Record) -> None:
     for field in record.fields:
         if field.name == _BOOKKEEPING or (field.name != _KEY and fold_key(field.name) == fold_key(_KEY)):
@@ -137,8 +142,15 @@ def _check_process_data(cls: type, record: Record) -> None:
         else:
             continue
         raise ConfigurationError(f"Cannot use {cls.__name__}.{field.name} in saga data: {fault}.")
-    if not record.field_for(_KEY):
+    if (key := record.field_for(_KEY)) is None:
         raise ConfigurationError(f"Cannot use {cls.__name__} as saga data: derive it from ProcessData.")
+    # The bus gives the key, as text, whatever type or default a class declares for it.
+    key.required, key.shape = False, _Key(key.shape)
+    record.define(record.fields)
+    try:
+        record.check_changeable_from_defaults(_KEY)
+    except Mismatch as error:
+        raise ConfigurationError(_explain("Cannot use", cls, error)) from error.__cause__
 
 
 def _explain(failure: str, cls: type, error: Mismatch) -> str:

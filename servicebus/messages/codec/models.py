@@ -1,5 +1,6 @@
 """Pydantic models. This module is imported only when a class is one."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
 from typing import Any, get_args
@@ -41,6 +42,11 @@ class Model(Record):
         self.sees_all_keys = any(d.info.mode != "after" for d in decorators.model_validators.values())
         config = getattr(self.cls, "model_config", None) or getattr(self.cls, "__pydantic_config__", {})
         self.keeps_extras = config.get("extra") == "allow"
+        self.frozen = bool(config.get("frozen"))
+        self.stored = stored
+        self.is_dataclass = not issubclass(self.cls, pydantic.BaseModel)
+        if stored and self.is_dataclass:
+            self.set_after_init = tuple(it.name for it in dataclasses.fields(self.cls) if not it.init)
         self.arguments: dict[str, str] = {}
         self.serialized: set[str] = set()
         self.excluded: set[str] = set()
@@ -85,10 +91,46 @@ class Model(Record):
         validate = self.cls.__pydantic_validator__.validate_python
         if self.sees_all_keys and type(value) is not dict:
             return _validate(self.cls, validate, PLAIN.read(value))
-        arguments = {self.arguments[name]: item for name, item in self.read_fields(value).items()}
+        return self._build(validate, self.read_fields(value), value)
+
+    def read_with(self, value: Any, name: str, given: Any) -> Any:
+        # The validator of a pydantic dataclass would build that class, and never a subclass of it.
+        found = self.read_fields(value) | {name: given}
+        instance = self._build(lambda arguments: self.cls(**arguments), found, value)
+        # A rule for all text, such as `str_to_lower`, must not make it another.
+        if str(getattr(instance, name)) != given:
+            object.__setattr__(instance, name, given)
+        return instance
+
+    def _build(self, validate: Callable[[Any], Any], found: dict[str, Any], value: dict[str, Any]) -> Any:
+        later = {name: found.pop(name) for name in self.set_after_init if name in found}
+        arguments = {self.arguments[name]: item for name, item in found.items()}
+        unknown = {}
         if self.sees_all_keys or self.keeps_extras:
-            arguments |= {key: PLAIN.read(item) for key, item in value.items() if not self.field_for(key)}
-        return _validate(self.cls, validate, arguments)
+            unknown = {key: PLAIN.read(item) for key, item in value.items() if not self.field_for(key)}
+        try:
+            instance = _validate(self.cls, validate, arguments | unknown)
+        except Mismatch as error:
+            # Newer code may have stored a field that this model forbids. It is kept out of the model's sight.
+            if not (self.stored and (forbidden := _forbidden_keys(error) & unknown.keys())):
+                raise
+            rest = {key: item for key, item in value.items() if key not in forbidden}
+            return self._build(validate, found | self.read_fields(rest), rest)
+        for name, item in later.items():
+            object.__setattr__(instance, name, item)
+        return instance
+
+    def check_changeable_from_defaults(self, given: str) -> None:
+        if self.frozen:
+            raise Mismatch("it is frozen, and a process's handlers change their data in place. Remove frozen")
+        if self.is_dataclass:
+            return
+        try:
+            self.read({})
+        except Mismatch as error:
+            if error.path not in (f".{given}", f".{self.arguments[given]}"):
+                error.cause = f"a new saga starts from defaults, and it refuses them ({error.cause})"
+                raise
 
     def write(self, value: Any) -> dict[str, Any]:
         if self.serialized or self.excluded:
@@ -105,7 +147,8 @@ class Model(Record):
         return result
 
     def keep_unknown(self, new: Any, old: Any) -> Any:
-        if self.keeps_extras and type(old) is dict:  # The handler saw them, and may have changed them.
+        # The handler saw the extras, and may have changed them. A dataclass does not give them back.
+        if self.keeps_extras and not self.is_dataclass and type(old) is dict:
             old = {key: item for key, item in old.items() if self.field_for(key)}
         return super().keep_unknown(new, old)
 
@@ -206,6 +249,11 @@ def _validate(cls: type, validate: Callable[[Any], Any], value: Any) -> Any:
         raise mismatch from error
     except Exception as error:
         raise rejected(cls, error) from error
+
+
+def _forbidden_keys(error: Mismatch) -> set[int | str]:
+    errors = error.__cause__.errors() if isinstance(error.__cause__, pydantic.ValidationError) else []
+    return {it["loc"][0] for it in errors if it["type"] in ("extra_forbidden", "unexpected_keyword_argument")}
 
 
 def _dump(cls: type, dump: Callable[..., Any], value: Any, **options: Any) -> Any:

@@ -63,6 +63,23 @@ class Record(Shape):
     def read(self, value: Any) -> Any:
         return self.build(self.read_fields(value))
 
+    def read_with(self, value: Any, name: str, given: Any) -> Any:
+        """Read an object, one of whose fields is kept elsewhere and is `given`."""
+        found = self.read_fields(value)
+        found[name] = given
+        return self.build(found)
+
+    def check_changeable_from_defaults(self, given: str) -> None:
+        """Raise `Mismatch` unless it can be built from no fields but `given` or from all, and be changed."""
+        names = [field.name for field in self.fields if field.name not in self.set_after_init]
+        try:
+            for some in (names, [name for name in names if name == given]):
+                inspect.signature(self.cls).bind(**dict.fromkeys(some))
+        except TypeError as error:
+            raise Mismatch(
+                f"its __init__ must take each field, and need none ({error}). Let @dataclass write it"
+            ) from None
+
     def read_fields(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
             raise self.refuse(value)
