@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from datetime import timedelta
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -16,6 +16,7 @@ from servicebus.engine.links import Links
 from servicebus.engine.replay import Difference, replay
 from servicebus.engine.runner import SagaRunner
 from servicebus.engine.storage import Storage
+from servicebus.engine.watching import Watcher
 from servicebus.errors import UnavailableError, UsageError
 from servicebus.formats.record import Loaded
 from servicebus.messages import headers as h
@@ -35,25 +36,37 @@ class SagaAccess:
     ) -> None:
         self._registry = registry
         self._adapters = adapters
-        self.clock = adapters.clock
         self._runtime = runtime
         self._open_stores = open_stores
         self.runners = {name: SagaRunner(storage, runtime) for name, storage in adapters.storages.items()}
-
-    def set_alarm(self, after: timedelta, ring: Callable[[], None]) -> Callable[[], None]:
-        return self._adapters.alarm(after, ring)
+        self.watchers = {
+            name: Watcher(
+                it.data_type, open_stores, partial(self.load, it.definition), adapters.clock, adapters.alarm
+            )
+            for name, it in adapters.storages.items()
+        }
 
     def close(self) -> None:
         for runner in self.runners.values():
             runner.abandon(self._runtime)
+        for watcher in self.watchers.values():
+            watcher.close()
 
-    async def storage(self, saga: SagaDefinition) -> Storage:
+    def included(self, saga: SagaDefinition) -> Storage:
+        """Give the saga's storage, which may not be open yet."""
         if not any(included is saga for included in self._registry.sagas):
             raise UsageError(
                 f"{saga.name} is not part of endpoint {self._registry.name!r}. Call bus.include first."
             )
-        await self._open_stores()
         return self._adapters.storages[saga.name]
+
+    async def storage(self, saga: SagaDefinition) -> Storage:
+        storage = self.included(saga)
+        await self._open_stores()
+        return storage
+
+    def watcher(self, saga: SagaDefinition) -> Watcher:
+        return self.watchers[self.included(saga).definition.name]
 
     async def load(self, saga: SagaDefinition, key: str) -> Loaded | None:
         """Load the saga, with its fields in the shape that this code expects."""

@@ -66,6 +66,11 @@ class _StandInTransactions:
         return nullcontext(self.native)
 
 
+async def _let_tasks_run() -> None:
+    for _ in range(_TURNS_TO_SEND):
+        await asyncio.sleep(0)
+
+
 def _archive_of(saga: SagaDefinition) -> ISagaStore | None:
     """A URL names a real database, which a test must not write to."""
     return InMemorySagaStore() if isinstance(saga.archive, str) else saga.archive
@@ -111,6 +116,7 @@ class Harness:
         self._sent: dict[tuple[str | None, ...], Envelope] = {}
         self._answered: set[str | None] = set()
         self._delivered: set[str | None] = set()
+        self._traffic = 0
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -185,13 +191,16 @@ class Harness:
             await self.settle()
 
     async def wait_for(self, call: Awaitable[T]) -> T:
-        """Await a request, a gather or a workflow's `wait`, moving the clock towards its deadline."""
+        """Await a request, a gather or a `wait`, moving the clock towards its deadline."""
         task = asyncio.ensure_future(call)
         try:
             while not task.done():
+                traffic = self._traffic
                 await self.settle()
                 await asyncio.wait([task], timeout=0.001)
-                if not (task.done() or self._busy()) and (deadline := self._clock.next_alarm) is not None:
+                # A message that has just passed may have changed a saga, which its waiters must see first.
+                quiet = not (task.done() or self._busy()) and traffic == self._traffic
+                if quiet and (deadline := self._clock.next_alarm) is not None:
                     stops = (self._clock.next_stop(), self._transport.next_due(), deadline)
                     self._clock.time = max(self.now, min(stop for stop in stops if stop is not None))
             await self.settle()
@@ -203,8 +212,7 @@ class Harness:
         """Finish all that can happen now. Needed only after the test itself has used `bus.send`."""
         workers = self._running()
         # A request that the test has just begun in a task needs a few turns of the loop to reach its queue.
-        for _ in range(_TURNS_TO_SEND):
-            await asyncio.sleep(0)
+        await _let_tasks_run()
         while True:
             self._transport.release_due()
             while self._busy():
@@ -217,6 +225,11 @@ class Harness:
                 with suppress(UnavailableError):
                     while await job.work():
                         pass
+            if self._busy():
+                continue
+            for watcher in (it for worker in workers for it in worker.session.sagas.watchers.values()):
+                if await watcher.read_all():
+                    await _let_tasks_run()
             if not self._busy():
                 break
         self._clock.ring_alarms()
@@ -302,6 +315,7 @@ class Harness:
         return [envelope for envelope in self._sent.values() if envelope.type_name == name]
 
     def _observe(self, queue: str | None, envelope: Envelope, delay: timedelta | None) -> None:
+        self._traffic += 1
         if is_chunk(envelope):
             if envelope.body:
                 self._sent.setdefault((envelope.text(h.STREAM_ID), envelope.text(h.SEQUENCE)), envelope)

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Protocol, TypedDict, Unpack
 from uuid import UUID
 
 from servicebus.engine.definition import SagaDefinition, Step, Transition
 from servicebus.engine.storage import Storage
+from servicebus.engine.watching import Watcher
 from servicebus.errors import SagaNotFoundError, UsageError
 from servicebus.formats.record import Loaded
 from servicebus.messages.checks import check_duration
@@ -25,10 +25,10 @@ from servicebus.workflows.core.states import Fact, Status
 from servicebus.workflows.listing import WorkflowPage, WorkflowReader, check_time
 from servicebus.workflows.orchestrator import ActionRequest, Orchestrator, Start
 from servicebus.workflows.storing import read
-from servicebus.workflows.waiting import ITime
 
 
-class ISagas(ITime, Protocol):
+class ISagas(Protocol):
+    def watcher(self, saga: SagaDefinition) -> Watcher: ...
     async def storage(self, saga: SagaDefinition) -> Storage: ...
     async def load(self, saga: SagaDefinition, key: str) -> Loaded | None: ...
     async def call(
@@ -91,9 +91,8 @@ class WorkflowClient:
     ) -> WorkflowInstance:
         """Wait until it has ended or needs a person. After a `TimeoutError`, the workflow goes on."""
         key, timeout = _key(key), check_duration("The timeout", timeout)
-        return await self._orchestrator.waiters.wait(
-            key, partial(self._existing, key), timeout, self._sagas()
-        )
+        watcher = self._sagas().watcher(self._saga)
+        return await self._orchestrator.waiters.wait(watcher, self._saga.name, key, timeout)
 
     async def page(
         self,

@@ -1,67 +1,41 @@
 """A caller can wait for an instance, whichever worker is driving it."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from datetime import timedelta
-from typing import Final, Protocol
+from functools import partial
 
-from servicebus.ports.clock import IClock
+from servicebus.engine.watching import NotYet, Watcher
+from servicebus.errors import SagaNotFoundError
+from servicebus.formats.record import Loaded
 from servicebus.workflows.core.instance import WorkflowInstance
 from servicebus.workflows.core.states import Status
-
-_FIRST_POLL: Final = 0.01
-_LONGEST_POLL: Final = 0.5
-
-
-class ITime(Protocol):
-    @property
-    def clock(self) -> IClock: ...
-    def set_alarm(self, after: timedelta, ring: Callable[[], None]) -> Callable[[], None]: ...
+from servicebus.workflows.storing import read
 
 
 class Waiters:
-    """Waiters poll the store. A worker in the same process also wakes them."""
+    """They wait as those of any saga do. A worker in the same process also spares them the pause."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, set[asyncio.Event]] = {}
+        self._watcher: Watcher | None = None
 
     def tell(self, instance: WorkflowInstance) -> None:
-        if _at_rest(instance):
-            for woken in self._waiting.get(instance.key, ()):
-                woken.set()
+        if self._watcher is not None and _at_rest(instance):
+            self._watcher.read_now(instance.key)
 
-    async def wait(
-        self, key: str, load: Callable[[], Awaitable[WorkflowInstance]], timeout: timedelta, time: ITime
-    ) -> WorkflowInstance:
-        loop, woken, pause = asyncio.get_running_loop(), asyncio.Event(), _FIRST_POLL
-        # Real time counts too, so that a test that forgets to move its clock does not hang.
-        due_at, real_end = time.clock.now() + timeout, loop.time() + timeout.total_seconds()
-        self._waiting.setdefault(key, set()).add(woken)
-        try:
-            while not _at_rest(instance := await load()):
-                left, real_left = due_at - time.clock.now(), real_end - loop.time()
-                if left <= timedelta(0) or real_left <= 0:
-                    raise TimeoutError(
-                        f"Workflow {instance.workflow} {key!r} is still "
-                        f"{'paused' if instance.paused else instance.status} at step "
-                        f"{instance.current_step} after {timeout}. Wait again, or check that step's owner."
-                    )
-                # A harness moves its clock only while an alarm is set, and so never during a load.
-                cancel = time.set_alarm(left, woken.set)
-                try:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(min(pause, real_left)):
-                            await woken.wait()
-                finally:
-                    cancel()
-                woken.clear()
-                pause = min(pause * 1.5, _LONGEST_POLL)
-            return instance
-        finally:
-            self._waiting[key].remove(woken)
-            if not self._waiting[key]:
-                del self._waiting[key]
+    async def wait(self, watcher: Watcher, workflow: str, key: str, timeout: timedelta) -> WorkflowInstance:
+        self._watcher = watcher
+        return await watcher.wait(key, partial(_judge, workflow, key), timeout)
+
+
+def _judge(workflow: str, key: str, loaded: Loaded | None) -> WorkflowInstance | NotYet:
+    if loaded is None:
+        raise SagaNotFoundError.of(workflow, key)
+    if _at_rest(instance := read(WorkflowInstance, loaded.fields, key)):
+        return instance
+    status = "paused" if instance.paused else instance.status
+    return NotYet(
+        f"Workflow {workflow} {key!r} is still {status} at step {instance.current_step}",
+        "Wait again, or check that step's owner.",
+    )
 
 
 def _at_rest(instance: WorkflowInstance) -> bool:

@@ -68,7 +68,8 @@ async def test_a_wait_that_is_cancelled_or_finds_no_instance_leaves_nothing_behi
     await rig.release("A.execute")
 
     assert (await kept).status == "completed"
-    assert rig.flow._orchestrator.waiters._waiting == {}
+    await rig.harness.settle()
+    assert not [task for task in asyncio.all_tasks() if task.get_name() == "servicebus-wait"]
 
 
 async def test_a_process_that_consumes_nothing_starts_a_workflow_and_sees_it_end(store):
