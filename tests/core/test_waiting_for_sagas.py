@@ -367,7 +367,6 @@ async def test_the_harness_stops_its_clock_at_the_very_timer_that_meets_the_cond
         context.request_timeout(Tick(), after=HOUR)
 
     async def request(count):
-        await asyncio.sleep(0.0005)  # It sends while the harness is between two looks.
         await bus.send(Open(str(count)), to="counting")
         return await bus.wait(ticking, count, until=lambda data: data.count == count, timeout=100 * HOUR)
 
@@ -376,6 +375,20 @@ async def test_the_harness_stops_its_clock_at_the_very_timer_that_meets_the_cond
             began = harness.now
             assert (await harness.wait_for(request(count))).count == count
             assert harness.now - began == count * HOUR
+
+
+async def test_the_harness_keeps_its_clock_still_for_a_change_that_came_just_after_a_read(rig):
+    await rig.deliver(Open)
+    began, wait = rig.harness.now, await rig.waiting()
+    rig.store.gate.clear()
+    driving = asyncio.create_task(rig.harness.wait_for(wait))
+    await eventually(lambda: rig.store.held)
+    await rig.bus.send(Close("a"), to="counting")
+    await eventually(lambda: not rig.harness._busy())
+
+    rig.store.gate.set()
+
+    assert ((await driving).seen, rig.harness.now) == (["Open", "Close"], began)
 
 
 TYPED = """
