@@ -32,7 +32,7 @@ async def run(rig: Rig, report: Report) -> None:
 
 
 async def _scatter(track: Track, running: Contender, count: int) -> tuple[float, float]:
-    """The microseconds for each reply, from the starting message to the gather's: by the clock, and of CPU."""
+    """The microseconds for each reply, from the first send to the gather: by the clock, and of CPU."""
 
     def cpu() -> float:
         return sum(sum(worker.cpu_times()[:2]) for worker in running.workers)

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from servicebus.dsl.definition import Definition
-from servicebus.dsl.effects import short_text
 from servicebus.dsl.model import Answer, Instance, Payload, Query, Signal, State
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.shared import SharedSession
 from servicebus.engine.definition import Includable
 from servicebus.engine.history import HistoryEntry
-from servicebus.engine.inputs import Cancel
 from servicebus.engine.replay import Difference
 from servicebus.errors import SagaNotFoundError, UsageError
 from servicebus.messages.checks import check_count
@@ -70,12 +68,11 @@ class Calls:
 
     async def cancel(self, saga: Process[Any] | Definition[Any], key: Key, reason: str) -> bool:
         """End an open instance as cancelled, running a process's `on_cancel` here. False if it had ended."""
-        if not isinstance(saga, Includable) or (step := saga._definition.style.description.cancel) is None:
+        if not isinstance(saga, Includable) or saga._definition.style.description.cancel is None:
             raise UsageError(
                 f"bus.cancel is for a Process, or what define_saga(...).build() gives, not {saga!r}."
             )
-        sagas, text = self._shared.get().sagas, key_text(key, "The saga key")
-        return await sagas.call(saga._definition, text, step, Cancel(short_text(reason)), None) is not None
+        return await self._shared.get().sagas.cancel(saga._definition, key, reason)
 
     # For sagas that `define_saga` made.
 

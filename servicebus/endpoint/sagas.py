@@ -1,17 +1,20 @@
 """Reaching an endpoint's sagas without a message: looking at them, and calling them."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from servicebus.dsl.effects import short_text
 from servicebus.endpoint import resources
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.registry import Registry
-from servicebus.engine.definition import SagaDefinition, Step, Transition
+from servicebus.endpoint.resources import Resource
+from servicebus.engine.definition import SagaDefinition, SagaState, Step, Transition
 from servicebus.engine.history import History, HistoryEntry
-from servicebus.engine.inputs import Input
+from servicebus.engine.inputs import Cancel, Input
 from servicebus.engine.links import Links
 from servicebus.engine.replay import Difference, replay
 from servicebus.engine.runner import SagaRunner
@@ -38,6 +41,7 @@ class SagaAccess:
         self._adapters = adapters
         self._runtime = runtime
         self._open_stores = open_stores
+        self._workers_resources: dict[int, Mapping[Resource[Any], object]] = {}
         self.runners = {name: SagaRunner(storage, runtime) for name, storage in adapters.storages.items()}
         self.watchers = {
             name: Watcher(
@@ -51,6 +55,15 @@ class SagaAccess:
             runner.abandon(self._runtime)
         for watcher in self.watchers.values():
             watcher.close()
+
+    @contextmanager
+    def borrowing(self, opened: Mapping[Resource[Any], object]) -> Iterator[None]:
+        """Let calls use a worker's resources, some of which could not be opened a second time."""
+        self._workers_resources[id(opened)] = opened
+        try:
+            yield
+        finally:
+            del self._workers_resources[id(opened)]
 
     def included(self, saga: SagaDefinition) -> Storage:
         """Give the saga's storage, which may not be open yet."""
@@ -101,12 +114,29 @@ class SagaAccess:
         return await history.read(text, loaded.fields, loaded.bookkeeping, last)
 
     async def replay(self, saga: SagaDefinition, history: Sequence[HistoryEntry]) -> Difference | None:
-        storage = await self.storage(saga)
-        runtime = self._runtime
+        storage, runtime = await self.storage(saga), self._runtime
         needed = self._registry.resources if saga.style.does_io or runtime.middleware else ()
         async with AsyncExitStack() as stack:
             with resources.seeing(await resources.open_all(needed, self._adapters.stand_ins, stack)):
                 return await replay(storage, history, runtime)
+
+    async def cancel(self, saga: SagaDefinition, key: object, reason: str) -> bool:
+        """Give False if it had ended. A handler gets the resources of a worker here, or else new ones."""
+        step, text = saga.style.description.cancel, key_text(key, "The saga key")
+        assert step is not None
+        decide, needed = step.decide, self._registry.resources if step.role is not None else ()
+        async with AsyncExitStack() as stack:
+            given = next(iter(self._workers_resources.values()), self._adapters.stand_ins)
+            opened = await resources.open_all(needed, given, stack)
+
+            async def with_resources(
+                incoming: Incoming, state: SagaState, runtime: Runtime
+            ) -> Transition | None:
+                with resources.seeing(opened):
+                    return await decide(incoming, state, runtime)
+
+            step = replace(step, decide=with_resources)
+            return await self.call(saga, text, step, Cancel(short_text(reason)), None) is not None
 
     async def call(
         self, saga: SagaDefinition, key: str, step: Step, message: object, id: object

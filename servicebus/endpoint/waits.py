@@ -106,7 +106,8 @@ class _Judge:
             fate = "was deleted" if loaded is None else "its key was used again"
             advice = "Give it a longer keep_completed" if loaded is None else "Read it with bus.history"
             raise self._over(f"ended, and {fate} before its last state could be read. {advice}")
-        if self.first_read and ended and self._has_step("restart"):
+        definition = self.storage.definition
+        if self.first_read and ended and any(step.when_closed == "restart" for step in definition.steps):
             self.earlier = instance
         self.first_read = False
         if instance != self.earlier:
@@ -116,13 +117,13 @@ class _Judge:
             return self._not_yet(f"has not started{gone}", "Check the key, the workers and the poison queue.")
         if self._holds(loaded, ended):
             # It is read again, since `until` may have changed its copy.
-            return self.storage.definition.read(loaded.fields, self.key)
+            return definition.read(loaded.fields, self.key)
         status = kept.status if kept else "running"
         if not ended:
             return self._not_yet(f"is still {status}", "Wait again, or see what it awaits in its history.")
         seen = f"has ended as {status}, and `until` does not hold"
         advice = "Read it with bus.find(..., include_completed=True)"
-        if instance == self.earlier or self._has_step("apply"):
+        if instance == self.earlier or definition.handlers_after_complete:
             return self._not_yet(seen, f"{advice}.")
         raise self._over(f"{seen}. {advice}")
 
@@ -135,9 +136,6 @@ class _Judge:
                 answer.close()
             raise UsageError(_PLAIN_FUNCTION)
         return bool(answer)
-
-    def _has_step(self, when_closed: str) -> bool:
-        return any(step.when_closed == when_closed for step in self.storage.definition.steps)
 
     def _not_yet(self, seen: str, advice: str) -> NotYet:
         return NotYet(f"Saga {self.storage.data_type} {self.key!r} {seen}", advice)

@@ -181,6 +181,7 @@ async def work(session: Session, *, jobs: bool = True) -> AsyncIterator[Worker]:
             )
     async with AsyncExitStack() as stack:
         values = await resources.open_all(registry.resources, adapters.stand_ins, stack)
+        stack.enter_context(session.sagas.borrowing(values))
         suspects = Suspects(registry.name, session.sender, registry.concurrency)
         admission = Admission(suspects, registry.concurrency, registry.threads)
         threads = ThreadPoolExecutor(admission.threads.most, thread_name_prefix=f"servicebus-{registry.name}")

@@ -233,6 +233,12 @@ class SagaDefinition:
         return self.data_type or f"{endpoint}.{self.name}"
 
     @property
+    def handlers_after_complete(self) -> list[Step]:
+        """The user's steps that run on an ended instance."""
+        users = (step for step in self.steps if not step.takes_answers and step.role != "internal")
+        return [step for step in users if step.when_closed == "apply"]
+
+    @property
     def timer_effects(self) -> set[str]:
         return {*self.style.timer_effects, *(step.kind for step in self.steps if step.kind == "timeout")}
 

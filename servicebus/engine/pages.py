@@ -8,8 +8,8 @@
 import asyncio
 from datetime import timedelta
 from functools import partial
+from secrets import token_hex
 from typing import Final
-from uuid import uuid4
 
 from servicebus.errors import StoredFormatError
 from servicebus.formats.record import BOOKKEEPING, KEY, side_type
@@ -31,7 +31,7 @@ class Pages:
 
     def add(self, items: list[str]) -> str:
         """Give the id of a new page, which the next save writes."""
-        self._unwritten[id := uuid4().hex] = items
+        self._unwritten[id := token_hex(8)] = items
         return id
 
     async def read(self, id: str) -> list[str]:

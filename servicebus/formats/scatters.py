@@ -25,11 +25,18 @@ class Item(msgspec.Struct, frozen=True, array_like=True):
 class Items(msgspec.Struct, rename="camel", omit_defaults=True):
     """A list that only grows, and that keeps no more than one page of itself in the record."""
 
-    pages: list[tuple[str, int]] = []
-    """The id of each page, and how many items it holds."""
+    pages: str = ""
+    """It has `<id>:<number of items>` and a space for each. As a list it would slow the save of each reply."""
     rest: list[str] = []
     rest_bytes: int = 0
     bytes: int = 0
+
+    def page_ids(self) -> list[str]:
+        return [page.partition(":")[0] for page in self.pages.split()]
+
+    def count_from(self, page: int) -> int:
+        """Count the items in this page and those behind it."""
+        return sum(int(it.partition(":")[2]) for it in self.pages.split()[page:])
 
 
 class RequestType(msgspec.Struct, frozen=True):

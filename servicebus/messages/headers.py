@@ -43,6 +43,8 @@ ON_FAILURE: Final = "SagaOnFailure"
 TOLD: Final = "SagaTold"
 # On the message that returns the replies of an abandoned scatter: the page that holds them.
 PAGE: Final = "ScatterPage"
+# On one of those replies: the id under which it first came.
+RETURNED: Final = "ReturnedReply"
 
 # For sagas that `define_saga` made.
 CORRELATION_KEY: Final = "CorrelationKey"
@@ -87,7 +89,7 @@ RESERVED: Final = frozenset(
     {
         *(TYPE_NAME, FULL_TYPE_NAME, MESSAGE_ID, OPERATION, SOURCE, DESTINATION, TIME_SENT),
         *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE),
-        *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE),
+        *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE, RETURNED),
         *COUNTS,
         *FAILURE,
     }

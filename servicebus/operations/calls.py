@@ -1,9 +1,6 @@
 """Signalling and cancelling a saga that an operator has named."""
 
 from servicebus.bus import view_of
-from servicebus.dsl.effects import short_text
-from servicebus.engine.definition import Step
-from servicebus.engine.inputs import Cancel
 from servicebus.errors import UsageError
 from servicebus.messages.identity import key_text
 from servicebus.operations.definitions import RegisteredSaga
@@ -23,7 +20,10 @@ async def signal(
         advice = f"Name one of: {', '.join(signals)}." if signals else "It has none; send it a message."
         raise UsageError(f"The saga {saga.data_type} has no signal {name!r:.200}. {advice}")
     message = signals[name].codec.decode(b"{}" if payload is None else payload)
-    return await _call(saga, key, signals[name], message, idempotency_key)
+    text = key_text(key, "The saga key")
+    async with saga.bus:
+        sagas = view_of(saga.bus).session().sagas
+        return await sagas.call(saga.definition, text, signals[name], message, idempotency_key) is not None
 
 
 async def cancel(saga: RegisteredSaga, key: str, reason: str) -> bool:
@@ -35,12 +35,5 @@ async def cancel(saga: RegisteredSaga, key: str, reason: str) -> bool:
         )
     if not reason.strip():
         raise UsageError("The reason is blank. Say why the saga is cancelled.")
-    return await _call(saga, key, saga.style.cancel, Cancel(short_text(reason)), None)
-
-
-async def _call(saga: RegisteredSaga, key: str, step: Step, message: object, id: str | None) -> bool:
-    text = key_text(key, "The saga key")
     async with saga.bus:
-        return (
-            await view_of(saga.bus).session().sagas.call(saga.definition, text, step, message, id) is not None
-        )
+        return await view_of(saga.bus).session().sagas.cancel(saga.definition, key, reason)

@@ -113,6 +113,3 @@ class Handled(msgspec.Struct, frozen=True):
 Proceed: TypeAlias = Callable[[Received], Awaitable[Handled]]
 PipelineStep: TypeAlias = Callable[[Proceed, Received], Awaitable[Handled]]
 """A step calls `proceed` to go on, or gives a result of its own. What it raises fails the message."""
-
-
-Failed = FailedCopy  # TEMPORARY

@@ -70,8 +70,7 @@ def _check_dataclass(data: type[ProcessData]) -> None:
             "Put @pydantic.dataclasses.dataclass on it too."
         )
     for base in data.__mro__:
-        is_data = issubclass(base, ProcessData)
-        if is_data and vars(base).get("__attrs_attrs__"):
+        if issubclass(base, ProcessData) and vars(base).get("__attrs_attrs__"):
             raise ConfigurationError(
                 f"{base.__name__} is an attrs class, whose fields cannot be saved. Use @dataclass instead."
             )
@@ -79,17 +78,17 @@ def _check_dataclass(data: type[ProcessData]) -> None:
             continue
         declared = inspect.get_annotations(base)
         lost = [name for name in declared if name not in saved and _is_state(data, name, declared[name])]
-        if (is_data and lost) or (base is data and declared):
+        if base is data and declared:
             raise ConfigurationError(
                 f"The fields of {base.__name__} would not be saved. "
                 "Put @dataclass on it, or derive it from pydantic 2's BaseModel too."
             )
         if lost:
-            # A mixin serves other classes too, and may well mean these as settings.
+            # A base serves other classes too, and may well mean these as settings.
             log.warning(
-                "A mixin's attributes are not saved. Put @dataclass on it, or mark them as ClassVar",
+                "A base class's attributes are not saved. Put @dataclass on it, or mark them as ClassVar",
                 data=data.__name__,
-                mixin=base.__name__,
+                base=base.__name__,
                 attributes=lost,
             )
 

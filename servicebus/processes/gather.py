@@ -137,7 +137,7 @@ class Gatherer:
 
 
 async def _each(items: Items, pages: Pages) -> AsyncIterator[Item]:
-    for page, _ in items.pages:
+    for page in items.page_ids():
         for text in await pages.read(page):
             yield read_item(text)
     for text in items.rest:
@@ -223,6 +223,7 @@ def _kept(
     headers = envelope.users_headers() | {
         h.RESPONSE_ID: str(state.address.of_request(f"{address.request}.late"))
     }
+    headers[h.RETURNED] = incoming.id
     if (asker := envelope.plain_text(h.REQUEST_ID)) is not None:
         headers[h.REQUEST_ID] = asker
     return Outgoing(

@@ -76,7 +76,7 @@ class Change:
 
     def turn_page(self, items: Items) -> None:
         if items.rest:
-            items.pages.append((self.pages.add(items.rest), len(items.rest)))
+            items.pages += f"{self.pages.add(items.rest)}:{len(items.rest)} "
             items.rest, items.rest_bytes = [], 0
 
     def wake_now(self, message: object, scatter: Scatter, *salt: str | int) -> str:
@@ -171,7 +171,7 @@ async def send_batch(incoming: Incoming, saga: SagaHandle) -> HandlerResult:
     if scatter is not None and scatter.send_timeout == incoming.id:
         address = SagaAddress.parse(incoming.envelope.text(h.SAGA_TIMEOUT))
         assert address is not None
-        for page, _ in scatter.requests.pages[scatter.sent_pages :][:_PAGES_IN_A_BATCH]:
+        for page in scatter.requests.page_ids()[scatter.sent_pages :][:_PAGES_IN_A_BATCH]:
             requests = await saga.pages().read(page)
             await saga.runtime.sender.deliver([*_addressed(requests, id, scatter, address, notes)])
     return await saga.apply()
@@ -182,7 +182,7 @@ async def note_batch(incoming: Incoming, state: SagaState, runtime: Runtime) -> 
     if (scatter := scatter_in(state.notes, id)) is None:
         return None
     scatter.sent_pages += _PAGES_IN_A_BATCH
-    if scatter.sent_pages < len(scatter.requests.pages):
+    if scatter.sent_pages < len(scatter.requests.page_ids()):
         scatter.send_timeout = change.wake_now(SendRequests(id), scatter, scatter.sent_pages)
     change.keep(id, scatter)
     return change.transition
@@ -198,9 +198,9 @@ def abandon_all(change: Change, runtime: Runtime) -> None:
     """The saga is ending. Replies that it has not gathered come again, as late ones, so that none is lost."""
     unsent = 0
     for scatter in scatters_in(change.notes).values():
-        unsent += sum(count for _, count in scatter.requests.pages[scatter.sent_pages :])
+        unsent += scatter.requests.count_from(scatter.sent_pages)
         change.transition.effects += _as_late(scatter.answers.rest)
-        for number, (page, _) in enumerate(scatter.answers.pages):
+        for number, page in enumerate(scatter.answers.page_ids()):
             effect = change.own_message(ReturnReplies(), scatter, scatter.gather_timeout, number)
             effect.headers |= {h.RESPONSE_ID: str(change.state.address), h.PAGE: page}
     change.transition.notes = {name: note for name, note in change.notes.items() if name != SCATTERS}
@@ -223,4 +223,4 @@ def _as_late(answers: Iterable[str]) -> Iterator[Outgoing]:
 
 def pages_of(notes: Fields) -> Collection[str]:
     lists = (items for it in scatters_in(notes).values() for items in (it.requests, it.answers))
-    return {page for items in lists for page, _ in items.pages}
+    return {page for items in lists for page in items.page_ids()}

@@ -24,6 +24,7 @@ from servicebus.errors import (
     UnavailableError,
     UsageError,
 )
+from servicebus.formats.notices import NOTICE
 from servicebus.messages import headers as h
 from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.checks import check_duration
@@ -32,7 +33,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text
 from servicebus.messages.lineage import ancestors
 from servicebus.patterns.chunks import is_chunk
-from servicebus.pipeline.incoming import Failed
+from servicebus.pipeline.incoming import FailedCopy
 from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.routing import Router, with_slip
@@ -50,6 +51,7 @@ T = TypeVar("T")
 
 _SENDER = "servicebus.harness"
 _TURNS_TO_SEND = 10
+_INTERNAL = frozenset({h.SAGA_TIMEOUT, h.SAGA_LINK, h.PAGE, h.RETURNED})
 # These ask for another go, and are no fault of a handler's.
 _NOT_FAULTS = (ConcurrencyError, DuplicateSagaError, NewerStateError, RetryLater, UnavailableError)
 _NOT_THE_TESTS = (Exception, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
@@ -322,13 +324,13 @@ class Harness:
             return
         # A forwarded slip keeps its source, and has a new id.
         ours = envelope.text(h.SOURCE) == _SENDER and envelope.message_id in self._delivered
-        internal = h.SAGA_TIMEOUT in envelope.headers or h.SAGA_LINK in envelope.headers
-        if not ours and not internal and envelope.type_name != h.FAULT_TYPE:
+        internal = not _INTERNAL.isdisjoint(envelope.headers)
+        if not ours and not internal and not (envelope.type_name or "").startswith((h.FAULT_TYPE, NOTICE)):
             self._sent.setdefault(
                 (envelope.message_id, envelope.type_name, envelope.text(h.DESTINATION)), envelope
             )
 
-    def _note(self, failed: Failed) -> None:
+    def _note(self, failed: FailedCopy) -> None:
         error = failed.failure.error
         early = isinstance(error, SagaNotFoundError) and error.may_be_early
         if self._raise_errors and not early and not isinstance(error, (PutOff, *_NOT_FAULTS)):

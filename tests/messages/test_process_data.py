@@ -310,7 +310,7 @@ class Struct(msgspec.Struct):
 @pytest.mark.parametrize(
     ("cls", "cause"),
     [
-        (BelowForgetful, "fields of Forgetful would not be saved. Put @dataclass on it"),
+        (Forgetful, "fields of Forgetful would not be saved. Put @dataclass on it"),
         (BelowChecked, "Put @pydantic.dataclasses.dataclass on it too"),
         (NoInit, "__init__ must take each field"),
         (Abstract, "is abstract"),
@@ -338,16 +338,17 @@ def test_an_attrs_class_is_refused_at_start_up():
         Process("Order", Order)
 
 
-def test_a_mixin_whose_attributes_are_not_saved_is_named_in_the_log(caplog):
+def test_a_base_whose_attributes_are_not_saved_is_named_in_the_log(caplog):
     class Audited:
         changed_by: str = ""
 
     @dataclass
-    class Order(ProcessData, Audited): ...
+    class Order(BelowForgetful, Audited): ...
 
     Process("Order", Order)
 
-    assert [(record.mixin, record.attributes) for record in caplog.records] == [("Audited", ["changed_by"])]
+    named = [(record.base, record.attributes) for record in caplog.records]
+    assert named == [("Forgetful", ["paid"]), ("Audited", ["changed_by"])]
 
 
 def test_a_program_without_models_never_imports_pydantic():

@@ -87,7 +87,7 @@ async def test_a_cancel_whose_handler_fails_changes_nothing():
         assert (await bus.find(process, "a") is not None, harness.sent) == (True, [])
 
 
-async def test_on_cancel_has_the_resources_of_the_bus_in_a_process_with_no_worker():
+async def test_on_cancel_has_the_resources_of_the_bus_with_a_worker_or_without():
     bus, events = bus_with(process := counter(), transport="memory://", store="memory://"), []
 
     @asynccontextmanager
@@ -104,13 +104,13 @@ async def test_on_cancel_has_the_resources_of_the_bus_in_a_process_with_no_worke
 
     async with bus:
         async with bus.consuming():
-            await bus.send(Open("a"))
-            await bus.wait(process, "a", until=lambda data: True)
-        events.clear()
+            for key in "ab":
+                await bus.send(Open(key))
+                await bus.wait(process, key, until=lambda data: True)
+            await bus.cancel(process, "a", "No.")
+        await bus.cancel(process, "b", "No.")
 
-        await bus.cancel(process, "a", "No.")
-
-    assert events == ["opened", "the client", "closed"]
+    assert events == ["opened", "the client", "closed"] * 2
 
 
 async def test_an_aggregator_cannot_be_cancelled_since_that_would_drop_its_messages():
