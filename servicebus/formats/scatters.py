@@ -26,7 +26,7 @@ class Items(msgspec.Struct, rename="camel", omit_defaults=True):
     """A list that only grows, and that keeps no more than one page of itself in the record."""
 
     pages: str = ""
-    """It has `<id>:<number of items>` and a space for each. As a list it would slow the save of each reply."""
+    """It has `<id>:<number of items>` and a space for each. A list would slow each save."""
     rest: list[str] = []
     rest_bytes: int = 0
     bytes: int = 0
