@@ -29,7 +29,7 @@ from servicebus.pipeline.middleware import Withheld
 from servicebus.pipeline.retry import policy_header
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import due_millis, to_millis
-from servicebus.processes.failures import check_stampable, notice_type_for, stamp, with_secret
+from servicebus.processes.failures import stamp_heard
 
 
 class TransitionBuilder:
@@ -42,7 +42,7 @@ class TransitionBuilder:
         self._notes = _first_notes(incoming, state) if is_new else dict(state.notes)
         self._timeouts = state.timeouts.copy()
         self._stages: list[Stage] = []
-        self._to_stamp: list[tuple[Outgoing, str]] = []
+        self._sent: list[tuple[Outgoing, type]] = []
         fields, id = rules.form.initial() if is_new else state.fields, rules.instance_id(key, self._notes)
         self.saga = Saga(fields, key, id, cast(Status, state.status or "pending"), state.revision)
         self.effects = Effects(runtime.router, (data_type, key, incoming.id, incoming.codec.name), state.now)
@@ -68,12 +68,11 @@ class TransitionBuilder:
 
     def transition(self) -> Transition:
         last, sent = self._stages[-1], self.effects.messages
-        # This comes last, since a scheduled message is given its id after it is added.
-        for effect, notice_type in self._to_stamp:
-            check_stampable(effect)
-            self._notes = with_secret(self._notes)
-            stamp(effect, notice_type, self._state.address, self._notes)
-        closed = last.status in TERMINAL
+        closed, heard = last.status in TERMINAL, self._rules.failures
+        if heard:
+            # This comes last, since a scheduled message is given its id after it is added.
+            after_end = {cls: handler.after_complete for cls, handler in heard.items()}
+            self._notes = stamp_heard(self._sent, after_end, self._state.address, self._notes, closed)
         return Transition(last.fields, last.status, closed, sent, self._timeouts, self._notes, self._stages)
 
     def _start_timeout(self, after: timedelta) -> None:
@@ -141,8 +140,7 @@ class TransitionBuilder:
         # An input's id is not enough: a key is reused after expiry, and two signals may share an id.
         salt = (self._state.address.instance, str(self._state.revision))
         effect = self.effects.add(message, to=to, headers=headers, salt=salt)
-        if (heard := self._rules.failures) and (notice_type := notice_type_for(type(message), heard)):
-            self._to_stamp.append((effect, notice_type))
+        self._sent.append((effect, type(message)))
         return effect
 
     def _span(self, kind: str) -> AbstractContextManager[None]:

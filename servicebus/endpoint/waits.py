@@ -16,7 +16,7 @@ from servicebus.errors import SagaNotFoundError, UsageError
 from servicebus.formats.record import Loaded
 from servicebus.messages.checks import check_duration
 from servicebus.messages.identity import key_text
-from servicebus.pipeline.context import running
+from servicebus.pipeline.context import in_handler_of
 from servicebus.pipeline.functions import is_async
 from servicebus.processes.data import Data, Key
 from servicebus.processes.process import Process
@@ -79,8 +79,7 @@ def _refuse_what_cannot_end(storage: Storage, key: str, until: object) -> None:
             f"{storage.definition.name} is deleted as soon as it completes, so its last state cannot be "
             "read. Give it keep_completed=None, or a time if the store can expire records."
         )
-    effects = running.get()
-    if effects is not None and effects.open and effects._scope[:2] == (storage.data_type, key):
+    if in_handler_of(storage.data_type, key):
         raise UsageError(
             f"A handler of saga {storage.data_type} {key!r} waits for that very saga, which cannot change "
             "until the handler returns. Do the rest in the handler of the later message."

@@ -13,7 +13,7 @@ from servicebus.formats.record import Fields
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
-from servicebus.messages.identity import SagaAddress, key_text, mark_of
+from servicebus.messages.identity import SagaAddress, key_text, mark_of, request_in
 from servicebus.pipeline.drops import record_drop
 from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.incoming import HandlerResult, Incoming
@@ -42,8 +42,8 @@ class SagaInbox:
         if envelope.headers.get(h.FOR_SAGA, self._saga) != self._saga:
             return False
         if (address := self._address(envelope)) is not None:
-            ours = address.data_type == self.runner.storage.data_type
-            return ours and bool(address.request) == self.step.takes_answers
+            is_answer = self.step.kind == "reply" and bool(request_in(envelope.text(h.RESPONSE_ID)))
+            return address.data_type == self.runner.storage.data_type and is_answer == self.step.takes_answers
         return self.step.key_of is not None
 
     def handle(self, incoming: Incoming) -> Awaitable[HandlerResult | None]:
@@ -51,8 +51,7 @@ class SagaInbox:
         step, runner = self.step, self.runner
         try:
             if (address := self._address(incoming.envelope)) is not None:
-                key = key_text(address.key, "The key in the saga's address")
-                instance: str | None = address.instance.partition("/")[0]
+                key, instance = key_text(address.key, "The key in the saga's address"), address.instance
             else:
                 assert step.key_of is not None
                 key, instance = step.key_of(incoming), None

@@ -14,7 +14,7 @@ from servicebus.messages.identity import effect_id
 from servicebus.messages.names import renamed
 
 NOTICE: Final = "ServiceBus.Failed"
-"""The type of a notice that only a scatter asked for. The others have their handler's type in brackets."""
+"""The type of a notice for a scatter. The others have their handler's type in brackets."""
 
 
 # It is private, or each notice would count as this type too.

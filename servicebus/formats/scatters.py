@@ -8,6 +8,7 @@ import msgspec
 
 from servicebus.formats.record import Fields
 from servicebus.messages.codec import MessageCodec, message_codec
+from servicebus.messages.identity import effect_id
 from servicebus.messages.names import message, renamed
 from servicebus.messages.outgoing import Outgoing
 
@@ -15,11 +16,13 @@ SCATTERS: Final = "scatters"
 """The note that holds an instance's open scatters, by their ids."""
 
 
-class Item(msgspec.Struct, frozen=True, array_like=True):
+class Item(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A request, or its answer: a reply or a failure notice. It is stored as JSON text."""
 
     place: int
     message: Outgoing
+    changed_body: str | None = None
+    """What incoming middleware made of a reply, if it changed it."""
 
 
 class Items(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -40,11 +43,10 @@ class Items(msgspec.Struct, rename="camel", omit_defaults=True):
 
 
 class RequestType(msgspec.Struct, frozen=True):
+    """Where a request's class was."""
+
     module: str
     path: str
-    """Where its class was."""
-    notice: str
-    """The type of the notice that tells of its failure."""
 
 
 class Scatter(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True):
@@ -74,6 +76,11 @@ class Scatter(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True):
         self.unanswered -= 1
 
 
+def returned_id(address: str, first_id: str) -> str:
+    """Give the id under which an answer comes again, if its scatter is abandoned."""
+    return effect_id("returned", address, first_id)
+
+
 def scatter_in(notes: Fields, id: str) -> Scatter | None:
     """Give a copy."""
     stored = notes.get(SCATTERS, {}).get(id)
@@ -93,8 +100,8 @@ def with_scatter(notes: Fields, id: str, scatter: Scatter | None) -> Fields:
 read_item: Final = msgspec.json.Decoder(Item).decode
 
 
-def write_item(place: int, message: Outgoing) -> str:
-    return msgspec.json.encode(Item(place, message)).decode()
+def write_item(item: Item) -> str:
+    return msgspec.json.encode(item).decode()
 
 
 @dataclass
@@ -119,10 +126,10 @@ class SendRequests:
     scatter: str
 
 
-@message("ServiceBus.Scatter.ReturnReplies")
+@message("ServiceBus.Scatter.ReturnAnswers")
 @dataclass(frozen=True)
-class ReturnReplies:
-    """Puts a page of replies back in the queue, since their saga ended before it had gathered them.
+class ReturnAnswers:
+    """Puts a page of answers back in the queue, since their saga ended before it had gathered them.
 
     The page's id is in a header: it is random, and a replay compares bodies.
     """

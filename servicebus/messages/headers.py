@@ -41,10 +41,10 @@ SAGA_LINK: Final = "SagaLink"
 ON_FAILURE: Final = "SagaOnFailure"
 # On a parked message: the address of the saga that was told.
 TOLD: Final = "SagaTold"
-# On the message that returns the replies of an abandoned scatter: the page that holds them.
+# On the message that returns the answers of an abandoned scatter: the page that holds them.
 PAGE: Final = "ScatterPage"
-# On one of those replies: the id under which it first came.
-RETURNED: Final = "ReturnedReply"
+# On one of those answers: the id under which it first came.
+RETURNED: Final = "ReturnedAnswer"
 
 # For sagas that `define_saga` made.
 CORRELATION_KEY: Final = "CorrelationKey"

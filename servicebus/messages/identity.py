@@ -60,17 +60,22 @@ class SagaAddress(NamedTuple):
     def __str__(self) -> str:
         return f"saga:{self.instance}:{quote(self.data_type, safe='')}:{quote(self.key, safe='')}"
 
-    def of_request(self, request: str) -> Self:
-        """Give the address for the answer to one request of a scatter."""
-        return self._replace(instance=f"{self.instance}/{request}")
+    def of_request(self, request: str) -> str:
+        """Give the address for the answer to one request of a scatter.
 
-    @property
-    def request(self) -> str:
-        return self.instance.partition("/")[2]
+        The first release takes it for another type's, and so leaves the answer for a newer worker.
+        """
+        before, _, key = str(self).rpartition(":")
+        return f"{before}/{request}:{key}"
 
     @classmethod
     def parse(cls, text: str | None) -> Self | None:
         if text is None or not text.startswith("saga:") or text.count(":") != 3:
             return None
         _, instance, data_type, key = text.split(":")
-        return cls(instance, unquote(data_type), unquote(key))
+        return cls(instance, unquote(data_type.partition("/")[0]), unquote(key))
+
+
+def request_in(address: str | None) -> str:
+    """Give the request that a saga's address names, or nothing."""
+    return (address or "").rpartition(":")[0].partition("/")[2]

@@ -63,6 +63,11 @@ class Effects:
 running: ContextVar[Effects | None] = ContextVar("servicebus_running_handler", default=None)
 
 
+def in_handler_of(data_type: str, key: str) -> bool:
+    effects = running.get()
+    return effects is not None and effects.open and effects._scope[:2] == (data_type, key)
+
+
 def refuse_inside_handler(verb: str, instead: str | None = None) -> None:
     if (effects := running.get()) is not None and effects.open:
         raise UsageError(

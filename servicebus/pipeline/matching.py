@@ -14,7 +14,7 @@ from servicebus.errors import InvalidMessageError, UnhandledMessageError
 from servicebus.messages import headers as h
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.envelope import Envelope
-from servicebus.messages.identity import SagaAddress
+from servicebus.messages.identity import SagaAddress, request_in
 from servicebus.messages.lineage import ancestors, descendants
 from servicebus.messages.names import type_name
 from servicebus.pipeline.drops import Drop, record_drop
@@ -59,6 +59,11 @@ class Matcher:
         if answers is not None and SagaAddress.parse(answers) is None:
             record_drop(self._telemetry, Drop.REQUEST_OVER)
             return ()
+        if request_in(answers):
+            raise UnhandledMessageError(
+                f"This {type_name!r} answers a scatter, and endpoint {self._endpoint!r} has no on_gather "
+                "that takes it. Deploy one, or add the type to its Gathered[...]."
+            )
         if (saga := envelope.text(h.FOR_SAGA)) is not None:
             raise UnhandledMessageError(
                 f"This {type_name!r} is for {saga!r:.400}, and endpoint {self._endpoint!r} has no saga or "

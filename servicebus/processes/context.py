@@ -7,7 +7,7 @@ from typing import Final, overload
 from uuid import UUID
 
 from servicebus.engine.definition import SagaState, Transition
-from servicebus.errors import ConfigurationError, InvalidMessageError, LimitExceededError, UsageError
+from servicebus.errors import ConfigurationError, InvalidMessageError, UsageError
 from servicebus.formats.links import Link, link_effect
 from servicebus.formats.scatters import SCATTERS, gather_codec
 from servicebus.formats.timers import as_timeout
@@ -22,8 +22,7 @@ from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.routing import Router
 from servicebus.ports.clock import due_millis, to_millis
-from servicebus.processes.failures import check_stampable, notice_type_for, stamp, with_secret
-from servicebus.processes.scatter import Change, begin, compose_requests, new_scatter
+from servicebus.processes.scatter import Decision, begin, compose_requests, new_scatter
 
 _ORIGINATOR: Final = "originator"
 """The note that holds the starting message's source, and its request id or None."""
@@ -36,14 +35,15 @@ class Expectations:
     process: str
     timeouts: set[str] = field(default_factory=set)
     replies: bool = False
-    failures: set[type] = field(default_factory=set)
+    failures: dict[type, bool] = field(default_factory=dict)
+    """For each class, whether its handler runs on an ended saga too."""
     gathers: set[str] = field(default_factory=set)
 
 
 class ProcessContext(ConsumeContext):
     """All that is asked of it is saved with the saga's state, in one write, or not at all."""
 
-    __slots__ = ("_expected", "_new_links", "_paged_requests", "_state", "_transition")
+    __slots__ = ("_expected", "_new_links", "_paged_requests", "_sent", "_state", "_transition")
 
     def __init__(
         self, incoming: Incoming, effects: Effects, router: Router, state: SagaState, expected: Expectations
@@ -62,6 +62,8 @@ class ProcessContext(ConsumeContext):
             state.timeouts.copy(),
             notes,
         )
+        self._sent: list[tuple[Outgoing, type]] = []
+        """These are noted only for a process that hears of failures."""
         self._paged_requests: list[Outgoing] = []
         """These are no effects of the transition, and its history lists them all the same."""
         self._new_links: set[tuple[str, str]] = set()
@@ -169,15 +171,15 @@ class ProcessContext(ConsumeContext):
         if is_record(type(requests)) or not isinstance(requests, Iterable) or not isinstance(to, str | None):
             raise UsageError(f"The scatter {name!r} needs a list of requests, and at most one queue in to=.")
         self._state.now = self.now
-        change = Change(self._state, self._transition, self._router)
-        id, scatter = new_scatter(change, name, self._incoming)
-        messages = compose_requests(change, id, scatter, requests, to, self._expected.failures)
+        decision = Decision(self._state, self._transition, self._router)
+        id, scatter = new_scatter(decision, name, self._incoming)
+        messages = compose_requests(decision, id, scatter, requests, to)
         salt = (self._state.address.instance,)
         deadline = self._effects.add(
             gather_codec(name).type(id), to=self._router.endpoint, headers=None, salt=salt
         )
         begin(
-            change,
+            decision,
             id,
             scatter,
             messages,
@@ -207,13 +209,6 @@ class ProcessContext(ConsumeContext):
         if self._expected.replies and effect is not None:
             # Every ServiceConnect client echoes this header, so replies from any language find their way.
             effect.headers.setdefault(h.REQUEST_ID, str(self._state.address))
-        heard = self._expected.failures
-        if heard and effect is not None and (notice := notice_type_for(type(message), heard)):
-            try:
-                check_stampable(effect)
-            except LimitExceededError:
-                self._effects.messages.pop()  # The handler may catch this and go on.
-                raise
-            self._transition.notes = notes = with_secret(self._transition.notes or {})
-            stamp(effect, notice, self._state.address, notes)
+        if self._expected.failures and effect is not None:
+            self._sent.append((effect, type(message)))
         return effect

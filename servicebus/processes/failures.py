@@ -6,7 +6,7 @@ secret in the saga's notes, so a notice counts only if it holds a message that t
 
 import hmac
 import secrets
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Final, Generic, TypeVar
 
@@ -15,6 +15,7 @@ import msgspec
 from servicebus.errors import InvalidMessageError
 from servicebus.formats.notices import Notice, Stamp, digest_of, notice_codec
 from servicebus.formats.record import Fields
+from servicebus.formats.scatters import returned_id
 from servicebus.messages import headers as h
 from servicebus.messages import limits
 from servicebus.messages.codec import message_codec
@@ -45,9 +46,24 @@ class Failed(Generic[Sent]):
     attempts: int = 1
 
 
-def notice_type_for(cls: type, heard: Collection[type]) -> str | None:
-    """Name the notice for the nearest of the classes whose failures the saga hears of."""
-    return next((notice_codec(type_name(base)).name for base in cls.__mro__ if base in heard), None)
+def stamp_heard(
+    sent: Iterable[tuple[Outgoing, type]],
+    heard: Mapping[type, bool],
+    saga: SagaAddress,
+    notes: Fields,
+    ended: bool,
+) -> Fields:
+    """Stamp the messages whose failure a handler would hear, and give the notes to save with them.
+
+    `heard` has each class that has a handler, and whether that runs on an ended saga.
+    """
+    for message, cls in sent:
+        base = next((base for base in cls.__mro__ if base in heard), None)
+        # With a stamp that nobody hears, the poison queue would call the message told.
+        if base is not None and (heard[base] or not ended):
+            check_stampable(message)
+            stamp(message, notice_codec(type_name(base)).name, str(saga), notes := with_secret(notes))
+    return notes
 
 
 def with_secret(notes: Fields) -> Fields:
@@ -59,9 +75,9 @@ def check_stampable(message: Outgoing) -> None:
     limits.check(what, len(message.body.encode()), limits.STAMPED_BODY_BYTES, "Refer to large data instead.")
 
 
-def stamp(message: Outgoing, notice_type: str, address: SagaAddress, notes: Fields) -> None:
+def stamp(message: Outgoing, notice_type: str, address: str, notes: Fields) -> None:
     """Ask for a notice if the message is parked. The notes must be `with_secret`."""
-    parts = (notice_type, str(address), message.id, digest_of(message.type, message.body.encode()))
+    parts = (notice_type, address, message.id, digest_of(message.type, message.body.encode()))
     message.headers[h.ON_FAILURE] = msgspec.json.encode(Stamp(*parts, _seal(parts, notes))).decode()
 
 
@@ -72,7 +88,7 @@ def verify(incoming: Incoming, notes: Fields) -> None:
     sealed = (
         given and _SECRET in notes and hmac.compare_digest(given.seal.encode(), _seal(parts, notes).encode())
     )
-    if not sealed or incoming.id != notice.id():
+    if not sealed or incoming.id not in (notice.id(), returned_id(address, notice.id())):
         raise InvalidMessageError(
             f"This notice of a failed {notice.type!r:.200} matches no message that its saga sent. It is "
             "forged or damaged, or the store was restored from before the send. Find out which."

@@ -28,10 +28,11 @@ from servicebus.messages.codec import MessageCodec, StateCodec, message_codec
 from servicebus.pipeline.functions import UserFunction, message_types_of, name_of
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
+from servicebus.processes.answers import scatter_step_name, scatter_steps
 from servicebus.processes.context import Expectations
 from servicebus.processes.data import Data, check_data_class
 from servicebus.processes.failures import Failed, verify
-from servicebus.processes.gather import Gathered, Gatherer, scatter_step_name, scatter_steps
+from servicebus.processes.gather import Gathered, Gatherer
 from servicebus.processes.registrars import Options, Registrar, RegistrarOf, Role, check_options
 from servicebus.processes.scatter import pages_of
 from servicebus.processes.steps import (
@@ -111,6 +112,7 @@ class Process(Generic[Data]):
             searchable=searchable_fields(name, searchable, self._state),
         )
         self._gatherers: dict[str, Gatherer] = {}
+        self._failure_steps: dict[type, Step] = {}
         self._cancel_handler: str | None = None
         self._set_cancel(None, transactional=False)
         self.starts_with = Registrar(partial(self._register, "starts_with"))
@@ -167,8 +169,11 @@ class Process(Generic[Data]):
         for cls in types_within(Failed, described, "ChargeCard"):
             with _naming(described.name):
                 step = self._step(decider, notice_codec(message_codec(cls).name), options)
-            self._add(replace(step, decide=partial(decider.on_failure, cls), verify=verify, role="failure"))
-            self._expected.failures.add(cls)
+            step = replace(step, decide=partial(decider.on_failure, cls), verify=verify, role="failure")
+            self._definition.add(step)
+            self._failure_steps[cls] = step
+            self._add_scatter_steps()
+            self._expected.failures[cls] = step.when_closed == "apply"
 
     def _register_gather(self, name: str, handler: object, options: Options) -> None:
         described, decider = self._describe("on_gather", handler, options)
@@ -220,14 +225,15 @@ class Process(Generic[Data]):
 
     def _add(self, step: Step) -> None:
         self._definition.add(step)
-        if self._gatherers:
-            self._add_scatter_steps()
+        self._add_scatter_steps()
 
     def _add_scatter_steps(self) -> None:
         """They depend on all the others, so each registration makes them anew."""
+        if not self._gatherers:
+            return
         steps = self._definition.steps
         own = [step for step in steps if step.name != scatter_step_name(self.name)]
-        steps[:] = [*own, *scatter_steps(self.name, self._gatherers, own, self._retry)]
+        steps[:] = [*own, *scatter_steps(self.name, self._gatherers, own, self._failure_steps, self._retry)]
 
     def _set_cancel(self, decider: Decider | None, *, transactional: bool) -> None:
         step = Step(

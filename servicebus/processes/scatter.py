@@ -1,4 +1,4 @@
-"""Beginning and ending a scatter, and sending its requests. `gather.py` takes in the answers.
+"""Beginning and ending a scatter, and sending its requests. `answers.py` and `gather.py` do the rest.
 
 - All that decides a scatter's outcome is in its saga's record, so the engine's one save settles each race:
   an answer is gathered, or it is late, and never both.
@@ -17,9 +17,10 @@ from servicebus.formats.notices import NOTICE
 from servicebus.formats.record import Fields
 from servicebus.formats.scatters import (
     SCATTERS,
+    Item,
     Items,
     RequestType,
-    ReturnReplies,
+    ReturnAnswers,
     Scatter,
     SendRequests,
     read_item,
@@ -39,7 +40,7 @@ from servicebus.pipeline.incoming import HandlerResult, Incoming
 from servicebus.pipeline.routing import Router
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
-from servicebus.processes.failures import check_stampable, notice_type_for, stamp, with_secret
+from servicebus.processes.failures import check_stampable, stamp, with_secret
 
 _PAGE_ITEMS: Final = 200
 _PAGE_BYTES: Final = 64 * 1024
@@ -47,7 +48,7 @@ _PAGES_IN_A_BATCH: Final = 5
 
 
 @dataclass(slots=True)
-class Change:
+class Decision:
     """The transition that one input is making, and what its scatters need to add to it."""
 
     state: SagaState
@@ -101,57 +102,50 @@ class Change:
         return effect
 
 
-def new_scatter(change: Change, name: str, incoming: Incoming) -> tuple[str, Scatter]:
+def new_scatter(decision: Decision, name: str, incoming: Incoming) -> tuple[str, Scatter]:
     """The id is the same on each run of the handler, and in a replay."""
-    others = len(change.notes.get(SCATTERS, ()))
+    others = len(decision.notes.get(SCATTERS, ()))
     limits.check("This saga", others + 1, limits.OPEN_SCATTERS, "Gather one first.", "open scatters")
     id = effect_id(incoming.id, incoming.codec.name, others).replace("-", "")[:12]
     return id, Scatter(name=name, requests=Items(), answers=Items())
 
 
 def compose_requests(
-    change: Change,
-    id: str,
-    scatter: Scatter,
-    requests: Iterable[object],
-    to: str | None,
-    heard: Collection[type],
+    decision: Decision, id: str, scatter: Scatter, requests: Iterable[object], to: str | None
 ) -> list[Outgoing]:
-    """This may raise, and so leaves the transition alone. `heard` has the classes with an `on_failure`."""
+    """This may raise, and so leaves the transition alone."""
     what, advice = f"The scatter {scatter.name!r}", "Split the work between several sagas."
-    router, now, messages, size = change.router, to_millis(change.state.now), [], 0
+    router, now, messages, size = decision.router, to_millis(decision.state.now), [], 0
     for place, request in enumerate(requests):
         limits.check(what, place + 1, limits.SCATTER_REQUESTS, advice, "requests or more")
         [queue] = router.destinations(request, to)
-        message_id = effect_id(*change.state.address[1:], id, place)
+        message_id = effect_id(*decision.state.address[1:], id, place)
         messages.append(message := router.compose(request, id=message_id, to=queue, headers=None, now=now))
         check_stampable(message)
         size += message.size()
         limits.check(what, size, limits.SCATTER_BYTES, advice, "bytes or more")
         if message.type not in scatter.types:
-            cls = type(request)
-            notice = notice_type_for(cls, heard) or NOTICE
-            scatter.types[message.type] = RequestType(cls.__module__, cls.__qualname__, notice)
+            scatter.types[message.type] = RequestType(type(request).__module__, type(request).__qualname__)
     return messages
 
 
 def begin(
-    change: Change, id: str, scatter: Scatter, requests: list[Outgoing], deadline: Outgoing, due_at: int
+    decision: Decision, id: str, scatter: Scatter, requests: list[Outgoing], deadline: Outgoing, due_at: int
 ) -> None:
-    transition, address = change.transition, change.state.address
+    transition, address = decision.transition, decision.state.address
     scatter.count = scatter.unanswered = len(requests)
     scatter.answered = "0" * ((len(requests) + 3) // 4)
     scatter.gather_timeout, scatter.headers = deadline.id, dict(deadline.headers)
     transition.timeouts.add(as_timeout(deadline, address, due_at))
-    transition.notes = with_secret(change.notes)
+    transition.notes = with_secret(decision.notes)
     for place, request in enumerate(requests):
-        change.append(scatter.requests, write_item(place, request))
+        decision.append(scatter.requests, write_item(Item(place, request)))
     if scatter.requests.pages:
-        change.turn_page(scatter.requests)
-        scatter.send_timeout = change.wake_now(SendRequests(id), scatter, 0)
+        decision.turn_page(scatter.requests)
+        scatter.send_timeout = decision.wake_now(SendRequests(id), scatter, 0)
     else:
-        transition.effects += _addressed(scatter.requests.rest, id, scatter, address, change.notes)
-    change.keep(id, scatter)
+        transition.effects += _addressed(scatter.requests.rest, id, scatter, address, decision.notes)
+    decision.keep(id, scatter)
 
 
 def _addressed(
@@ -159,8 +153,8 @@ def _addressed(
 ) -> Iterator[Outgoing]:
     for item in map(read_item, requests):
         request, address = item.message, saga.of_request(f"{id}.{item.place}")
-        request.headers[h.REQUEST_ID] = str(address)
-        stamp(request, scatter.types[request.type].notice, address, notes)
+        request.headers[h.REQUEST_ID] = address
+        stamp(request, NOTICE, address, notes)
         yield request
 
 
@@ -178,47 +172,51 @@ async def send_batch(incoming: Incoming, saga: SagaHandle) -> HandlerResult:
 
 
 async def note_batch(incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition | None:
-    id, change = incoming.peek().scatter, unchanged(state, runtime)
+    id, decision = incoming.peek().scatter, unchanged(state, runtime)
     if (scatter := scatter_in(state.notes, id)) is None:
         return None
     scatter.sent_pages += _PAGES_IN_A_BATCH
     if scatter.sent_pages < len(scatter.requests.page_ids()):
-        scatter.send_timeout = change.wake_now(SendRequests(id), scatter, scatter.sent_pages)
-    change.keep(id, scatter)
-    return change.transition
+        scatter.send_timeout = decision.wake_now(SendRequests(id), scatter, scatter.sent_pages)
+    decision.keep(id, scatter)
+    return decision.transition
 
 
-def unchanged(state: SagaState, runtime: Runtime) -> Change:
+def unchanged(state: SagaState, runtime: Runtime) -> Decision:
     assert state.status is not None
     transition = Transition(state.fields, state.status, state.closed, [], state.timeouts.copy(), state.notes)
-    return Change(state, transition, runtime.router)
+    return Decision(state, transition, runtime.router)
 
 
-def abandon_all(change: Change, runtime: Runtime) -> None:
-    """The saga is ending. Replies that it has not gathered come again, as late ones, so that none is lost."""
+def abandon(decision: Decision, runtime: Runtime, only: str | None = None) -> None:
+    """End one scatter, or all, with no gather. Their answers come again as late ones."""
     unsent = 0
-    for scatter in scatters_in(change.notes).values():
+    for id, scatter in scatters_in(decision.notes).items():
+        if only not in (None, id):
+            continue
         unsent += scatter.requests.count_from(scatter.sent_pages)
-        change.transition.effects += _as_late(scatter.answers.rest)
+        decision.transition.effects += _as_late(scatter.answers.rest)
         for number, page in enumerate(scatter.answers.page_ids()):
-            effect = change.own_message(ReturnReplies(), scatter, scatter.gather_timeout, number)
-            effect.headers |= {h.RESPONSE_ID: str(change.state.address), h.PAGE: page}
-    change.transition.notes = {name: note for name, note in change.notes.items() if name != SCATTERS}
+            effect = decision.own_message(ReturnAnswers(), scatter, scatter.gather_timeout, number)
+            effect.headers |= {h.RESPONSE_ID: str(decision.state.address), h.PAGE: page}
+        decision.transition.timeouts.cancel(scatter.send_timeout)
+        decision.keep(id, None)
     if unsent:
-        _, data_type, key = change.state.address
-        drop = partial(record_drop, runtime.telemetry, Drop.SAGA_ENDED, unsent, saga=data_type, saga_key=key)
-        change.transition.saved = drop
+        _, data_type, key = decision.state.address
+        reason = Drop.SAGA_ENDED if only is None else Drop.FILTERED
+        decision.transition.saved = partial(
+            record_drop, runtime.telemetry, reason, unsent, saga=data_type, saga_key=key
+        )
 
 
-async def return_replies(incoming: Incoming, saga: SagaHandle) -> None:
+async def return_answers(incoming: Incoming, saga: SagaHandle) -> None:
     """This needs no record, since the key may have a new saga by now."""
     answers = await saga.pages().read(incoming.envelope.text(h.PAGE) or "")
     await saga.runtime.sender.deliver([*_as_late(answers)])
 
 
 def _as_late(answers: Iterable[str]) -> Iterator[Outgoing]:
-    # A failure needs nothing more, since its request is in a poison queue.
-    return (item.message for item in map(read_item, answers) if not item.message.type.startswith(NOTICE))
+    return (item.message for item in map(read_item, answers))
 
 
 def pages_of(notes: Fields) -> Collection[str]:

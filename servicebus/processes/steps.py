@@ -19,8 +19,8 @@ from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
 from servicebus.processes.context import Expectations, ProcessContext
 from servicebus.processes.data import Key, ProcessData, ProcessHandler
-from servicebus.processes.failures import failed_of
-from servicebus.processes.scatter import Change, abandon_all, unchanged
+from servicebus.processes.failures import failed_of, stamp_heard
+from servicebus.processes.scatter import Decision, abandon, unchanged
 
 Correlation = str | Callable[[Any], Key | None]
 
@@ -135,8 +135,11 @@ class Decider:
             )
         transition = context._transition
         transition.fields = self.state.dump(data, state.fields)
+        if context._sent:
+            heard, notes = self.expected.failures, transition.notes or {}
+            transition.notes = stamp_heard(context._sent, heard, state.address, notes, transition.closed)
         if transition.closed and SCATTERS in (transition.notes or ()):
-            abandon_all(Change(state, transition, runtime.router), runtime)
+            abandon(Decision(state, transition, runtime.router), runtime)
         if context._paged_requests:
             listed = transition.effects + context._paged_requests
             transition.stages = [Stage(self.function.name, transition.fields, transition.status, listed)]
@@ -157,6 +160,6 @@ async def cancel(
     ended = replace(state, status="cancelled", closed=True, notes=state.notes | {"reason": reason})
     if decider is not None:
         return await decider(incoming, ended, runtime, reason)
-    change = unchanged(ended, runtime)
-    abandon_all(change, runtime)
-    return change.transition
+    decision = unchanged(ended, runtime)
+    abandon(decision, runtime)
+    return decision.transition

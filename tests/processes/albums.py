@@ -40,8 +40,8 @@ class Album(ProcessData):
     late_failures: list[int] = field(default_factory=list)
 
 
-def albums(*, on_reply=None, on_failure=False, complete=False, start=None, gather=None, **options):
-    """`on_reply`, `start` and `gather` are the options of those handlers."""
+def albums(*, on_reply=None, on_failure=None, complete=False, start=None, gather=None, **options):
+    """`on_reply`, `on_failure`, `start` and `gather` are the options of those handlers."""
     process = Process("Album", Album, correlate_by="key", **options)
 
     @process.starts_with(**(start or {}))
@@ -67,9 +67,9 @@ def albums(*, on_reply=None, on_failure=False, complete=False, start=None, gathe
         async def late(message: Resized, data, context):
             data.late.append(message.photo)
 
-    if on_failure:
+    if on_failure is not None:
 
-        @process.on_failure
+        @process.on_failure(**on_failure)
         async def failed_late(failed: Failed[Resize], data, context):
             data.late_failures.append(failed.message.photo)
 

@@ -163,6 +163,17 @@ async def test_an_ended_saga_hears_only_if_it_asked_to(after_complete):
         assert [entry.type_name for entry in harness.poisoned] == ["ChargeCard"]
 
 
+@pytest.mark.parametrize("after_complete", [False, True])
+async def test_the_last_message_of_a_saga_is_called_told_only_if_a_handler_can_hear(after_complete):
+    process = orders(
+        lambda context: (charge(context), context.mark_complete()), after_complete=after_complete
+    )
+    async with Harness(bus_with(process), declining(), raise_errors=False) as harness:
+        await harness.deliver(Open("a"))
+
+        assert [entry.told for entry in harness.poisoned] == [after_complete]
+
+
 async def test_the_next_saga_of_a_key_does_not_hear_of_the_last_ones_message():
     acts = iter([charge, lambda context: None])
     process = orders(lambda context: next(acts)(context))

@@ -48,6 +48,13 @@ WRONG = {
         "no option",
     ),
     "two for a scatter": (lambda it: twice(it.on_gather("a"), taking(Gathered[Resized])), "both handle"),
+    "a reply that is also a message": (
+        lambda it: (
+            it.on_gather("a")(taking(Gathered[Resized])),
+            it.handles(taking(Resized), correlate_by="photo"),
+        ),
+        "with on_reply and a correlate_by",
+    ),
     "a cancel with a message": (lambda it: it.on_cancel(taking(Resize)), "as str"),
     "two for a cancel": (lambda it: twice(it.on_cancel, taking(str)), "Merge them"),
 }
@@ -73,7 +80,7 @@ def test_a_pure_handler_of_another_type_is_refused(takes, text):
 
 
 def test_the_diagram_shows_the_new_inputs_and_none_of_the_buss_own():
-    process = albums(on_reply={}, on_failure=True)
+    process = albums(on_reply={}, on_failure={})
     process.on_cancel(taking(str))
 
     diagram = definition_diagram(Catalog([bus_with(process)]).find("Album"))

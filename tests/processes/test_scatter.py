@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -15,8 +16,10 @@ from servicebus import (
     RetryPolicy,
     StoreUnavailableError,
     UsageError,
+    message,
 )
 from servicebus.messages import limits
+from servicebus.messages.envelope import Envelope
 from servicebus.processes import scatter
 from servicebus.testing import Harness
 from tests.core.counting import FailingStore, FourMethodStore, books_of, bus_with
@@ -80,7 +83,7 @@ async def test_the_deadline_gathers_replies_failures_and_the_unanswered(photos):
 
 
 async def test_a_failure_is_an_answer_and_on_failure_does_not_hear_it_too():
-    async with harness_for(process := albums(on_failure=True), images(fails={0, 2})) as harness:
+    async with harness_for(process := albums(on_failure={}), images(fails={0, 2})) as harness:
         await harness.deliver(Upload("a", 3))
 
         assert await album_of(harness, process) == Album(1, [1], [0, 2], correlation_id="a")
@@ -103,6 +106,8 @@ async def test_a_repeated_reply_is_neither_counted_nor_undone(after_the_gather):
             await answer(harness, 1)
 
         await harness.deliver(Resized(0, "x"), to="counting", message_id="new id", headers=address)
+        respelled = Envelope(b'{"file": "x", "photo": 0}', {"TypeName": "Resized", **address})
+        await harness._workers[0].session.connection.send("counting", respelled)
         await harness.deliver(Resized(0, "a second run's"), to="counting", message_id="r", headers=address)
 
         assert (await album_of(harness, process)).gathers == after_the_gather
@@ -160,7 +165,7 @@ async def test_a_late_failure_goes_to_on_failure(on_failure):
     async def resize(message: Resize, context):
         raise OSError("The disk is full.")
 
-    async with harness_for(process := albums(on_failure=on_failure), service) as harness:
+    async with harness_for(process := albums(on_failure={} if on_failure else None), service) as harness:
         await harness.deliver(Upload("a", 1))
         await harness.advance(3 * HOUR)
 
@@ -184,6 +189,83 @@ async def test_a_saga_that_ends_first_gets_each_reply_as_a_late_one(photos, endi
         album = await album_of(harness, process)
         assert (album.gathers, sorted(album.late)) == (0, [*range(photos)])
         assert harness.sent == [Resize(n) for n in range(photos)]
+
+
+@sizes
+async def test_a_saga_that_ends_first_hears_of_the_failures_that_it_had_collected(photos):
+    process = albums(on_failure={"after_complete": True})
+    async with harness_for(process, images(fails=range(1, photos), silent={0})) as harness:
+        await harness.deliver(Upload("a", photos))
+
+        await harness.deliver(Delete("a"))
+
+        assert sorted((await album_of(harness, process)).late_failures) == [*range(1, photos)]
+        assert {entry.type_name for entry in harness.poisoned} == {"Resize"}
+
+
+@sizes
+async def test_the_replies_of_a_gather_that_middleware_filters_are_late(photos):
+    bus = bus_with(process := albums(on_reply={}))
+
+    @bus.incoming
+    async def no_gathers(message, context, proceed):
+        if not isinstance(message, Gathered):
+            await proceed()
+
+    async with Harness(bus, images()) as harness:
+        await harness.deliver(Upload("a", photos))
+
+        assert sorted((await album_of(harness, process)).late) == [*range(photos)]
+        assert (await books_of(harness.store, "a", "counting.Album"))["notes"]["scatters"] == {}
+
+
+@pytest.mark.parametrize(("last", "field"), [(Resized(1), "resized"), (Delete("a"), "late")])
+async def test_what_middleware_changes_in_a_reply_is_changed_once(last, field):
+    bus = bus_with(process := albums(on_reply={"after_complete": True}))
+
+    @bus.incoming
+    async def decrypt(message, context, proceed):
+        if isinstance(message, Resized):
+            message.photo += 100
+        await proceed()
+
+    async with Harness(bus) as harness:
+        await harness.deliver(Upload("a", 2))
+        await answer(harness, 0)
+        await (answer(harness, 1) if field == "resized" else harness.deliver(last))
+
+        assert getattr(await album_of(harness, process), field)[0] == 100
+
+
+async def test_a_deploy_that_removes_on_failure_still_gathers_failures():
+    async with harness_for(albums(on_failure={})) as before:
+        await before.deliver(Upload("a", 1))
+    async with harness_for(process := albums(), images(fails={0}), store=before.store) as harness:
+        await harness._workers[0].session.connection.send("images", *before._of(Resize))
+        await harness.settle()
+
+        assert (await album_of(harness, process)).failed == [0]
+
+
+async def test_a_request_that_no_longer_fits_its_class_parks_the_gather_until_it_does(monkeypatch):
+    @message("Resize")
+    @dataclass
+    class Stricter:
+        photo: int
+        width: int
+
+    async with harness_for(process := albums(), images(silent={0})) as harness:
+        await harness.deliver(Upload("a", 2))
+        with monkeypatch.context() as patch:
+            patch.setattr("tests.processes.albums.Resize", Stricter)
+            await harness.advance(HOUR)
+        [entry] = harness.poisoned
+        assert re.search("scatter 'resize' holds a request.*width.*retry this", entry.reason)
+
+        await harness._workers[0].session.connection.send("counting", entry.revived())
+        await harness.settle()
+
+        assert await album_of(harness, process) == Album(1, [1], [], [0], correlation_id="a")
 
 
 @sizes
@@ -244,8 +326,8 @@ async def test_scatters_of_one_name_are_kept_apart():
 async def test_a_reply_to_no_known_request_is_parked(request_):
     async with harness_for(process := albums()) as harness:
         await harness.deliver(Upload("a", 2))
-        instance, _, rest = harness._of(Resize)[0].headers["RequestMessageId"].partition("/")
-        address = f"{instance}/{request_.format(id=rest[:12])}:counting.Album:a"
+        saga, _, rest = harness._of(Resize)[0].headers["RequestMessageId"].partition("/")
+        address = f"{saga}/{request_.format(id=rest[:12])}:a"
 
         await harness.deliver(Resized(0), to="counting", headers={"ResponseMessageId": address})
         await harness.advance(2 * HOUR)

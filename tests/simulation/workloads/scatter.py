@@ -199,8 +199,9 @@ class Scatter(Workload):
             if body["Stamp"] in self._parked:
                 self.ledger.note("parked twice", body["Stamp"])
             self._parked.add(body["Stamp"])
-        elif "that this reply is for is gone" in message.reason and message.type_name == "Reply":
-            self._gone.add((body["To"], "reply"))
+        elif "that this reply is for is gone" in message.reason:
+            is_reply = message.type_name == "Reply"
+            self._gone.add((body["To"], "reply") if is_reply else (self.stamp_of(body["Body"]), "failure"))
 
     def excuses(self, parked):
         return parked.reason.endswith(_NO_PICTURE)
@@ -219,7 +220,7 @@ class Scatter(Workload):
             self.ledger.require(failures <= 1, Check.ANSWERS, f"the failure of {stamp} was told twice")
             if failures and stamp not in self._parked:
                 yield Check.ANSWERS, f"the failure of {stamp} was told, and it was not parked"
-            if stamp in self._parked and not failures and self._is_open(int(stamp.partition(":")[0])):
+            if stamp in self._parked and not failures and (stamp, "failure") not in self._gone:
                 yield Check.ANSWERS, f"{stamp} was parked, and its saga was not told"
 
     def _outcomes(self, stamp):
