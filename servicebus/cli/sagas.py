@@ -38,6 +38,10 @@ def list_(
         str | None, typer.Option(help="Only this status, such as running or completed.")
     ] = None,
     key: Annotated[str | None, filter_option("--key", "Only keys that begin so.", metavar="PREFIX")] = None,
+    where: Annotated[
+        list[str] | None,
+        filter_option("--where", "Only this value of a searchable field. Repeatable.", metavar="FIELD=VALUE"),
+    ] = None,
     older_than: OlderThan = None,
     newer_than: NewerThan = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, help="The size of a page.")] = 50,
@@ -48,16 +52,17 @@ def list_(
 ) -> None:
     """List sagas by type and key, and count the effects that they have not yet sent.
 
-    A search by key or age needs --bus, and lists the newest first.
+    A search by field, key or age needs --bus. Without --where, it lists the newest first.
 
     Examples:
       servicebus sagas list
       servicebus sagas list --type Order --status running --json
       servicebus sagas list --bus orders:bus --status open --older-than 2h
+      servicebus sagas list --bus orders:bus --where tenant=acme
     """
 
     async def read(sagas: Sagas) -> tuple[Page, Backlog, list[str]]:
-        if key is None and not (older_than or newer_than) and status not in ("open", "paused"):
+        if key is None and not (where or older_than or newer_than) and status not in ("open", "paused"):
             page = await sagas.page(data_type=data_type, status=status, after=after, limit=limit)
         else:
             wanted = Search(
@@ -66,6 +71,7 @@ def list_(
                 prefix=key or "",
                 created_since=newer_than,
                 created_before=older_than,
+                where=tuple(where or ()),
             )
             page = await _searched(target.needed_bus("This search"), sagas, wanted, after, limit)
         return page, await sagas.backlog(datetime.now(UTC), data_type=data_type), sagas.types

@@ -84,7 +84,7 @@ class Api:
 
     @route("GET", "/instances")
     async def list_instances(self, query: shapes.InstanceQuery) -> Found:
-        """Search by type, status, key and age."""
+        """Search by type, status, key, age and searchable fields."""
         wanted = Search(
             saga=query.saga,
             status=query.status,
@@ -92,6 +92,7 @@ class Api:
             prefix=query.key_prefix,
             created_since=self._ago(query.newer_than),
             created_before=self._ago(query.older_than),
+            where=tuple(query.where),
         )
         return await search(
             self._connections,

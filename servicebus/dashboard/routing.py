@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Final, Literal, TypeVar, get_type_hints
+from typing import Any, Final, Literal, TypeVar, get_origin, get_type_hints
 from urllib.parse import unquote
 
 import msgspec
@@ -39,7 +39,9 @@ class Operation:
         for name, part in request.path_params.items():
             given[name] = _converted(f"The {name} in the path", unquote(part), self.types[name])
         if "query" in self.types:
-            given["query"] = _converted("The query", dict(request.query_params), self.types["query"])
+            given["query"] = _converted(
+                "The query", _query(request, self.types["query"]), self.types["query"]
+            )
         if "body" in self.types:
             try:
                 # As a float, an amount in a payload would lose digits on its way through.
@@ -61,6 +63,14 @@ def route(verb: Literal["GET", "POST"], path: str, status: int = 200) -> Callabl
         return function
 
     return register
+
+
+def _query(request: Request, of: type) -> dict[str, object]:
+    """A list is given by repeating its name."""
+    given, types = request.query_params, get_type_hints(of)
+    return {
+        name: given.getlist(name) if get_origin(types.get(name)) is list else given[name] for name in given
+    }
 
 
 def _converted(what: str, value: object, to: Any) -> Any:

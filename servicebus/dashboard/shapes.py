@@ -25,6 +25,7 @@ class InstanceQuery(_Asked, frozen=True):
     status: Annotated[Text, Meta(description="A status, or `open`, or `paused`.")] | None = None
     key: Annotated[Text, Meta(description="The whole key.")] | None = None
     key_prefix: Annotated[str, Meta(max_length=1024)] = ""
+    where: Annotated[list[str], Meta(description="A searchable field and its value: `tenant=acme`.")] = []
     older_than: Seconds | None = None
     newer_than: Seconds | None = None
     limit: Limit = 50

@@ -12,6 +12,7 @@ from servicebus.errors import ConfigurationError, NewerStateError
 from servicebus.formats import record
 from servicebus.formats.record import Fields, Loaded
 from servicebus.ports.store import (
+    IFieldIndex,
     IHousekeeping,
     ISagaStore,
     ITimeoutStore,
@@ -21,6 +22,7 @@ from servicebus.ports.store import (
 KEEP_COMPLETED = timedelta(days=7)
 _GRACE = timedelta(minutes=1)
 _BATCH = 250
+_SEARCHED_VERSIONS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,16 @@ class Storage:
             raise ConfigurationError(
                 f"{definition.name} has an archive, which takes sagas from another store as they expire. "
                 "Give the archive a database of its own, and the saga a keep_completed above zero."
+            )
+        if definition.searchable and not isinstance(store, IFieldIndex):
+            raise ConfigurationError(
+                f"{definition.name} has searchable fields, and {store_name} cannot index them. "
+                "Give the saga a shipped store, or implement IFieldIndex."
+            )
+        if definition.searchable and definition.version > _SEARCHED_VERSIONS:
+            raise ConfigurationError(
+                f"{definition.name} has searchable fields and version {definition.version}, and a search "
+                f"looks for records of each earlier version. Keep it at {_SEARCHED_VERSIONS:,} or below."
             )
         transactions = None
         if needy := [step.name for step in definition.steps if step.transactional]:

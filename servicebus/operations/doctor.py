@@ -1,14 +1,17 @@
 """Checking connections, topology and durability settings. No message or saga is changed."""
 
-from collections.abc import Awaitable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from typing import Literal, TypeAlias
 
 import msgspec
 
 from servicebus.bus import Bus, view_of
+from servicebus.engine.search import Index, indexes_of
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
 from servicebus.formats import record
+from servicebus.operations.connections import Connections
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.diagnostics import (
     Examination,
@@ -49,8 +52,24 @@ async def examine_bus(bus: Bus) -> list[Finding]:
     findings += await examine_transport(adapters.transport, bus.error_queue, bus)
     versions = {it.data_type: it.definition.version for it in adapters.storages.values()}
     for store in adapters.openable:
-        findings += await examine_store(store, versions)
+        findings += (found := await examine_store(store, versions))
+        indexes = [
+            index for it in adapters.storages.values() if it.store is store for index in indexes_of(it)
+        ]
+        # Opening a store that no worker has used would make its tables.
+        if indexes and any(it.check == "format" and it.level == "ok" for it in found):
+            findings += (await _ask(found[0].subject, _examine_indexes(bus, indexes)))[1]
     return findings
+
+
+async def _examine_indexes(bus: Bus, indexes: Sequence[Index]) -> Examination:
+    async with aclosing(Connections([bus])) as connections, connections.opened(indexes[0].store):
+        missing = [index.name for index in indexes if not await index.is_built()]
+    advice = (
+        "A worker with this code builds it. If one is running, its log and health checks say what is wrong."
+    )
+    remarks = [Remark("warning", f"The search index {name} is not built.", advice) for name in missing]
+    return Examination(remarks or [Remark("ok", "The search indexes are built.")])
 
 
 async def examine_transport(transport: ITransport, error_queue: str, bus: Bus | None = None) -> list[Finding]:

@@ -1,12 +1,16 @@
-"""Finding sagas by type, status, key and age, newest first."""
+"""Finding sagas by type, status, key and age, newest first; or by their fields, in key order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Final
 
 import msgspec
 
+from servicebus.bus import view_of
+from servicebus.engine.search import FieldSearch
+from servicebus.engine.searchable import did_you_mean, field_called
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
 from servicebus.operations.connections import Connections
@@ -40,7 +44,7 @@ class Summary(msgspec.Struct, frozen=True):
 
 
 class Found(msgspec.Struct, frozen=True):
-    """Newest first. Pass `next` as `after` for the following page. `total` is exact, or null."""
+    """Newest first, or by key with `where`. Pass `next` as `after` for more. `total` is exact, or null."""
 
     items: list[Summary]
     total: int | None
@@ -58,6 +62,8 @@ class Search:
     prefix: str = ""
     created_since: datetime | None = None
     created_before: datetime | None = None
+    where: tuple[str, ...] = ()
+    """Each is a searchable field and its value, as in `tenant=acme`."""
 
 
 async def search(
@@ -71,8 +77,10 @@ async def search(
 ) -> Found:
     """There is a total if all matches were read anyway, or if `count` asks the stores for one."""
     if count and wanted != Search(saga=wanted.saga, status=wanted.status):
-        raise UsageError("Sagas can be counted by type and status only. Leave out the key and age, or count.")
-    end = (*END_OF_TIME, "") if wanted.created_before is None else (to_millis(wanted.created_before), "", "")
+        raise UsageError("Sagas can be counted by type and status only. Leave out the rest, or count.")
+    if wanted.where:
+        return await _by_fields(connections, wanted, after, limit, offset)
+    end = _end_of(wanted)
     if after is not None:
         if abs((place := from_marker(after, _Order))[0]) > END_OF_TIME.created_at:
             raise bad_marker(after)
@@ -132,17 +140,88 @@ async def with_prefix(saga: RegisteredSaga, prefix: str, limit: int) -> list[Lis
     return [row for row in rows if row.key.correlation_id.startswith(prefix)]
 
 
+async def _by_fields(
+    connections: Connections, wanted: Search, after: str | None, limit: int, offset: int
+) -> Found:
+    texts = _conditions(wanted.where)
+    end, last = SagaKey("", "") if after is None else from_marker(after, SagaKey), offset + limit
+    rows: list[ListedSaga] = []
+    for saga in _with_fields(connections, wanted.saga, texts):
+        if len(rows) <= last and saga.data_type >= end.data_type:
+            start = f"{end.correlation_id}\0" if saga.data_type == end.data_type else ""
+            rows += await _matching(connections, saga, wanted, texts, start, last + 1 - len(rows))
+    cursor = to_marker(rows[last - 1].key) if len(rows) > last else None
+    total = len(rows) if after is None and cursor is None else None
+    return Found([summary_of(row) for row in rows[offset:last]], total, limit, offset, cursor)
+
+
+def _conditions(where: Sequence[str]) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    for condition in where:
+        name, equals, text = condition.partition("=")
+        if not equals:
+            raise UsageError(f"{condition!r:.100} has no value. Write it as in tenant=acme.")
+        if texts.setdefault(name, text) != text:
+            raise UsageError(f"{name!r:.100} is given two values. Search for one at a time.")
+    return texts
+
+
+def _with_fields(connections: Connections, name: str | None, fields: Collection[str]) -> list[RegisteredSaga]:
+    if name is not None:
+        return [connections.catalog.find(name)]
+    if found := [it for it in connections.catalog if it.definition.searchable.keys() >= set(fields)]:
+        return found
+    known = sorted({field for it in connections.catalog for field in it.definition.searchable})
+    hints = "".join(did_you_mean(field, known) for field in fields if field not in known)
+    raise UsageError(
+        f"No type of saga can be searched by {' and '.join(map(repr, fields)):.200}.{hints} "
+        f"The searchable fields here are: {', '.join(known) or 'none'}."
+    )
+
+
+async def _matching(
+    connections: Connections,
+    saga: RegisteredSaga,
+    wanted: Search,
+    texts: dict[str, str],
+    start: str,
+    limit: int,
+) -> list[ListedSaga]:
+    it, statuses = saga.definition, _statuses(saga, wanted.status)
+    where = {name: field_called(it.name, it.searchable, name).parsed(text) for name, text in texts.items()}
+    storage = view_of(saga.bus).adapters().storages[it.name]
+    end = _end_of(wanted)
+    matches = FieldSearch(storage, where, statuses).matches(max(start, wanted.key or wanted.prefix), limit)
+    rows: list[ListedSaga] = []
+    async with connections.opened(storage.store), aclosing(matches):
+        async for key, document, _ in matches:
+            if not key.startswith(wanted.prefix) or wanted.key not in (None, key):
+                break
+            if _fits(row := ListedSaga(SagaKey(saga.data_type, key), document), wanted, statuses, end):
+                rows.append(row)
+            if len(rows) == limit:
+                break
+    return rows
+
+
+def _end_of(wanted: Search) -> _Order:
+    return (*END_OF_TIME, "") if wanted.created_before is None else (to_millis(wanted.created_before), "", "")
+
+
+def _fits(row: ListedSaga, wanted: Search, statuses: Collection[str] | None, end: _Order) -> bool:
+    since = 0 if wanted.created_since is None else to_millis(wanted.created_since)
+    return (
+        (since, "", "") <= _order(row) < end
+        and row.key.correlation_id.startswith(wanted.prefix)
+        and (statuses is None or record.bookkeeping_of(row.data).get("status") in statuses)
+    )
+
+
 async def _rows(saga: RegisteredSaga, wanted: Search, end: _Order, limit: int) -> Sequence[ListedSaga]:
     statuses = _statuses(saga, wanted.status)
     since = 0 if wanted.created_since is None else to_millis(wanted.created_since)
     if (few := await _by_key(saga, wanted)) is not None:
-        return [
-            row
-            for row in few
-            if (since, "", "") <= _order(row) < end
-            and row.key.correlation_id.startswith(wanted.prefix)
-            and (statuses is None or record.bookkeeping_of(row.data).get("status") in statuses)
-        ]
+        return [row for row in few if _fits(row, wanted, statuses, end)]
     # Types that sort lower still have to show their saga with the very time and key of the last page's end.
     before = Place(end[0], f"{end[1]}\0" if saga.data_type < end[2] else end[1])
     return await searching(saga.store).newest_sagas(

@@ -4,6 +4,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import (
     Backlog,
+    IFieldIndex,
     IHousekeeping,
     ISagaListing,
     ISagaSearch,
@@ -23,6 +24,7 @@ __all__ = [
     "IConnection",
     "IConsumer",
     "IDelivery",
+    "IFieldIndex",
     "IHousekeeping",
     "IOutbox",
     "ISagaListing",

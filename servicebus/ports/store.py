@@ -232,3 +232,38 @@ class ISagaSearch(Protocol):
 
     async def count_started(self, data_type: str, since: int) -> int:
         """Count the sagas that were created at or after `since`, without reading a document."""
+
+
+FieldPath: TypeAlias = tuple[str, ...]
+"""These names lead to a value in a document. Each is made of letters, digits, `_` and `-`."""
+
+FieldValue: TypeAlias = str | int | bool | None
+
+
+@runtime_checkable
+class IFieldIndex(Protocol):
+    """`bus.search` finds sagas by their fields through this port."""
+
+    async def build_index(self, data_type: str, path: FieldPath) -> None:
+        """Index the value at `path` in this type's rows, and return when `find_keys` can use the index.
+
+        From then on it follows every write, also those of programs that never called this. Saves go on while
+        it is built. Any number of workers may call this at once, and after a call that was cut short.
+        """
+
+    async def find_keys(
+        self,
+        data_type: str,
+        path: FieldPath,
+        values: Sequence[FieldValue],
+        *,
+        statuses: Collection[str] | None = None,
+        start: str = "",
+        limit: int = 50,
+    ) -> Sequence[str] | None:
+        """Give the keys of rows with one of the values, rising from `start`; or None until it is indexed.
+
+        The value None also matches a row that lacks the field. `statuses` is matched against `_saga.status`,
+        and lets a row with no status pass. The cost follows `limit`, not the number of sagas. The engine
+        checks each row, so an index may confuse a few values, such as 1 and "1", or long texts.
+        """

@@ -1,5 +1,7 @@
 """The stores share these ways to index, list and count sagas' documents."""
 
+import hashlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, Self
 
@@ -7,7 +9,7 @@ from servicebus.errors import StoredFormatError
 from servicebus.formats import record
 from servicebus.logs import get_logger
 from servicebus.ports.clock import from_millis
-from servicebus.ports.store import Backlog, ListedSaga, SagaDocument, SagaKey
+from servicebus.ports.store import Backlog, FieldPath, ListedSaga, SagaDocument, SagaKey
 
 log = get_logger(__name__)
 
@@ -71,3 +73,10 @@ def damaged(key: tuple[str, str], error: Exception) -> StoredFormatError:
 
 def backlog_of(count: int, oldest: int | None) -> Backlog:
     return Backlog(count, None if oldest is None else from_millis(oldest))
+
+
+def index_name(data_type: str, path: FieldPath) -> str:
+    """It needs no quotes, and fits PostgreSQL's 63 bytes. The hash tells apart what the words do not."""
+    words = re.sub("[^a-z0-9]+", "_", f"{data_type} {path[-1]}".lower())[-32:].strip("_")
+    digest = hashlib.sha256("\0".join((data_type, *path)).encode()).hexdigest()
+    return f"servicebus_search_{words}_{digest[:12]}"

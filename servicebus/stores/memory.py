@@ -24,6 +24,8 @@ from servicebus.ports.store import (
     END_OF_TIME,
     Backlog,
     ConcurrencyToken,
+    FieldPath,
+    FieldValue,
     FoundSaga,
     ITimeoutStore,
     ListedSaga,
@@ -107,6 +109,36 @@ class _Row(NamedTuple):
         return document
 
 
+class _FieldIndex:
+    """It keeps the keys by a field's value, as JSON, and by status, in rising order."""
+
+    def __init__(self, path: FieldPath) -> None:
+        self._path = path
+        self._runs: defaultdict[bytes, dict[str | None, list[str]]] = defaultdict(dict)
+        self._run_of: dict[str, list[str]] = {}
+
+    def put(self, key: str, row: _Row | None) -> None:
+        if (run := self._run_of.pop(key, None)) is not None:
+            del run[bisect.bisect_left(run, key)]
+        if row is not None:
+            value: object = row.document()
+            for name in self._path:
+                value = value.get(name) if isinstance(value, dict) else None
+            self._run_of[key] = self._runs[msgspec.json.encode(value)].setdefault(row.columns.status, [])
+            bisect.insort(self._run_of[key], key)
+
+    def find(
+        self, values: Sequence[FieldValue], statuses: Collection[str] | None, start: str, limit: int
+    ) -> list[str]:
+        keys: set[str] = set()
+        for value in values:
+            for status, run in self._runs.get(msgspec.json.encode(value), {}).items():
+                if statuses is None or status is None or status in statuses:
+                    first = bisect.bisect_left(run, start)
+                    keys.update(run[first : first + limit])
+        return sorted(keys)[:limit]
+
+
 class InMemoryTimeoutStore:
     def __init__(self) -> None:
         self._lock = _YieldingLock()
@@ -179,6 +211,7 @@ class InMemorySagaStore:
         self._expiring: defaultdict[str, _TimeIndex] = defaultdict(_TimeIndex)
         self._by_age: defaultdict[str, dict[str | None, list[Place]]] = defaultdict(dict)
         """The places are kept by type and status, in rising order."""
+        self._indexes: defaultdict[str, dict[FieldPath, _FieldIndex]] = defaultdict(dict)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -293,6 +326,27 @@ class InMemorySagaStore:
                 len(run) - bisect.bisect_left(run, (since,)) for run in self._by_age[data_type].values()
             )
 
+    async def build_index(self, data_type: str, path: FieldPath) -> None:
+        async with self._lock:
+            if path not in self._indexes[data_type]:
+                index = self._indexes[data_type][path] = _FieldIndex(path)
+                for key in sorted(key for key in self._rows if key[0] == data_type):
+                    index.put(key[1], self._rows[key][0])
+
+    async def find_keys(
+        self,
+        data_type: str,
+        path: FieldPath,
+        values: Sequence[FieldValue],
+        *,
+        statuses: Collection[str] | None = None,
+        start: str = "",
+        limit: int = 50,
+    ) -> Sequence[str] | None:
+        async with self._lock:
+            index = self._indexes[data_type].get(path)
+            return None if index is None else index.find(values, statuses, start, max(limit, 0))
+
     async def backlog(self, data_type: str | None = None) -> Backlog:
         rows = [row.columns for row in await self._rows_of(data_type)]
         oldest = min((row.oldest_effect_at for row in rows if row.oldest_effect_at is not None), default=None)
@@ -315,6 +369,8 @@ class InMemorySagaStore:
         self._rows[row.key] = (row, token)
         self._unsent[data_type].put(correlation_id, row.columns.oldest_effect_at)
         self._expiring[data_type].put(correlation_id, None if row.columns.effects else row.columns.expires_at)
+        for index in self._indexes[data_type].values():
+            index.put(correlation_id, row)
         return token
 
     def _remove(self, data_type: str, correlation_id: str) -> None:
@@ -323,6 +379,8 @@ class InMemorySagaStore:
             self._unlist(found[0])
             self._unsent[data_type].put(correlation_id, None)
             self._expiring[data_type].put(correlation_id, None)
+            for index in self._indexes[data_type].values():
+                index.put(correlation_id, None)
 
     def _unlist(self, row: _Row | None) -> None:
         if row is not None and row.place is not None:

@@ -7,6 +7,7 @@ from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.testing.harness import Harness
 
 __all__ = [
+    "FieldIndexContract",
     "Harness",
     "HousekeepingContract",
     "PoisonedMessage",
@@ -19,6 +20,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from servicebus.testing.store_contract import (
+        FieldIndexContract,
         HousekeepingContract,
         SagaListingContract,
         SagaSearchContract,

@@ -22,6 +22,7 @@ class TestMemory(
     contract.HousekeepingContract,
     contract.SagaListingContract,
     contract.SagaSearchContract,
+    contract.FieldIndexContract,
 ):
     pass
 

@@ -37,6 +37,7 @@ class Contracts(
     contract.HousekeepingContract,
     contract.SagaListingContract,
     contract.SagaSearchContract,
+    contract.FieldIndexContract,
 ):
     pass
 

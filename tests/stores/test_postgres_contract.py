@@ -42,6 +42,7 @@ class Contracts(
     contract.HousekeepingContract,
     contract.SagaListingContract,
     contract.SagaSearchContract,
+    contract.FieldIndexContract,
 ):
     pass
 

@@ -26,6 +26,7 @@ class TestSqlite(
     contract.HousekeepingContract,
     contract.SagaListingContract,
     contract.SagaSearchContract,
+    contract.FieldIndexContract,
 ):
     pass
 

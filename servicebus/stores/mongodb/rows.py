@@ -22,7 +22,7 @@ from servicebus.drivers.tokens import new_token
 from servicebus.errors import InvalidMessageError, LimitExceededError
 from servicebus.formats.record import KEY
 from servicebus.messages import limits
-from servicebus.ports.store import ConcurrencyToken, SagaDocument
+from servicebus.ports.store import ConcurrencyToken, FieldValue, SagaDocument
 
 Row = dict[str, Any]
 
@@ -93,6 +93,13 @@ def check_timeout(row: Row) -> None:
     except (InvalidDocument, UnicodeError) as error:
         raise InvalidMessageError(f"The payload of timeout {row['_id']!r} is not valid text.") from error
     limits.check(f"Timeout {row['_id']!r}", len(encoded), _ROW_BYTES, "Put less in its message.")
+
+
+def escaped_value(value: FieldValue) -> object:
+    """Give a field's value as a row holds it. It is no object of the caller's, so it is never a query."""
+    if not isinstance(value, str | int | None):
+        raise InvalidMessageError(f"A search takes text, a whole number, a bool or None, not {value!r:.100}.")
+    return _escape(value, 0)
 
 
 def document_of(row: Row) -> SagaDocument:

@@ -19,6 +19,8 @@ from servicebus.ports.store import (
     LAST_CHARACTER,
     Backlog,
     ConcurrencyToken,
+    FieldPath,
+    FieldValue,
     FoundSaga,
     ITimeoutStore,
     ListedSaga,
@@ -26,6 +28,7 @@ from servicebus.ports.store import (
     SagaDocument,
     SagaKey,
 )
+from servicebus.stores.mongodb import fields
 from servicebus.stores.mongodb.checking import check_for_worker
 from servicebus.stores.mongodb.connection import (
     AGE_INDEX,
@@ -213,6 +216,23 @@ class MongoSagaStore(ServerStore):
     async def count_started(self, data_type: str, since: int) -> int:
         match = {STATUS: {"$in": await self._statuses()}, DATA_TYPE: text(data_type)}
         return await self._count(match | {CREATED_AT: {"$gte": since}}, AGE_INDEX)
+
+    async def build_index(self, data_type: str, path: FieldPath) -> None:
+        await fields.build(self._connector.current(), data_type, path)
+
+    async def find_keys(
+        self,
+        data_type: str,
+        path: FieldPath,
+        values: Sequence[FieldValue],
+        *,
+        statuses: Collection[str] | None = None,
+        start: str = "",
+        limit: int = 50,
+    ) -> Sequence[str] | None:
+        wanted = await self._statuses() if statuses is None else list(statuses)
+        connection = self._connector.current()
+        return await fields.find_keys(connection, data_type, path, values, wanted, start, max(limit, 0))
 
     async def backlog(self, data_type: str | None = None) -> Backlog:
         # Some condition on the type is what lets the query use the index.

@@ -1,5 +1,6 @@
 """An open database sends loads and writes in batches."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -40,8 +41,10 @@ _BATCH_CHARACTERS: Final = 16_000_000
 
 class Database:
     def __init__(self, source: ConnectionSource, location: Location) -> None:
-        self._source = source
+        self.source = source
         self.location = location
+        self.building = asyncio.Lock()
+        """A table has one index built at a time."""
         self.transactions = Transactions(source, location)
         self.writes = Batcher(self._write, name="postgres-writes", max_size=_BATCH)
         self.loads = Batcher(partial(self._answers, _LOAD), name="postgres-loads", max_size=_BATCH)
@@ -59,7 +62,7 @@ class Database:
                     await batcher.drain()
 
     async def check_grants(self, endpoint: str) -> None:
-        await PART.check_rights(self._source, self.location, endpoint)
+        await PART.check_rights(self.source, self.location, endpoint)
 
     def write(self, action: str, data_type: str, key: str, **arguments: object) -> Awaitable[bool]:
         return self.writes.submit(rows.write(action, data_type, key, **arguments))
@@ -69,10 +72,10 @@ class Database:
         try:
             return await self._run(sql, escaped)
         except psycopg.Error as error:
-            raise self._source.translated(error) from None
+            raise self.source.translated(error) from None
 
     def _run(self, sql: str, parameters: Sequence[object]) -> Awaitable[list[Row]]:
-        return self._source.run(self.location.qualified(sql), parameters)
+        return self.source.run(self.location.qualified(sql), parameters)
 
     async def _answers(self, sql: str, calls: Sequence[str]) -> list[Row | None]:
         found = {row[0]: row[1:] for row in await self.query(sql, f"[{','.join(calls)}]")}
@@ -91,9 +94,9 @@ class Database:
                 return [done for (done,) in await self._run(_WRITE, [calls, self.location.search_path])]
             except psycopg.Error as error:
                 if not blames_a_row(error):
-                    raise self._source.translated(error) from None
+                    raise self.source.translated(error) from None
                 if len(batch) == 1:
                     lost = batch[0].saves and is_held(error)
-                    return [(conflict if lost else self._source.translated)(error)]
+                    return [(conflict if lost else self.source.translated)(error)]
         half = len(batch) // 2
         return [*await self._commit(batch[:half]), *await self._commit(batch[half:])]

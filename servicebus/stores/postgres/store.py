@@ -21,6 +21,8 @@ from servicebus.ports.store import (
     END_OF_TIME,
     Backlog,
     ConcurrencyToken,
+    FieldPath,
+    FieldValue,
     FoundSaga,
     ITimeoutStore,
     ListedSaga,
@@ -32,6 +34,7 @@ from servicebus.stores.documents import STATUSES_SQL, backlog_of, listed, page_f
 from servicebus.stores.postgres import rows
 from servicebus.stores.postgres.database import Database
 from servicebus.stores.postgres.diagnostics import examine
+from servicebus.stores.postgres.fields import FieldIndex
 from servicebus.stores.postgres.outbox import PostgresOutbox
 from servicebus.stores.postgres.timeouts import PostgresTimeoutStore
 from servicebus.stores.postgres.transactions import at_once
@@ -205,6 +208,22 @@ class PostgresSagaStore(ServerStore):
     async def count_started(self, data_type: str, since: int) -> int:
         query = self._database().query
         return sum([(await query(_STARTED, it, data_type, since))[0][0] for it in await self._statuses()])
+
+    async def build_index(self, data_type: str, path: FieldPath) -> None:
+        await FieldIndex(self._database(), data_type, path).build()
+
+    async def find_keys(
+        self,
+        data_type: str,
+        path: FieldPath,
+        values: Sequence[FieldValue],
+        *,
+        statuses: Collection[str] | None = None,
+        start: str = "",
+        limit: int = 50,
+    ) -> Sequence[str] | None:
+        index = FieldIndex(self._database(), data_type, path)
+        return await index.find_keys(values, statuses, start, max(limit, 0))
 
     async def backlog(self, data_type: str | None = None) -> Backlog:
         [(effects, oldest)] = await self._database().query(_BACKLOG, data_type, data_type)

@@ -32,6 +32,8 @@ from servicebus.ports.store import (
     LAST_CHARACTER,
     Backlog,
     ConcurrencyToken,
+    FieldPath,
+    FieldValue,
     FoundSaga,
     ITimeoutStore,
     ListedSaga,
@@ -40,7 +42,7 @@ from servicebus.ports.store import (
     SagaKey,
 )
 from servicebus.stores.documents import STATUSES_SQL, backlog_of, listed, page_filter
-from servicebus.stores.sqlite import rows
+from servicebus.stores.sqlite import fields, rows
 from servicebus.stores.sqlite.outbox import SqliteOutbox
 from servicebus.stores.sqlite.schema import SCHEMA
 from servicebus.stores.sqlite.timeouts import SqliteTimeoutStore
@@ -211,6 +213,21 @@ class SqliteSagaStore:
     async def count_started(self, data_type: str, since: int) -> int:
         statuses = await self._select(_STATUSES)
         return sum([await self._select(_STARTED, status, data_type, since) for status in statuses])
+
+    async def build_index(self, data_type: str, path: FieldPath) -> None:
+        await fields.build(self._database, data_type, path)
+
+    async def find_keys(
+        self,
+        data_type: str,
+        path: FieldPath,
+        values: Sequence[FieldValue],
+        *,
+        statuses: Collection[str] | None = None,
+        start: str = "",
+        limit: int = 50,
+    ) -> Sequence[str] | None:
+        return await fields.find_keys(self._database, data_type, path, values, statuses, start, max(limit, 0))
 
     async def backlog(self, data_type: str | None = None) -> Backlog:
         return backlog_of(*await self._select(_BACKLOG, data_type))

@@ -1,6 +1,6 @@
-// Finding sagas by key, type, status and age.
+// Finding sagas by key, type, status, age and searchable fields.
 
-import { get } from "../lib/api.js";
+import { get, query } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { ago, words } from "../lib/format.js";
 import { badge, empty, field, heading, rowLink, select, table } from "../lib/parts.js";
@@ -15,31 +15,57 @@ const AGES = [
 
 export const title = () => "Sagas";
 
-export async function load({ filters: { key, saga, status, age, after } }) {
+// In the page's address, a field's filter is `where.tenant=acme`.
+const WHERE = "where.";
+const conditions = (filters) =>
+  Object.entries(filters).flatMap(([name, value]) => (name.startsWith(WHERE) ? [[name.slice(WHERE.length), value]] : []));
+
+export async function load({ filters }) {
+  const { key, saga, status, age, after } = filters;
   const [side, seconds] = age?.split("-") ?? [];
   const wanted = { key_prefix: key, saga, status, after, [side]: seconds };
-  const [types, found, exact] = await Promise.all([
-    get("sagas"),
+  const [types, found] = await Promise.all([get("sagas"), conditions(filters).length ? byFields(wanted, filters) : byAge(wanted)]);
+  return { types: types.items, ...found };
+}
+
+async function byAge(wanted) {
+  const { key_prefix: key, after } = wanted;
+  const [found, exact] = await Promise.all([
     get("instances", wanted),
     // Order 42 may be far older than the many whose keys start with 42.
     key && !after ? get("instances", { ...wanted, key_prefix: null, key }) : { items: [] },
   ]);
-  return { types: types.items, items: [...exact.items, ...found.items.filter((it) => it.key !== key)], next: found.next };
+  return { items: [...exact.items, ...found.items.filter((it) => it.key !== key)], next: found.next };
 }
 
-export function render({ types, items, next }, { filters }) {
+async function byFields(wanted, filters) {
+  const asked = new URLSearchParams(query(wanted));
+  for (const [name, value] of conditions(filters)) asked.append("where", `${name}=${value}`);
+  try {
+    return await get(`instances?${asked}`);
+  } catch (error) {
+    // The form has to stay, so that a wrong value can be corrected.
+    if (error.status === 400) return { items: [], refusal: error.message };
+    throw error;
+  }
+}
+
+export function render({ types, items, next, refusal }, { filters }) {
+  const [first, further] = conditions(filters).length ? ["← First", "Next →"] : ["← Newest", "Older →"];
   const paging = [
-    filters.after && h("a", { href: links.sagas({ ...filters, after: null }) }, "← Newest"),
-    next && h("a.end", { href: links.sagas({ ...filters, after: next }) }, "Older →"),
+    filters.after && h("a", { href: links.sagas({ ...filters, after: null }) }, first),
+    next && h("a.end", { href: links.sagas({ ...filters, after: next }) }, further),
   ];
+  const found = refusal ? empty("This search cannot be made", refusal) : items.length ? results(items) : nothing(filters);
   return [
     heading(h("h1", "Sagas")),
     form(types, filters),
-    h("section.card.flowing", items.length ? results(items) : nothing(filters), paging.some(Boolean) && h("footer.row", paging)),
+    h("section.card.flowing", found, paging.some(Boolean) && h("footer.row", paging)),
   ];
 }
 
-function form(types, { key, saga, status, age }) {
+function form(types, filters) {
+  const { key, saga, status, age } = filters;
   function search(event) {
     event.preventDefault();
     go(links.sagas(Object.fromEntries([...new FormData(event.currentTarget)].filter(([, value]) => value))));
@@ -51,6 +77,10 @@ function form(types, { key, saga, status, age }) {
     const all = [["", "Any"], ...options];
     return select(name, all.some(([value]) => value === chosen) ? all : [...all, [chosen, words(chosen)]], chosen);
   };
+  const offered = types.filter((it) => !saga || it.saga === saga).flatMap((it) => it.searchable);
+  const fields = [...new Set([...offered, ...conditions(filters).map(([name]) => name)])].map((name) =>
+    h("label", { "data-key": name }, name, h("input", { name: WHERE + name, type: "search", value: filters[WHERE + name], placeholder: "Equals", autocomplete: "off", spellcheck: "false" })),
+  );
   return h(
     "form.filters",
     { role: "search", onsubmit: search, onchange: (event) => event.target.matches("select") && search(event) },
@@ -59,6 +89,7 @@ function form(types, { key, saga, status, age }) {
     field("Status", choice("status", statuses, status)),
     field("Age", choice("age", AGES, age)),
     h("button.primary", "Search"),
+    fields.length > 0 && h("div.fields", { role: "group", "aria-label": "Searchable fields" }, fields),
   );
 }
 
