@@ -9,7 +9,7 @@ So an index may name too many, and has to name every record that could load with
 """
 
 import asyncio
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Final, NamedTuple
@@ -36,6 +36,7 @@ _BATCH: Final = 250
 _FEW: Final = 1000
 """So many sagas of a type are read one by one while an index is missing, as just after a first start."""
 _SLOW: Final = 10_000
+_MOST_WARNINGS: Final = 10
 
 
 class Index(NamedTuple):
@@ -95,26 +96,25 @@ class FieldSearch:
         self._wanted = [(field, field.wanted(where[field.name])) for field in fields]
         self._storage = storage
         self._statuses = statuses
-        self._forms = [self._stored_forms(field, value) for field, value in self._wanted]
-        self._buffers: list[tuple[Sequence[str], bool]] = [((), False)] * len(fields)
-        """Each field has its next candidates here, and whether they are its last."""
-        self._any_earlier = True
-        self._unreadable = 0
+        self._lookups = [((it.stored_name,), self._stored_forms(it, value)) for it, value in self._wanted]
+        self._passed_over = self._unreadable = 0
 
     async def matches(self, start: str, expected: int) -> AsyncGenerator[Match, None]:
         """Give them in the order of their keys, from `start` on. The caller will take about `expected`."""
-        size, passed_over = min(expected, _BATCH), 0
-        while keys := await self._candidates(start, size):
-            for match in await asyncio.gather(*map(self._load, keys)):
-                if match is not None:
-                    yield match
-                elif (passed_over := passed_over + 1) == _SLOW:
-                    log.warning(
-                        "A search is slow, since it has to load each record of an earlier version or of "
-                        "another program",
-                        saga=self._storage.data_type,
-                    )
-            start, size = f"{keys[-1]}\0", min(2 * size, _BATCH)
+        size = min(expected, _BATCH)
+        while True:
+            try:
+                keys, following = await self._candidates(start, size)
+            except _NotBuilt as missing:
+                keys, following = await self._all_if_few(start, str(missing)), None
+            while keys:
+                for match in await asyncio.gather(*map(self._load, keys[:size])):
+                    if match is not None:
+                        yield match
+                keys, size = keys[size:], min(2 * size, _BATCH)
+            if following is None:
+                return
+            start = following
 
     def _stored_forms(self, field: SearchableField, value: object) -> list[FieldValue]:
         forms = field.stored_forms(value)
@@ -124,41 +124,26 @@ class FieldSearch:
                 return forms
         return [None, *forms]
 
-    async def _candidates(self, start: str, count: int) -> list[str]:
-        """Give the keys that every field's index has. Each index skips ahead to where another one stands."""
-        keys: list[str] = []
-        batch = count if len(self._wanted) == 1 else _BATCH
-        try:
-            while len(keys) < count:
-                tried = start
-                for place in range(len(self._wanted)):
-                    if (key := await self._first_from(start, place, batch)) is None:
-                        return keys
-                    start = key
-                if start == tried:
-                    keys.append(start)
-                    start += "\0"
-        except _NotBuilt as missing:
-            return keys + await self._all_if_few(start, str(missing))
-        return keys
+    async def _candidates(self, start: str, count: int) -> tuple[list[str], str | None]:
+        """Give some, and where the following ones start.
 
-    async def _first_from(self, start: str, place: int, batch: int) -> str | None:
-        keys, is_last = self._buffers[place]
-        if not is_last and (not keys or keys[-1] < start):
-            # Earlier versions come first, so that a record which is upgraded meanwhile is not missed.
-            earlier = await self._earlier(start, batch)
-            current = await self._find(
-                (self._wanted[place][0].stored_name,), self._forms[place], start, batch
-            )
-            keys = sorted({*earlier, *current})[:batch]
-            self._buffers[place] = keys, len(keys) < batch
-        return keys[at] if (at := bisect_left(keys, start)) < len(keys) else None
-
-    async def _earlier(self, start: str, batch: int) -> Sequence[str]:
-        versions = [None, *range(1, self._storage.definition.version)]
-        keys = await self._find(_VERSION, versions, start, batch) if self._any_earlier else ()
-        self._any_earlier = bool(keys)
-        return keys
+        Each field's index gives a run of keys. The run that reaches furthest is of the rarest value, and has
+        the candidates. The other runs strike some out, as far as they reach.
+        """
+        batch = count if len(self._lookups) == 1 else _BATCH
+        # Earlier versions are read first, so that a record which is upgraded meanwhile is not missed.
+        earlier = await self._find(
+            _VERSION, [None, *range(1, self._storage.definition.version)], start, batch
+        )
+        found = await asyncio.gather(*(self._find(*lookup, start, batch) for lookup in self._lookups))
+        runs = [sorted({*earlier, *keys})[:batch] for keys in found]
+        rarest = max(runs, key=lambda run: (len(run) < batch, -len(run), run[-1:]))
+        reached = min((bisect_right(rarest, run[-1]) for run in runs if len(run) == batch), default=batch)
+        keys = taken = rarest[: max(reached, count)]
+        for run in runs:
+            members = set(run)
+            keys = [key for key in keys if key in members or (len(run) == batch and key > run[-1])]
+        return keys, None if len(taken) == len(rarest) < batch else f"{taken[-1]}\0"
 
     async def _find(
         self, path: FieldPath, values: Sequence[FieldValue], start: str, limit: int
@@ -199,7 +184,7 @@ class FieldSearch:
         except Exception as error:
             # Raising would hide every saga behind this one.
             self._unreadable += 1
-            if self._unreadable <= 10:
+            if self._unreadable <= _MOST_WARNINGS:
                 log.warning(
                     "A search left out a saga that cannot be loaded",
                     saga=storage.data_type,
@@ -207,5 +192,13 @@ class FieldSearch:
                     reason=reason_of(error),
                 )
             return None
-        holds = all(field.holds(state, value) for field, value in self._wanted)
-        return Match(key, found.data, state) if holds else None
+        if all(field.holds(state, value) for field, value in self._wanted):
+            return Match(key, found.data, state)
+        if kept is None or kept.state_version < storage.definition.version:
+            self._passed_over += 1
+            if self._passed_over == _SLOW:
+                log.warning(
+                    "A search is slow: it loads each record of an earlier version or of another program",
+                    saga=storage.data_type,
+                )
+        return None
