@@ -184,3 +184,20 @@ async def test_a_store_that_is_away_fails_the_build_by_name(monkeypatch):
     monkeypatch.setattr(bus.saga_stores[TYPE], "build_index", away)
     with pytest.raises(ConfigurationError, match=rf"index {TYPE}\.\S+ could not be built. It is away."):
         await build(bus)
+
+
+async def test_a_sqlite_save_costs_the_same_however_many_sagas_are_indexed(tmp_path):
+    async with store_from_url(f"sqlite:///{tmp_path}/sagas.db") as store:
+        await store.build_index(TYPE, TENANT)
+
+        async def steps_with(count):
+            await insert(store, *(saved(f"{count}-{number}", tenant="acme") for number in range(count)))
+            steps = []
+            await store._database.change(lambda db: db.set_progress_handler(lambda: steps.append(1), 1))
+            token = await store.insert(TYPE, saved("1", tenant="acme"))
+            await store.update(TYPE, saved("1", tenant="zeta"), token)
+            await store.delete(TYPE, "1")
+            await store._database.change(lambda db: db.set_progress_handler(None, 1))
+            return len(steps)
+
+        assert await steps_with(10) * 1.2 > await steps_with(500)

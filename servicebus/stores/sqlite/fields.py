@@ -39,8 +39,8 @@ def _trigger(event: str, saga: str, body: str) -> str:
 
 
 _ADD: Final = f"INSERT INTO servicebus_search_terms {_entries('NEW')} ON CONFLICT DO NOTHING"
-_REMOVE: Final = "DELETE FROM servicebus_search_terms WHERE (field_id, term, status, correlation_id) IN ({})"
-_REMOVE_CHANGED: Final = _REMOVE.format(f"{_entries('OLD')} AND ({_entry('OLD')}) != ({_entry('NEW')})")
+_REMOVE: Final = f"INSERT INTO servicebus_search_removals {_entries('OLD')}"
+_REMOVE_CHANGED: Final = f"{_REMOVE} AND ({_entry('OLD')}) != ({_entry('NEW')})"
 
 SCHEMA: Final = Schema(
     "search",
@@ -61,9 +61,15 @@ SCHEMA: Final = Schema(
             correlation_id TEXT NOT NULL,
             PRIMARY KEY (field_id, term, status, correlation_id)
         ) WITHOUT ROWID""",
+        # A row put in this view is deleted by its key. DELETE ... IN (SELECT ...) would read all of a field.
+        "CREATE VIEW servicebus_search_removals AS SELECT * FROM servicebus_search_terms WHERE false",
+        """CREATE TRIGGER servicebus_search_remove INSTEAD OF INSERT ON servicebus_search_removals BEGIN
+            DELETE FROM servicebus_search_terms WHERE field_id = NEW.field_id AND term = NEW.term
+                AND status = NEW.status AND correlation_id = NEW.correlation_id;
+        END""",
         _trigger("INSERT", "NEW", _ADD),
         _trigger("UPDATE", "NEW", f"{_REMOVE_CHANGED}; {_ADD}"),
-        _trigger("DELETE", "OLD", _REMOVE.format(_entries("OLD"))),
+        _trigger("DELETE", "OLD", _REMOVE),
     ],
 )
 
