@@ -98,6 +98,13 @@ async def test_a_record_is_found_by_what_it_loads_as(url, caplog):
     assert "left out a saga" in caplog.text
 
 
+async def test_a_search_that_passes_many_earlier_records_warns(monkeypatch, caplog):
+    monkeypatch.setattr(engine, "_SLOW", 3)
+    async with searching("memory://", [saved(key, tenant="zeta") for key in "abcd"], version=2) as keys:
+        assert await keys(tenant="acme") == []
+    assert caplog.text.count("A search is slow") == 1
+
+
 async def test_a_record_of_newer_code_fails_the_search_as_it_fails_find():
     async with searching("memory://", [saved("new", {"stateVersion": 2}, tenant="acme")]) as keys:
         with pytest.raises(StoredFormatError, match="Deploy the newer code"):
