@@ -17,6 +17,7 @@ from benchmarks.scenarios import (
     plain,
     postgres,
     scale,
+    scatter,
     search,
     sqlite,
     timeouts,
@@ -26,7 +27,7 @@ SCENARIOS = {
     module.__name__.rpartition(".")[2]: module.run
     for module in (
         *(chain, postgres, plain, churn, sqlite, history, latency),
-        *(hot, hung, timeouts, idle, footprint, scale, search),
+        *(hot, hung, timeouts, idle, footprint, scale, scatter, search),
     )
 }
 

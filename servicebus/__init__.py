@@ -3,6 +3,7 @@
 from servicebus.bus import Bus
 from servicebus.endpoint.blocking import BlockingSender
 from servicebus.endpoint.resources import Resource
+from servicebus.endpoint.search import SagaPage
 from servicebus.engine.history import HistoryEntry
 from servicebus.engine.replay import Difference
 from servicebus.errors import (
@@ -85,6 +86,7 @@ __all__ = [
     "RetryPolicy",
     "SagaDocument",
     "SagaNotFoundError",
+    "SagaPage",
     "SendContext",
     "ServiceBusError",
     "StoreUnavailableError",

@@ -251,6 +251,12 @@ def _print_saga(saga: Saga) -> None:
     if saga.links:
         printing.print_heading("Second keys")
         printing.print_table(["Name", "Value"], map(list, saga.links))
+    if saga.scatters:
+        printing.print_heading("Open scatters")
+        printing.print_table(
+            ["Name", "Requests", "Unanswered", "Not yet sent"],
+            ([it.name, it.requests, it.unanswered, it.unsent] for it in saga.scatters),
+        )
     if saga.timeouts:
         printing.print_heading("Pending timeouts")
         printing.print_table(["Type", "Name", "Due"], ([t.type, t.name, t.due_at] for t in saga.timeouts))

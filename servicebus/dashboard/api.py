@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from datetime import datetime, timedelta
 from importlib.metadata import version
 from typing import Final
@@ -194,9 +195,9 @@ class Api:
         return await self._parked.find(_selection(query), limit=query.limit, offset=query.offset)
 
     @route("POST", "/poison/retry", 202)
-    async def retry_poison(self, body: shapes.PoisonSelection, user: str) -> Job:
+    async def retry_poison(self, body: shapes.PoisonRetry, user: str) -> Job:
         """Begin to send parked messages back to where they failed."""
-        return self._parked.start("retry", _chosen(body), user)
+        return self._parked.start("retry", replace(_chosen(body), include_told=body.include_told), user)
 
     @route("POST", "/poison/discard", 202)
     async def discard_poison(self, body: shapes.PoisonSelection, user: str) -> Job:

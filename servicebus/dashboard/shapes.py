@@ -69,6 +69,10 @@ class PoisonSelection(PoisonFilter, frozen=True):
     all: bool = False
 
 
+class PoisonRetry(PoisonSelection, frozen=True):
+    include_told: Annotated[bool, Meta(description="Also those whose saga was told of the failure.")] = False
+
+
 class Edit(_Asked, frozen=True):
     body: Annotated[str, Meta(description="The message's new JSON, as text.")] | None = None
 

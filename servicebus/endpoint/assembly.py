@@ -7,6 +7,7 @@ from functools import partial
 from servicebus.dsl.commands.timer import CommandInbox, WorkerCommands
 from servicebus.endpoint import stalls
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.search import index_jobs
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.takeover.queued import NodeTimeoutInbox
 from servicebus.endpoint.watchdog import ROUND_SECONDS, Watchdog
@@ -94,6 +95,7 @@ def build_jobs(session: Session, pumps: Sequence[Pump]) -> Iterator[BackgroundJo
         yield BackgroundJob("clearing", runner.sweeper.clear_confirmed, CLEAR_SECONDS)
         yield BackgroundJob("sweeper", runner.sweeper.send_stranded, SWEEP_SECONDS)
         yield BackgroundJob("retention", runner.retention.sweep_page, *RETENTION_SECONDS)
+    yield from index_jobs(session.adapters)
     if isinstance(clock := session.adapters.clock, CheckedClock):
         yield BackgroundJob("clock", clock.compare, COMPARE_SECONDS)
     if session.telemetry.exports_metrics:

@@ -67,6 +67,8 @@ class Session:
         )
         """What direct calls run on. A worker has a copy, with its own threads and context."""
         self.sagas = SagaAccess(registry, adapters, self.runtime, self.open_stores)
+        # A wait must end with the connection even if the stores never opened.
+        stack.callback(self.sagas.close)
 
     async def declare(self) -> None:
         registry = self.registry

@@ -11,6 +11,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from servicebus.engine.pages import Pages
+from servicebus.engine.searchable import SearchableField
 from servicebus.errors import ConfigurationError
 from servicebus.formats.journal import Stage
 from servicebus.formats.live_timeouts import LiveTimeouts
@@ -213,8 +214,8 @@ class SagaDefinition:
     upgrade: Upgrade | None = None
     history: bool = False
     archive: ISagaStore | str | None = None
-    searchable: Sequence[str] = ()
-    """The fields of the state that the store indexes."""
+    searchable: Mapping[str, SearchableField] = field(default_factory=dict)
+    """The fields of the state that the store indexes, by their names."""
     steps: list[Step] = field(default_factory=list)
     calls: dict[str, Step] = field(default_factory=dict)
     """The steps that are called directly, by their names."""

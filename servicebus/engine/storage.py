@@ -67,7 +67,14 @@ class Storage:
                 f"{definition.name} keeps completed sagas for {keep}, and {store_name} cannot find expired "
                 "ones. Pass keep_completed=None to keep them for ever, or implement IHousekeeping."
             )
-        late = [step.name for step in definition.steps if step.when_closed == "apply"]
+        gathering = [step.name for step in definition.steps if step.role == "gathers"]
+        if gathering and keep == timedelta(0):
+            raise ConfigurationError(
+                f"{gathering[0]} gathers replies, and {definition.name} is deleted as soon as it completes, "
+                "so a repeat would pass for a late one. Pass keep_completed=None, or a time if the store "
+                "can expire records."
+            )
+        late = [step.name for step in definition.handlers_after_complete]
         if late and keep == timedelta(0):
             raise ConfigurationError(
                 f"{late[0]} has after_complete=True, and {definition.name} is deleted as soon as it "
@@ -89,7 +96,9 @@ class Storage:
                 f"looks for records of each earlier version. Keep it at {_SEARCHED_VERSIONS:,} or below."
             )
         transactions = None
-        if needy := [step.name for step in definition.steps if step.transactional]:
+        if needy := [
+            step.name for step in (*definition.steps, *definition.calls.values()) if step.transactional
+        ]:
             transactions = store if isinstance(store, ITransactions) else stand_in
             if transactions is None:
                 raise ConfigurationError(

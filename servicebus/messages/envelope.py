@@ -7,12 +7,6 @@ import msgspec
 
 from servicebus.messages import headers as h
 
-# These steer one message to its handler, and would steer another wrongly.
-_NOT_CARRIED = h.RESERVED | {
-    *(h.REQUEST_ID, h.RESPONSE_ID, h.ROUTING_SLIP, h.LANGUAGE, h.CONSUMER_TYPE),
-    *(h.CORRELATION_KEY, h.IDEMPOTENCY_KEY, h.CONCURRENCY_KEY),
-}
-
 
 class Envelope(msgspec.Struct, frozen=True):
     """Bytes and headers. Nothing here trusts either: they may come from any program."""
@@ -31,11 +25,6 @@ class Envelope(msgspec.Struct, frozen=True):
             return value.decode(errors="backslashreplace")
         return None if value is None else str(value)
 
-    def plain_text(self, name: str) -> str | None:
-        """Give a header only if it is printable text, which every store and broker can keep."""
-        text = self.text(name)
-        return text if text and text.isprintable() else None
-
     def count(self, name: str) -> int:
         """Give a header as a count, or zero when it is absent or is not one."""
         text = str(self.headers.get(name, ""))
@@ -51,14 +40,6 @@ class Envelope(msgspec.Struct, frozen=True):
             return qualified.partition(",")[0].strip()
         # Node's slip forwards and stream chunks name the type only in `messageType`.
         return self.text(h.TYPE_NAME) or self.text("messageType") or None
-
-    def users_headers(self) -> dict[str, str]:
-        """Give the headers, such as a tenant or a trace, that a message which stands for this one needs."""
-        return {
-            name: value
-            for name, value in self.headers.items()
-            if name not in _NOT_CARRIED and type(value) is str and f"{name}{value}".isprintable()
-        }
 
     def with_headers(self, changes: Mapping[str, Any], *, without: Collection[str] = ()) -> "Envelope":
         kept = {name: value for name, value in self.headers.items() if name not in without}

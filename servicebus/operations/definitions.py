@@ -48,6 +48,7 @@ class Description(msgspec.Struct, frozen=True):
     messages: list[HandledMessage]
     signals: list[SignalDescription]
     steps: list[StepDescription]
+    searchable: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +88,7 @@ class RegisteredSaga:
                 SignalDescription(name, list(step.codec.fields)) for name, step in self.style.signals.items()
             ],
             steps=self.steps(),
+            searchable=list(it.searchable),
         )
 
     def steps(self, version: int | None = None) -> list[StepDescription]:

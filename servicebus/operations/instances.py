@@ -15,7 +15,7 @@ from servicebus.messages.identity import SagaAddress
 from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import RegisteredSaga, SignalDescription, StepDescription, StyleName
 from servicebus.operations.history import no_saga, read_timeline
-from servicebus.operations.sagas import Delayed, PendingTimeout, UnsentEffect, saga_in_row
+from servicebus.operations.sagas import Delayed, OpenScatter, PendingTimeout, UnsentEffect, saga_in_row
 from servicebus.operations.search import Summary, row_of, summary_of, with_prefix
 from servicebus.operations.workflows import InstanceView, Workflow
 from servicebus.workflows.core.instance import ActionName
@@ -57,6 +57,7 @@ class Detail(Summary, frozen=True):
     expires_at: datetime | None
     timeouts: list[PendingTimeout]
     delayed: list[Delayed]
+    scatters: list[OpenScatter]
     unsent_effects: list[UnsentEffect]
     links: list[Link]
     related: list[Related]
@@ -89,6 +90,7 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
         expires_at=view.expires_at,
         timeouts=view.timeouts,
         delayed=[it for it in view.delayed if it.due_at > connections.clock.now()],
+        scatters=view.scatters,
         unsent_effects=view.unsent_effects,
         links=[Link(*it) for it in view.links],
         related=list(related.values()),

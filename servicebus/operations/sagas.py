@@ -9,6 +9,7 @@ import msgspec
 
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
+from servicebus.formats.scatters import scatters_in
 from servicebus.operations.history import Timeline, no_saga, read_timeline
 from servicebus.operations.views import NotFoundError, from_marker, to_marker
 from servicebus.ports.clock import from_millis
@@ -36,6 +37,14 @@ class Delayed(msgspec.Struct, frozen=True):
     due_at: datetime
 
 
+class OpenScatter(msgspec.Struct, frozen=True):
+    name: str
+    requests: int
+    unanswered: int
+    unsent: int
+    """These are among the unanswered."""
+
+
 class Saga(msgspec.Struct, frozen=True):
     """A row written by another program has only its state."""
 
@@ -53,6 +62,7 @@ class Saga(msgspec.Struct, frozen=True):
     links: list[tuple[str, str]] = []
     delayed: list[Delayed] = []
     """It may hold some that are already due, and have been sent."""
+    scatters: list[OpenScatter] = []
     reason: str | None = None
     result: Any = None
     compensation_error: str | None = None
@@ -184,6 +194,10 @@ def saga_in_row(key: SagaKey, document: SagaDocument) -> Saga:
         ],
         links=kept.links,
         delayed=[Delayed(id, from_millis(at)) for id, at in kept.delayed],
+        scatters=[
+            OpenScatter(it.name, it.count, it.unanswered, it.requests.count_from(it.sent_pages))
+            for it in scatters_in(kept.notes).values()
+        ],
         reason=kept.notes.get("reason"),
         result=json.loads(kept.notes.get("result", "null")),
         compensation_error=kept.notes.get("compensationError"),

@@ -10,6 +10,7 @@ from servicebus.formats.notices import Notice, Stamp, digest_of
 from servicebus.messages import headers as h
 from servicebus.messages import limits
 from servicebus.messages.addresses import is_reply_queue
+from servicebus.messages.carried import users_headers
 from servicebus.messages.checks import check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.envelope import Envelope
@@ -156,7 +157,7 @@ def failure_notice(parked: Envelope, endpoint: str, now: datetime) -> Envelope |
             source=endpoint,
             created_at=to_millis(now),
             to=check_name("A notice's queue", sender),
-            headers=parked.users_headers()
+            headers=users_headers(parked)
             | {h.RESPONSE_ID: stamp.address, h.ON_FAILURE: parked.text(h.ON_FAILURE) or ""},
         ).envelope()
     except (ConfigurationError, TerminalError):

@@ -20,6 +20,7 @@ from servicebus.formats.scatters import (
 )
 from servicebus.messages import headers as h
 from servicebus.messages import limits
+from servicebus.messages.carried import printable_header, users_headers
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import mark_of, request_in
 from servicebus.messages.lineage import class_named
@@ -127,20 +128,20 @@ def _kept(incoming: Incoming, state: SagaState, runtime: Runtime) -> Outgoing:
     envelope, codec = incoming.envelope, incoming.reader or incoming.codec
     address, headers = (
         envelope.text(h.RESPONSE_ID) or "",
-        envelope.users_headers() | {h.RETURNED: incoming.id},
+        users_headers(envelope) | {h.RETURNED: incoming.id},
     )
     if codec.name == NOTICE:
         headers |= {h.RESPONSE_ID: address, h.ON_FAILURE: envelope.text(h.ON_FAILURE) or ""}
     else:
         # Under its own address, its content would mark it as a repeat.
         headers[h.RESPONSE_ID] = state.address.of_request(f"{request_in(address)}.late")
-        if (asker := envelope.plain_text(h.REQUEST_ID)) is not None:
+        if (asker := printable_header(envelope, h.REQUEST_ID)) is not None:
             headers[h.REQUEST_ID] = asker
     return Outgoing(
         id=returned_id(address, incoming.id),
         type=codec.name,
         body=envelope.body.decode(),
-        source=envelope.plain_text(h.SOURCE) or runtime.endpoint,
+        source=printable_header(envelope, h.SOURCE) or runtime.endpoint,
         created_at=to_millis(state.now),
         to=runtime.endpoint,
         headers=headers,

@@ -13,6 +13,7 @@ from servicebus.formats.scatters import SCATTERS, gather_codec
 from servicebus.formats.timers import as_timeout
 from servicebus.messages import headers as h
 from servicebus.messages import limits
+from servicebus.messages.carried import printable_header
 from servicebus.messages.checks import check_sent_name
 from servicebus.messages.codec.compiler import is_record
 from servicebus.messages.identity import key_text
@@ -52,8 +53,8 @@ class ProcessContext(ConsumeContext):
         self._state = state
         self._expected = expected
         status, notes = state.status, state.notes
-        if status is None and (source := incoming.envelope.plain_text(h.SOURCE)):
-            notes = {_ORIGINATOR: [source, incoming.envelope.plain_text(h.REQUEST_ID)]}
+        if status is None and (source := printable_header(incoming.envelope, h.SOURCE)):
+            notes = {_ORIGINATOR: [source, printable_header(incoming.envelope, h.REQUEST_ID)]}
         self._transition = Transition(
             state.fields,
             status if status and state.closed else "running",

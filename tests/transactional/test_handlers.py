@@ -199,3 +199,21 @@ async def test_transactional_handlers_write_and_read_the_pages_of_a_scatter(site
         await bus.send(Upload("a", 450))
 
         assert (await saga(bus, process, "a", lambda it: it.gathers)).resized == [*range(450)]
+
+
+async def test_on_cancel_runs_in_a_transaction_if_it_asks_to(site):
+    process, given = albums(), []
+
+    @process.on_cancel(transactional=True)
+    async def cancelled(reason, data, context):
+        given.append(context.transaction)
+
+    bus = images(site.bus(process, name="images"))
+    async with bus.consuming():
+        await bus.send(Upload("a", 0))
+        await saga(bus, process, "a", lambda it: it.gathers)
+
+        assert await bus.cancel(process, "a", "No.")
+
+    assert given
+    assert None not in given

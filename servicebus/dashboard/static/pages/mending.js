@@ -67,7 +67,7 @@ function askJob(verb, selection, many, about, then) {
         destroys ? "What is discarded is gone for good, and a saga that waits for it stays stuck." : "Each goes back to the queue where it failed.",
         !selection.entries && (selection.failed_before ? " Any that fail from now on stay." : " Any more that match by then are included."),
       ),
-      !destroys && h("label", h("input", { type: "checkbox", name: "told" }), " Also those whose saga was told of the failure, and may have moved on"),
+      !destroys && h("label.check", h("input", { type: "checkbox", name: "told" }), "Also those whose saga was told of the failure, and may have moved on"),
     ],
     confirm,
     destroys,

@@ -2,7 +2,7 @@
 
 import { get, path } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { ago, jsonBlock, moment, secondsSince, words } from "../lib/format.js";
+import { ago, jsonBlock, moment, number, secondsSince, words } from "../lib/format.js";
 import { STYLES, badge, card, facts, fold, heading, rowLink } from "../lib/parts.js";
 import { links } from "../lib/routes.js";
 import { sagaActions } from "./calls.js";
@@ -44,7 +44,7 @@ export function render({ it, history }, { filters }) {
         it.workflow && workflowCards(it.workflow),
         history.error ? card("Timeline", {}, h("p.padded.problem", history.error.message)) : timeline(history.entries, paging, it.style.startsWith("workflow") ? narrate : undefined),
       ),
-      h("div.stack", !it.workflow && card("State", {}, jsonBlock(JSON.stringify(it.state))), pending(it, history), unsent(it), related(it), details(it)),
+      h("div.stack", !it.workflow && card("State", {}, jsonBlock(JSON.stringify(it.state))), scatters(it), pending(it, history), unsent(it), related(it), details(it)),
     ),
   ];
 }
@@ -64,6 +64,12 @@ function poisoned({ saga, key, open, poisoned: page, poison_problem }) {
   const all = total > entries.length && h("a", { href: links.poison({ saga_key: key }) }, `All ${total}`);
   const title = own ? (open ? "Stuck on a poisoned message" : "A message for it is poisoned") : "A message with the same key is poisoned elsewhere";
   return total > 0 && card(title, { tone: own ? "bad" : "warn", aside: all }, h("ul.items", entries.map(item)));
+}
+
+function scatters({ scatters: open }) {
+  const item = ({ name, requests, unanswered, unsent }) =>
+    h("li", h("div.row", h("span", name), h("span.end.dim", `${number(unanswered)} of ${number(requests)} unanswered`, unsent > 0 && `, ${number(unsent)} not yet sent`)));
+  return open.length > 0 && card("Open scatters", {}, h("ul.items", open.map(item)));
 }
 
 function pending({ timeouts, delayed }, { entries = [] }) {
