@@ -25,7 +25,6 @@ from servicebus.formats.record import Loaded
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text, mark_of
-from servicebus.pipeline.context import in_handler_of
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.runtime import Runtime
 
@@ -125,11 +124,6 @@ class SagaAccess:
         """Give False if it had ended. A handler gets the resources of a worker here, or else new ones."""
         step, text = saga.style.description.cancel, key_text(key, "The saga key")
         assert step is not None
-        if in_handler_of(self.included(saga).data_type, text):
-            raise UsageError(
-                f"A handler of {saga.name} {text!r} cancels that very saga, so all its own work would be "
-                "skipped. Use context.mark_complete."
-            )
         decide, needed = step.decide, self._registry.resources if step.role is not None else ()
         async with AsyncExitStack() as stack:
             given = next(iter(self._workers_resources.values()), self._adapters.stand_ins)

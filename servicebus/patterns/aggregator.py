@@ -17,8 +17,6 @@ from servicebus.engine.definition import (
     Decide,
     SagaDefinition,
     SagaState,
-    Style,
-    StyleDescription,
     Transition,
 )
 from servicebus.engine.storage import KEEP_COMPLETED
@@ -108,8 +106,7 @@ class Aggregator(Generic[Message]):
         self._handler: str | None = None
         self._batch, self._due = _own_type(name, _Batch), _own_type(name, _Due)
         self._process = Process(name, Buffer, store=store, keep_completed=keep_completed, history=False)
-        definition = self._process._definition
-        definition.style = Style(StyleDescription("process"))  # A cancel would drop the messages in a buffer.
+        self._process._forbid_cancel()  # It would drop the messages in a buffer.
         self._process.starts_with(
             _step("gather", message, self._gather),
             correlate_by=(lambda _: _ONLY_KEY) if correlate_by is None else correlate_by,

@@ -235,6 +235,10 @@ class Process(Generic[Data]):
         own = [step for step in steps if step.name != scatter_step_name(self.name)]
         steps[:] = [*own, *scatter_steps(self.name, self._gatherers, own, self._failure_steps, self._retry)]
 
+    def _forbid_cancel(self) -> None:
+        self._definition.calls.clear()
+        self._definition.style = _ProcessStyle(StyleDescription("process"))
+
     def _set_cancel(self, decider: Decider | None, *, transactional: bool) -> None:
         step = Step(
             name=cancel_name(self.name),

@@ -113,17 +113,6 @@ async def test_on_cancel_has_the_resources_of_the_bus_with_a_worker_or_without()
     assert events == ["opened", "the client", "closed"] * 2
 
 
-async def test_a_handler_cannot_cancel_its_own_saga():
-    async def cancel(message, data, context):
-        if isinstance(message, Add):
-            await bus.cancel(process, message.key, "No.")
-
-    async with Harness(bus := bus_with(process := counter(hook=cancel))) as harness:
-        await harness.deliver(Open("a"))
-        with pytest.raises(UsageError, match="cancels that very saga"):
-            await harness.deliver(Add("a"))
-
-
 async def test_an_aggregator_cannot_be_cancelled_since_that_would_drop_its_messages():
     batches = Aggregator("Batches", Add, size=2)
 

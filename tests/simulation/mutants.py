@@ -255,7 +255,7 @@ def being_put_off_spends_an_attempt(around):
 
 @mutant(Check.ANSWERS, workload="scatter")
 def a_repeat_under_a_new_id_is_late(around):
-    @around("servicebus.processes.gather.mark_of")
+    @around("servicebus.processes.answers.mark_of")
     def _(mark_of, *parts):
         return str(uuid4())
 
