@@ -17,7 +17,7 @@ async def test_a_waiting_scatter_is_read_its_request_retried_and_its_saga_cancel
     @process.on_cancel
     async def tidy(reason: str, data, context): ...
 
-    bus = images(bus_with(process, name="images", transport=url), fails={1}, silent={0})
+    bus = images(bus_with(process, name="images", transport=url, store=url), fails={1}, silent={0})
     async with bus.consuming(), serving(bus, port=0) as address, chromium() as browser:
         await bus.send(Upload("a", 3))
 
