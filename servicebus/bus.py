@@ -16,6 +16,7 @@ from servicebus.endpoint.health import IDLE_AFTER, Checkup
 from servicebus.endpoint.outbox import OutboxSender
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.resources import Resource
+from servicebus.endpoint.scheduling import Scheduling
 from servicebus.endpoint.search import Search
 from servicebus.endpoint.sends import Sends
 from servicebus.endpoint.session import Session, connect
@@ -44,7 +45,7 @@ OwnCheck = TypeVar("OwnCheck", bound=Check)
 Outgoing = TypeVar("Outgoing", bound=OutgoingMiddleware)
 
 
-class Bus(Sends, Calls, Search, Waits):
+class Bus(Sends, Calls, Search, Waits, Scheduling):
     """An endpoint. `name` is also its queue. Making one does no I/O."""
 
     def __init__(

@@ -8,6 +8,7 @@ from typing import Any
 from servicebus.endpoint.resources import Resource
 from servicebus.engine.storage import Storage
 from servicebus.patterns.requests import Alarm, set_alarm
+from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import IClock
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.transport import ITransport
@@ -26,3 +27,7 @@ class Adapters:
     alarm: Alarm = set_alarm
     """For the deadlines of requests."""
     outbox: IOutbox | None = None
+    shared: SharedStore | None = None
+    """If nothing that is registered needs it, it is only for pauses, and is not among the `openable`."""
+    time_passes: bool = True
+    """Whether the clock moves while a task sleeps. A harness's does not."""

@@ -120,6 +120,10 @@ class Registry:
         self.workflows.check(self.name)
         self.sinks.check(self.name, self.sagas)
 
+    def needs_shared_store(self) -> list[str]:
+        """Name all that is registered and cannot work without one."""
+        return []
+
     def message_types(self) -> dict[str, type]:
         return {codec.name: codec.type for codec in self._codecs()}
 

@@ -8,12 +8,13 @@ from servicebus.endpoint.outbox import outbox_in
 from servicebus.endpoint.registry import Registry
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError
+from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import IClock, SystemClock
 from servicebus.ports.diagnostics import IServerClock
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import IDatabaseTransport, ITransport
-from servicebus.stores import store_from_url
+from servicebus.stores import InMemorySagaStore, store_from_url
 from servicebus.timers.clock import CheckedClock
 from servicebus.transports import transport_from_url
 
@@ -106,13 +107,51 @@ class Wiring:
             )
             for saga in registry.sagas
         }
-        used = (*stores.values(), *archives.values(), self._lender, self._store_of_outbox())
+        shared = self._shared_store(registry)
+        needed = shared.rows if shared is not None and registry.needs_shared_store() else None
+        used = (*stores.values(), *archives.values(), self._lender, self._store_of_outbox(), needed)
         openable = {id(store): store for store in used if store is not None}
-        self._share(openable.values())
-        holders: list[object] = [*stores.values(), self._lender]
+        self._share([*openable.values(), *([shared.rows] if shared else ())])
+        holders: list[object] = [*stores.values(), self._lender, needed]
         server = next((store for store in holders if isinstance(store, IServerClock)), None)
         clock = CheckedClock(server) if self._checks_clock and server is not None else self.clock
-        return Adapters(self.transport, storages, tuple(openable.values()), clock, outbox=self.outbox)
+        return Adapters(
+            self.transport, storages, tuple(openable.values()), clock, outbox=self.outbox, shared=shared
+        )
+
+    def _shared_store(self, registry: Registry) -> SharedStore | None:
+        """Raises if there is none, and something that is registered needs it."""
+        needs = registry.needs_shared_store()
+        try:
+            return self._find_shared_store(bool(needs) or any(saga.store is None for saga in registry.sagas))
+        except ConfigurationError as error:
+            if needs:
+                raise ConfigurationError(
+                    f"{needs[0]} needs a store that all workers share. {error}"
+                ) from None
+            return None
+
+    def why_no_shared_store(self) -> str:
+        try:
+            self._find_shared_store(False)
+        except ConfigurationError as error:
+            return str(error)
+        return ""
+
+    def _find_shared_store(self, may_make_a_file: bool) -> SharedStore:
+        store, transport = self.store, self.transport
+        if not (self._store_is_named or isinstance(transport, IDatabaseTransport)):
+            file = getattr(transport, "path", None)
+            if transport.networked or not (may_make_a_file or file == getattr(store, "path", "")):
+                raise ConfigurationError(f"Pass store= to the Bus, or set {STORE_VARIABLE}.")
+        if transport.networked and isinstance(store, InMemorySagaStore):
+            raise ConfigurationError("Each process has a memory store of its own. Use another.")
+        if (shared := SharedStore.of(store) or SharedStore.of(self._lender)) is None:
+            raise ConfigurationError(
+                f"{type(store).__name__} lacks one of IHousekeeping, ISagaListing, ITimeoutLeases and "
+                "ITimeoutForecast. Implement them, or lend it a shipped store with Bus(timeout_store=...)."
+            )
+        return shared
 
     def _share(self, stores: Iterable[object]) -> None:
         if isinstance(self.transport, IDatabaseTransport):

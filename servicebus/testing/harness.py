@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 from uuid import UUID, uuid4
 
 from servicebus.bus import Bus, view_of
@@ -37,6 +37,7 @@ from servicebus.pipeline.incoming import FailedCopy
 from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.routing import Router, with_slip
+from servicebus.pipeline.shared_store import ISharedTimers, SharedStore
 from servicebus.ports.clock import to_millis
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
@@ -111,6 +112,10 @@ class Harness:
         self._timeouts = watched(
             timeouts if isinstance(timeouts, ITimeoutStore) else InMemorySagaStore().timeouts, self._clock
         )
+        shared = SharedStore.of(self.store) or SharedStore.of(InMemorySagaStore())
+        assert shared is not None
+        timers = self._timeouts if shared.timers is timeouts else watched(shared.timers, self._clock)
+        self._shared = replace(shared, timers=cast(ISharedTimers, timers))
         self._router = Router(_SENDER, {}, (), {})
         self._stack = AsyncExitStack()
         self._workers: list[Worker] = []
@@ -296,6 +301,8 @@ class Harness:
             stand_ins=self._stand_ins,
             alarm=self._clock.set_alarm,
             outbox=self._outbox() if view_of(bus).has_outbox else None,
+            shared=self._shared,
+            time_passes=False,
         )
 
     def _outbox(self) -> IOutbox:
