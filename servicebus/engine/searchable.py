@@ -14,7 +14,7 @@ from servicebus.errors import ConfigurationError, UsageError
 from servicebus.formats.record import BOOKKEEPING, KEY
 from servicebus.messages.codec import StateCodec, scalars, times
 from servicebus.messages.codec.shape import Mismatch, Shape, unwrap
-from servicebus.messages.codec.unions import Nullable, OneOf
+from servicebus.messages.codec.unions import Lenient, Nullable, OneOf
 from servicebus.ports.store import FieldValue
 
 _NAME: Final = re.compile(r"[\w-]{1,100}")
@@ -87,6 +87,8 @@ def searchable_fields(
                 f"{saga} cannot make {name!r:.100} searchable. Give each field's name by itself, as text of "
                 "letters, digits, _ and -. A field inside another cannot be searched: copy it to the top."
             )
+    if names and codec is not None:
+        codec._saves_as_loaded = True
     return {name: _field(saga, name, codec) for name in names}
 
 
@@ -122,7 +124,9 @@ def _field(saga: str, name: str, codec: StateCodec[Any] | None) -> SearchableFie
             f"{refusal}: it holds {field.shape.expected}, which an index cannot compare for equality. "
             "Use a str, int, bool, Decimal, UUID, date, enum or Literal, any of which may be None."
         )
-    return SearchableField(saga, name, field.key, field.shape)
+    # A search's value meets no validator, so it has to have the field's type.
+    shape = field.shape.inner if isinstance(field.shape, Lenient) else field.shape
+    return SearchableField(saga, name, field.key, shape)
 
 
 def _is_exact(shape: Shape) -> bool:

@@ -83,6 +83,8 @@ class StateCodec(_Codec[T]):
         """A process's data holds its saga's key, which is stored apart from the fields."""
         super().__init__(cls, "saga data" if holds_key else "saga state", "Saga state", stored=True)
         self._holds_key = holds_key
+        self._saves_as_loaded = holds_key and hasattr(cls, "model_fields")
+        """Whether what validators make of the state is stored. An index sees only what is stored."""
         if holds_key:
             _check_process_data(cls, self._record)
 
@@ -96,17 +98,28 @@ class StateCodec(_Codec[T]):
     def dump(self, data: T, previous: dict[str, Any]) -> dict[str, Any]:
         """Give plain JSON for `data`, plus the fields of `previous` that its classes do not declare."""
         try:
-            known = self._record.write(data)
-            key = known.pop(_KEY) if self._holds_key else None
-            fields: dict[str, Any] = self._record.keep_unknown(known, self._users_part(previous))
-            document.render(fields, self._what, limits.STATE_BYTES)
+            fields, key = self._write(data, self._users_part(previous))
             if self._has_validators:
-                if self._holds_key and (taken := fields.keys() & {_STORED_KEY, _BOOKKEEPING}):
-                    raise Mismatch("the stored record uses that name. Rename it").in_field(min(taken))
-                self._read(fields, key)
+                loaded = self._read(fields, key)
+                if self._saves_as_loaded and (changed := self._write(loaded, fields)[0]) != fields:
+                    self._read(changed, key)
+                    return changed
         except (Mismatch, RecursionError) as error:
             self._refuse("Cannot save", error)
         return fields
+
+    def _write(self, data: T, previous: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+        known = self._record.write(data)
+        key = known.pop(_KEY) if self._holds_key else None
+        fields: dict[str, Any] = self._record.keep_unknown(known, previous)
+        document.render(fields, self._what, limits.STATE_BYTES)
+        if (
+            self._has_validators
+            and self._holds_key
+            and (taken := fields.keys() & {_STORED_KEY, _BOOKKEEPING})
+        ):
+            raise Mismatch("the stored record uses that name. Rename it").in_field(min(taken))
+        return fields, key
 
     def _read(self, fields: dict[str, Any], key: str | None) -> T:
         if not self._holds_key:

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from servicebus.messages.codec.containers import PLAIN
 from servicebus.messages.codec.records import Field, Record, pascal_case, rejected
 from servicebus.messages.codec.shape import Mismatch, Shape, Unsupported, Wrapper
+from servicebus.messages.codec.unions import Lenient
 
 STAND_INS: dict[Any, type] = {
     **dict.fromkeys([pydantic.AwareDatetime, pydantic.NaiveDatetime], datetime),
@@ -172,19 +173,6 @@ class Root(Wrapper):
         if not isinstance(value, self.cls):
             raise self.wrong_type(value)
         return self.inner.write(value.root)
-
-
-class Lenient(Wrapper):
-    """A value in a form of the user's own goes to their validator as it came."""
-
-    def read(self, value: Any) -> Any:
-        try:
-            return self.inner.read(value)
-        except Mismatch as error:
-            # Pydantic would not find the fields of a nested object under their wire spelling.
-            if error.path and self.holds_records:
-                raise
-            return PLAIN.read(value)
 
 
 class Serialized(Lenient):

@@ -245,5 +245,8 @@ class Enumeration(Choice):
         if isinstance(value, self.cls):
             return value.value
         if self.bare_values and not isinstance(value, Enum):
+            if issubclass(self.cls, Flag) and type(value) is int:
+                with suppress(ValueError):  # Combined flags are no member.
+                    return self.cls(value).value
             return super().write(value)
         raise self.wrong_type(value)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
+from servicebus.messages.codec.containers import PLAIN
 from servicebus.messages.codec.records import Record
 from servicebus.messages.codec.scalars import Binary, Text
 from servicebus.messages.codec.shape import Mismatch, Shape, Unsupported, Wrapper, show, unwrap
@@ -24,6 +25,19 @@ class Nullable(Wrapper):
 
     def keep_unknown(self, new: Any, old: Any) -> Any:
         return None if new is None else self.inner.keep_unknown(new, old)
+
+
+class Lenient(Wrapper):
+    """A value in a form of the user's own goes to their validator as it came."""
+
+    def read(self, value: Any) -> Any:
+        try:
+            return self.inner.read(value)
+        except Mismatch as error:
+            # Pydantic would not find the fields of a nested object under their wire spelling.
+            if error.path and self.holds_records:
+                raise
+            return PLAIN.read(value)
 
 
 class OneOf(Shape):
