@@ -130,8 +130,13 @@ class Draft:
                 links, endpoint = links_of(self._storage.data_type, self.key, kept), input.runtime.endpoint
                 transition.effects += [link_effect(link, endpoint, now, undo=True) for link in links]
             self._begin_instance(now)
-        before = self.fields
-        self._take_state(transition, now)
+        before, version = self.fields, self._storage.definition.version
+        if kept.state_version != version and transition.fields is state.fields and not starts:
+            # No handler has loaded and saved the state, so it is still in the form of its old version.
+            version, transition.fields = kept.state_version, before
+            for stage in transition.stages:
+                stage.fields = before
+        self._take_state(transition, version, now)
         drop_dead_timeouts(transition)
         dead = [id for id in self.timeouts.become(transition.timeouts) if id != input.incoming.id]
         self._take_effects(transition, input.mark, now)
@@ -153,10 +158,10 @@ class Draft:
         kept.revision, kept.links, kept.notes = 0, [], {}
         self.fields, self.exists = {}, True
 
-    def _take_state(self, transition: Transition, now: int) -> None:
+    def _take_state(self, transition: Transition, version: int, now: int) -> None:
         kept, keep = self.bookkeeping, self._storage.keep_completed
         self.changed, self.fields = True, transition.fields
-        kept.state_version = self._storage.definition.version
+        kept.state_version = version
         kept.status = transition.status
         kept.updated_at = now
         kept.revision += len(transition.stages) or 1

@@ -177,7 +177,8 @@ def _parked(error_queue: str, queues: Mapping[str, QueueFacts]) -> Iterator[Rema
 def _formats(found: Examination, versions: Mapping[str, int]) -> list[Remark]:
     """Give the first fault of each type."""
     faults: dict[str, Remark] = {}
-    for data_type, key, stored in found.sagas:
+    sagas = [it for it in found.sagas if not it[0].startswith(record.SIDE_ROWS)]
+    for data_type, key, stored in sagas:
         try:
             _, bookkeeping = record.split(data_type, {record.KEY: key, record.BOOKKEEPING: stored})
         except StoredFormatError as error:
@@ -189,4 +190,4 @@ def _formats(found: Examination, versions: Mapping[str, int]) -> list[Remark]:
                 f"and this code knows version {versions[data_type]}."
             )
             faults.setdefault(data_type, Remark("error", text, "Deploy the newer code."))
-    return [*faults.values()] or [Remark("ok", f"The sagas sampled ({len(found.sagas):,}) can be read.")]
+    return [*faults.values()] or [Remark("ok", f"The sagas sampled ({len(sagas):,}) can be read.")]

@@ -283,7 +283,8 @@ class Decorated(ProcessData, BaseModel):
     total: int = 0
 
 
-class Frozen(ProcessData, BaseModel, frozen=True): ...
+class Frozen(ProcessData, BaseModel, frozen=True):
+    total: int = 0
 
 
 class Required(ProcessData, BaseModel):

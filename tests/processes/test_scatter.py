@@ -20,7 +20,9 @@ from servicebus import (
 )
 from servicebus.messages import limits
 from servicebus.messages.envelope import Envelope
+from servicebus.operations.doctor import examine_store
 from servicebus.processes import scatter
+from servicebus.stores import SqliteSagaStore
 from servicebus.testing import Harness
 from tests.core.counting import FailingStore, FourMethodStore, books_of, bus_with
 from tests.processes.albums import HOUR, Album, Delete, Resize, Resized, Upload, albums, images
@@ -235,6 +237,33 @@ async def test_what_middleware_changes_in_a_reply_is_changed_once(last, field):
         await (answer(harness, 1) if field == "resized" else harness.deliver(last))
 
         assert getattr(await album_of(harness, process), field)[0] == 100
+
+
+@pytest.mark.parametrize("ending", ["a reply", "a cancel"])
+async def test_a_save_that_runs_no_handler_leaves_the_state_at_its_version(ending):
+    async with harness_for(albums()) as before:
+        await before.deliver(Upload("a", 2))
+    process = albums(version=2, upgrade=lambda fields, _: fields | {"gathers": fields["gathers"] + 10})
+    async with Harness(bus := bus_with(process), store=before.store) as harness:
+        address = {"ResponseMessageId": before._of(Resize)[0].headers["RequestMessageId"]}
+        if ending == "a reply":
+            await harness.deliver(Resized(0), to="counting", headers=address)
+        else:
+            await bus.cancel(process, "a", "No.")
+
+        assert (await books_of(harness.store, "a", "counting.Album"))["stateVersion"] == 1
+        assert (await album_of(harness, process)).gathers == 10
+        assert (await bus.history(process, "a"))[-1].changes == []
+
+
+async def test_doctor_does_not_take_pages_for_damaged_sagas(tmp_path):
+    store = SqliteSagaStore(tmp_path / "sagas.db")
+    async with harness_for(albums(), store=store) as harness:
+        await harness.deliver(Upload("a", 12))
+
+    findings = await examine_store(store, {})
+
+    assert [it.text for it in findings if it.check == "format"] == ["The sagas sampled (1) can be read."]
 
 
 async def test_a_deploy_that_removes_on_failure_still_gathers_failures():

@@ -1,6 +1,7 @@
 """Pydantic models. This module is imported only when a class is one."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
 from typing import Any, get_args
@@ -122,7 +123,8 @@ class Model(Record):
         return instance
 
     def check_changeable_from_defaults(self, given: str) -> None:
-        if self.frozen:
+        # The first release ran one that only inherits its fields, if no handler changed it.
+        if self.frozen and inspect.get_annotations(self.cls):
             raise Mismatch("it is frozen, and a process's handlers change their data in place. Remove frozen")
         if self.is_dataclass:
             return
