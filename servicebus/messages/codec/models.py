@@ -1,6 +1,7 @@
 """Pydantic models. This module is imported only when a class is one."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
 from typing import Any, get_args
@@ -11,6 +12,7 @@ from pydantic.fields import FieldInfo
 from servicebus.messages.codec.containers import PLAIN
 from servicebus.messages.codec.records import Field, Record, pascal_case, rejected
 from servicebus.messages.codec.shape import Mismatch, Shape, Unsupported, Wrapper
+from servicebus.messages.codec.unions import Lenient
 
 STAND_INS: dict[Any, type] = {
     **dict.fromkeys([pydantic.AwareDatetime, pydantic.NaiveDatetime], datetime),
@@ -121,7 +123,8 @@ class Model(Record):
         return instance
 
     def check_changeable_from_defaults(self, given: str) -> None:
-        if self.frozen:
+        # The first release ran one that only inherits its fields, if no handler changed it.
+        if self.frozen and inspect.get_annotations(self.cls):
             raise Mismatch("it is frozen, and a process's handlers change their data in place. Remove frozen")
         if self.is_dataclass:
             return
@@ -172,19 +175,6 @@ class Root(Wrapper):
         if not isinstance(value, self.cls):
             raise self.wrong_type(value)
         return self.inner.write(value.root)
-
-
-class Lenient(Wrapper):
-    """A value in a form of the user's own goes to their validator as it came."""
-
-    def read(self, value: Any) -> Any:
-        try:
-            return self.inner.read(value)
-        except Mismatch as error:
-            # Pydantic would not find the fields of a nested object under their wire spelling.
-            if error.path and self.holds_records:
-                raise
-            return PLAIN.read(value)
 
 
 class Serialized(Lenient):
