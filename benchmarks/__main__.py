@@ -14,6 +14,7 @@ from benchmarks.scenarios import (
     hung,
     idle,
     latency,
+    limit,
     plain,
     postgres,
     scale,
@@ -27,7 +28,7 @@ SCENARIOS = {
     module.__name__.rpartition(".")[2]: module.run
     for module in (
         *(chain, postgres, plain, churn, sqlite, history, latency),
-        *(hot, hung, timeouts, idle, footprint, scale, scatter, search),
+        *(hot, hung, timeouts, idle, footprint, scale, scatter, search, limit),
     )
 }
 

@@ -15,6 +15,7 @@ from servicebus.errors import (
     InvalidMessageError,
     LimitExceededError,
     MessageRefusedError,
+    Postpone,
     QueueNotFoundError,
     RequestFailedError,
     RequestTimeoutError,
@@ -32,6 +33,7 @@ from servicebus.messages.names import message
 from servicebus.patterns.aggregator import Aggregator
 from servicebus.patterns.requests import Replies
 from servicebus.pipeline.context import ConsumeContext
+from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.middleware import SendContext
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.ports.clock import IClock
@@ -71,8 +73,10 @@ __all__ = [
     "ISagaStore",
     "ITimeoutStore",
     "InvalidMessageError",
+    "Limit",
     "LimitExceededError",
     "MessageRefusedError",
+    "Postpone",
     "Process",
     "ProcessContext",
     "ProcessData",

@@ -14,6 +14,7 @@ from servicebus.endpoint.blocking import BlockingSender
 from servicebus.endpoint.calls import Calls
 from servicebus.endpoint.health import IDLE_AFTER, Checkup
 from servicebus.endpoint.outbox import OutboxSender
+from servicebus.endpoint.pausing import Pausing
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.resources import Resource
 from servicebus.endpoint.scheduling import Scheduling
@@ -29,6 +30,7 @@ from servicebus.engine.definition import Includable
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.pipeline.context import ConsumeContext
+from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.clock import IClock
@@ -45,7 +47,7 @@ OwnCheck = TypeVar("OwnCheck", bound=Check)
 Outgoing = TypeVar("Outgoing", bound=OutgoingMiddleware)
 
 
-class Bus(Sends, Calls, Search, Waits, Scheduling):
+class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
     """An endpoint. `name` is also its queue. Making one does no I/O."""
 
     def __init__(
@@ -104,6 +106,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling):
         retry: RetryPolicy | None = None,
         timeout: timedelta | None = None,
         transactional: bool = False,
+        limit: Limit | None = None,
     ) -> Handler: ...
     @overload
     def handler(
@@ -114,6 +117,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling):
         retry: RetryPolicy | None = None,
         timeout: timedelta | None = None,
         transactional: bool = False,
+        limit: Limit | None = None,
     ) -> Callable[[Handler], Handler]: ...
     def handler(
         self,
@@ -124,6 +128,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling):
         retry: RetryPolicy | None = None,
         timeout: timedelta | None = None,
         transactional: bool = False,
+        limit: Limit | None = None,
     ) -> Handler | Callable[[Handler], Handler]:
         """Register a stateless `(message, context)` function. A plain `def` runs in a pool of threads.
 
@@ -133,7 +138,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling):
 
         def register(function: Handler) -> Handler:
             self._check_unconnected("register a handler")
-            self._registry.add_handler(function, name, retry, timeout, transactional)
+            self._registry.add_handler(function, name, retry, timeout, transactional, limit)
             return function
 
         return register if function is None else register(function)
@@ -319,6 +324,7 @@ def view_of(bus: Bus) -> BusView:
         orchestrators=registry.workflows.orchestrators,
         routes=registry.routes,
         subscriptions=registry.subscriptions,
+        limits=registry.limits,
         sent_types=registry.sent,
         has_outbox=bus._wiring.has_outbox,
         clock=(bus._test_adapters or bus._wiring).clock,

@@ -41,6 +41,19 @@ class RetryLater(ServiceBusError):
         return f"The handler asked for another attempt after {self.after}."
 
 
+class Postpone(ServiceBusError):
+    """Raise this from a handler to have its message come again later. It spends no attempt."""
+
+    def __init__(self, after: timedelta) -> None:
+        if not isinstance(after, timedelta) or not timedelta(0) < after <= timedelta(days=365):
+            raise UsageError(f"Postpone needs a timedelta above zero and of up to 365 days, not {after!r}.")
+        super().__init__(after)
+        self.after = after
+
+    def __str__(self) -> str:
+        return f"The handler postponed the message by {self.after}."
+
+
 class DuplicateSagaError(ServiceBusError):
     """`insert` found that the saga's row exists."""
 

@@ -12,6 +12,7 @@ from servicebus.cli.demo import demo
 from servicebus.cli.diagram import diagram
 from servicebus.cli.doctor import doctor
 from servicebus.cli.exits import exit_code
+from servicebus.cli.pauses import pause, resume
 from servicebus.cli.printing import note
 from servicebus.cli.run import run
 from servicebus.cli.send import send
@@ -27,6 +28,8 @@ app.command()(dashboard)
 app.command()(demo)
 app.command()(diagram)
 app.command()(doctor)
+app.command()(pause)
+app.command()(resume)
 app.command()(run)
 app.command()(send)
 app.add_typer(endpoints.app, name="endpoints")

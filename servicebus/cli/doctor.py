@@ -12,7 +12,14 @@ from servicebus.cli.exits import Exit
 from servicebus.cli.options import JsonOption, StoreOption, TransportOption, where_option
 from servicebus.cli.printing import count, say
 from servicebus.cli.target import Target
-from servicebus.operations.doctor import Finding, examine_bus, examine_store, examine_transport
+from servicebus.operations.doctor import (
+    Finding,
+    examine_bus,
+    examine_store,
+    examine_transport,
+    examine_what_is_held,
+)
+from servicebus.pipeline.shared_store import SharedStore
 
 
 def doctor(
@@ -54,7 +61,8 @@ def doctor(
 
 async def _examine(target: Target, error_queue: str) -> list[Finding]:
     transport, store = target.wiring.transport, target.wiring.store
-    return await examine_transport(transport, error_queue) + await examine_store(store, {})
+    findings = await examine_transport(transport, error_queue) + await examine_store(store, {})
+    return findings + await examine_what_is_held(SharedStore.of(store), None)
 
 
 def _print(findings: list[Finding]) -> None:

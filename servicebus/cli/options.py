@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import getpass
 import inspect
 import re
 from collections.abc import Callable
@@ -86,3 +87,15 @@ _STORE_HELP = (
 StoreOption = Annotated[str | None, where_option("--store", _STORE_HELP, "URL")]
 BodyFile = Annotated[Path | None, typer.Option("--file", "-f", help="Read the body from this file.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+Actor = Annotated[str | None, typer.Option(help="Who, for the audit trail. Else your login name.")]
+
+
+def actor_or_login(actor: str | None) -> str:
+    try:
+        return getpass.getuser() if actor is None else actor
+    except (KeyError, OSError):
+        raise typer.BadParameter(
+            "This user has no login name. Say who you are.", param_hint="--actor"
+        ) from None

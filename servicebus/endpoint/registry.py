@@ -1,7 +1,7 @@
 """An endpoint's settings, and all that is registered on it."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, get_args, get_origin
 
@@ -12,6 +12,7 @@ from servicebus.errors import ConfigurationError
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.names import has_chosen_name, type_name
 from servicebus.pipeline.functions import UserFunction, annotations_of, is_async, message_types_of, name_of
+from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
 from servicebus.pipeline.plain import PlainRegistration
 from servicebus.pipeline.retry import RetryPolicy, check_policy
@@ -50,15 +51,16 @@ class Registry:
         retry: RetryPolicy | None,
         timeout: timedelta | None,
         transactional: bool,
+        limit: Limit | None,
     ) -> None:
         name = name or name_of(function)
         annotation, _ = annotations_of(function, name, ("message", "context"))
-        call = UserFunction(function, name, timeout, plain=True)
+        call = UserFunction(function, name, timeout, plain=True, limit=limit)
         if get_origin(annotation) in (AsyncIterator, AsyncIterable):
-            if retry is not None or transactional or not is_async(function):
+            if retry is not None or transactional or limit or not is_async(function):
                 raise ConfigurationError(
                     f"{name} takes a stream, which is read once. "
-                    "Make it an `async def` with no retry= or transactional=."
+                    "Make it an `async def` with no retry=, transactional= or limit=."
                 )
             for codec in map(message_codec, message_types_of(next(iter(get_args(annotation)), None), name)):
                 self._add_stream(call, codec)
@@ -122,7 +124,28 @@ class Registry:
 
     def needs_shared_store(self) -> list[str]:
         """Name all that is registered and cannot work without one."""
-        return []
+        return [f"The limit {name!r}" for name in self.limits()]
+
+    def limits(self) -> dict[str, Limit]:
+        """Raises if two of one name differ in more than how they find a key."""
+        found: dict[str, Limit] = {}
+        of_sagas = (step.limit for saga in self.sagas for step in saga.steps)
+        for limit in filter(None, (*of_sagas, *(handler.function.limit for handler in self.handlers))):
+            first = found.setdefault(limit.name, limit)
+            if replace(limit, key=limit.key and first.key) != first or (limit.key is None) != (
+                first.key is None
+            ):
+                raise ConfigurationError(
+                    f"Two limits are called {limit.name!r}, and they differ. Share one, or rename the other."
+                )
+        return found
+
+    def handlers_and_types(self) -> list[tuple[str, str]]:
+        """Give the name of each handler that can be paused, with that of each type that it takes."""
+        steps = (step for saga in self.sagas for step in saga.steps if step.role != "internal")
+        return [(it.name, it.codec.name) for it in steps] + [
+            (it.function.name, it.codec.name) for it in self.handlers
+        ]
 
     def message_types(self) -> dict[str, type]:
         return {codec.name: codec.type for codec in self._codecs()}

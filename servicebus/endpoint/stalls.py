@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Final
 
+from servicebus.errors import Postpone
 from servicebus.messages import headers as h
 from servicebus.pipeline.incoming import FailedCopy
 from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import Retry, decide
+from servicebus.pipeline.waiting import MustWait
 from servicebus.ports.clock import IClock
 from servicebus.ports.transport import IDelivery
 from servicebus.telemetry.stalls import Stall
@@ -108,7 +110,9 @@ class PutBack:
 
     def hear(self, failed: FailedCopy) -> None:
         name, envelope = failed.failure.handler or self._endpoint, failed.envelope
-        if isinstance(error := failed.failure.error, PutOff):
+        if isinstance(error := failed.failure.error, MustWait | Postpone):
+            return  # Somebody has asked for this wait.
+        if isinstance(error, PutOff):
             self._hear_put_off(name, failed, error.after.total_seconds())
             return
         retry = decide(failed.retry, error, envelope, lost_saves=failed.lost_saves)

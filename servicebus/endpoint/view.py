@@ -11,6 +11,7 @@ from servicebus.endpoint.session import Session
 from servicebus.endpoint.worker import Worker
 from servicebus.engine.definition import SagaDefinition
 from servicebus.messages.codec import MessageCodec
+from servicebus.pipeline.limit import Limit
 from servicebus.ports.clock import IClock
 from servicebus.telemetry.tally import Tally
 from servicebus.workflows.orchestrator import Orchestrator
@@ -24,6 +25,7 @@ class BusView:
     orchestrators: Mapping[str, Orchestrator]
     routes: Mapping[type, str]
     subscriptions: Callable[[], set[str]]
+    limits: Callable[[], Mapping[str, Limit]]
     sent_types: Mapping[type, MessageCodec[Any]]
     has_outbox: bool
     clock: IClock

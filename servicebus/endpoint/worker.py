@@ -2,25 +2,25 @@
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any, cast
+from typing import Any
 
 from servicebus.endpoint import assembly, resources
+from servicebus.endpoint.holds import Holds
+from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.session import Session
-from servicebus.endpoint.suspects import SuspectsConsumer
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
 from servicebus.pipeline.admission import Admission
 from servicebus.pipeline.receiver import Receiver
 from servicebus.pipeline.review import Reviewer
-from servicebus.pipeline.suspects import Suspects, suspects_queue
+from servicebus.pipeline.suspects import Suspects
 from servicebus.ports.diagnostics import IWorkerCheck
-from servicebus.ports.transport import IConsumer, IDelivery
 from servicebus.timers.clock import clock_is_right
 
 log = get_logger(__name__)
@@ -41,15 +41,20 @@ class Worker:
         self.receiver = Receiver(self.runtime, assembly.build_pipeline(session, self.runtime))
         self._runners = session.sagas.runners.values()
         self._admission = admission
-        self._prefetch = min(admission.slots.most, _LARGEST_PREFETCH)
+        prefetch = min(admission.slots.most, _LARGEST_PREFETCH)
+        self._intake = Intake(session.connection, session.registry.name, self.receiver, prefetch)
         admission.lanes += [partial(runner.lanes_of, self.runtime) for runner in self._runners]
         handlers = self.receiver.pipeline.handler_count + len(session.registry.streams)
         self.reviewer = Reviewer(admission, lambda: len(self.receiver.in_hand), handlers=handlers)
         self._pumps = assembly.build_pumps(session, self.runtime, self.receiver)
         assembly.start_metrics(session, self._pumps)
         self.jobs = list(assembly.build_jobs(session, self._pumps))
+        self.holds: Holds | None = None
+        if (shared := session.adapters.shared) is not None:
+            self.holds = Holds(session, shared, self.runtime, self.receiver, self._intake)
+            self.jobs += self.holds.jobs()
+            session.telemetry.watch(self.holds.gauges)
         self.watchdog = assembly.build_watchdog(session, self.receiver, self.reviewer, self._pumps, self.jobs)
-        self._consumers: list[IConsumer] = []
         self._background: list[asyncio.Task[None]] = []
         self._stopping = False
 
@@ -64,21 +69,17 @@ class Worker:
     @property
     def consuming(self) -> bool:
         ended = self._stopping or self.receiver.broken.done()
-        return not ended and all(consumer.active for consumer in self._consumers)
+        return not ended and self._intake.active
 
     async def start(self, stack: AsyncExitStack, *, jobs: bool) -> None:
-        session, registry = self.session, self.session.registry
+        session = self.session
         stack.callback(self.watchdog.stop)
         for runner, pump in product(self._runners, self._pumps):
             runner.outbox.on_scheduled.add(pump.expect)
             stack.callback(runner.outbox.on_scheduled.discard, pump.expect)
-        # Suspects come first, so that after a crash they get to run before anything else can cause another.
+        stack.push_async_callback(self._intake.close)
         try:
-            suspects = SuspectsConsumer(session.connection, suspects_queue(registry.name), self.receiver)
-            self._consumers.append(await stack.enter_async_context(suspects))
-            receive = cast(Callable[[IDelivery], None], self.receiver.receive)
-            consume = session.connection.consume(registry.name, receive, prefetch=self._prefetch)
-            self._consumers.append(await stack.enter_async_context(consume))
+            await self.follow_pauses()
         finally:
             stack.push_async_callback(self._stop)
         if jobs:
@@ -90,15 +91,12 @@ class Worker:
 
     async def failure(self) -> BaseException:
         """Wait until intake has ended for good, and give the reason."""
-        watchers = [asyncio.ensure_future(consumer.failure()) for consumer in self._consumers]
-        try:
-            done, _ = await asyncio.wait(
-                [*watchers, self.receiver.broken], return_when=asyncio.FIRST_COMPLETED
-            )
-            return done.pop().result()
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
+        ends = [self._intake.failure, self.receiver.broken]
+        done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+
+    async def follow_pauses(self) -> None:
+        await (self._intake.open() if self.holds is None else self.holds.follow_pauses())
 
     async def finish(self) -> None:
         """Wait until nothing is in hand."""
@@ -108,14 +106,15 @@ class Worker:
                 await asyncio.wait(tasks)
 
     def _timers_in_hand(self) -> list[asyncio.Task[Any]]:
-        return [task for pump in self._pumps for task in pump.tasks]
+        pumps = self._pumps if self.holds is None else [*self._pumps, self.holds.pump]
+        return [task for pump in pumps for task in pump.tasks]
 
     async def _stop(self) -> None:
         self._stopping = True
         self._admission.stop()
         for task in self._background:
             task.cancel()
-        intake = asyncio.create_task(self._stop_intake())
+        intake = asyncio.create_task(self._intake.stop())
         closing = asyncio.create_task(self._close_admission(intake))
         try:
             with suppress(TimeoutError):
@@ -136,11 +135,8 @@ class Worker:
                     await runner.sweeper.clear_confirmed(older_than_ms=0)
         for task in self._timers_in_hand():
             task.cancel()
-
-    async def _stop_intake(self) -> None:
-        for consumer in self._consumers:
-            with suppress(UnavailableError):
-                await consumer.stop()
+        if self._admission.permits is not None:
+            self._admission.permits.close()
 
     async def _close_admission(self, intake: asyncio.Task[None]) -> None:
         await asyncio.sleep(_GRACE_SECONDS)

@@ -27,6 +27,7 @@ from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, UnavailableError
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.groups import as_failure
+from servicebus.pipeline.permits import PermitNeeded
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 from servicebus.telemetry import metrics
@@ -188,22 +189,33 @@ class Committer:
         """Such an input has its batch to itself, so that its failure rolls back nobody else's work."""
         store, admission, incoming = self._storage.transactions, input.runtime.admission, input.incoming
         assert store is not None
-        place = (
-            nullcontext() if admission is None else admission.transaction(store, input.step.name, incoming)
-        )
-        results = []
-        try:
-            await self._spill(draft)
+        results: list[InputResult] = []
+
+        async def in_transaction() -> None:
+            name = input.step.name
+            place = nullcontext() if admission is None else admission.transaction(store, name, incoming)
             async with place, store.transaction() as incoming.transaction:
-                results.append(result := await self._decide(draft, input, self._runtime.clock.now()))
+                results[:] = [result := await self._decide(draft, input, self._runtime.clock.now())]
                 if result.error is not None:
                     raise result.error
                 if draft.changed:
                     await self._save(draft, in_transaction=True)
+
+        try:
+            await self._spill(draft)
+            try:
+                await in_transaction()
+            except PermitNeeded as needed:
+                permit = needed.permit
+            else:
+                return results, None
+            async with permit:
+                incoming.has_permit = True
+                await in_transaction()
         except Exception as error:
             return results, error
         finally:
-            incoming.transaction = None
+            incoming.transaction, incoming.has_permit = None, False
         return results, None
 
     # Save

@@ -20,6 +20,7 @@ from servicebus.messages.codec import MessageCodec
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.incoming import HandlerResult, Incoming
+from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import IClock
@@ -120,6 +121,8 @@ class Step:
     """Computes the deduplication mark from a message and its key. By default it is the id and the type."""
     around: Callable[[Incoming, SagaHandle], Awaitable[HandlerResult | None]] | None = None
     """Handles the message outside its saga's line, to wait or to call another system without holding that."""
+    limit: Limit | None = None
+    """The limit that its handler runs under."""
     takes_answers: bool = False
     """Whether it takes only the replies whose address names a request. Other steps never take those."""
     second_mark_of: Callable[[Incoming], str] | None = None

@@ -61,6 +61,7 @@ CONFLICT_COUNT: Final = "ConflictCount"
 WAITED_FOR_SAGA: Final = "WaitedForSagaMs"
 WAITED_FOR_HANDLER: Final = "WaitedForHandlerMs"
 INTERRUPTION_COUNT: Final = "InterruptionCount"
+FAILED_IN_OUTAGE: Final = "FailedInOutage"  # It failed while its limit was tripped.
 HANDLED_BY: Final = "HandledBy"
 UNDELIVERED: Final = "Undelivered"  # an outgoing message that the broker refused, back with its sender
 
@@ -77,7 +78,7 @@ DROPPED_HEADERS: Final = "DroppedHeaders"
 UNREADABLE: Final = "UnreadableProperties"
 
 COUNTS: Final = frozenset(
-    {RETRY_COUNT, CONFLICT_COUNT, WAITED_FOR_SAGA, WAITED_FOR_HANDLER, INTERRUPTION_COUNT}
+    {RETRY_COUNT, CONFLICT_COUNT, WAITED_FOR_SAGA, WAITED_FOR_HANDLER, INTERRUPTION_COUNT, FAILED_IN_OUTAGE}
 )
 FAILURE: Final = frozenset(
     {

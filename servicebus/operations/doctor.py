@@ -12,6 +12,8 @@ from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
 from servicebus.formats import record
 from servicebus.operations.connections import Connections
+from servicebus.operations.pauses import examine_holds
+from servicebus.pipeline.shared_store import SharedStore
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.diagnostics import (
     Examination,
@@ -25,7 +27,7 @@ from servicebus.ports.transport import ITransport
 from servicebus.stores import InMemorySagaStore
 from servicebus.transports import InMemoryTransport
 
-Check: TypeAlias = Literal["registration", "connection", "settings", "topology", "format"]
+Check: TypeAlias = Literal["registration", "connection", "settings", "topology", "format", "held"]
 
 _UNDELIVERABLE = "servicebus.delay.undeliverable"
 
@@ -59,7 +61,21 @@ async def examine_bus(bus: Bus) -> list[Finding]:
         # Opening a store that no worker has used would make its tables.
         if indexes and any(it.check == "format" and it.level == "ok" for it in found):
             findings += (await _ask(found[0].subject, _examine_indexes(bus, indexes)))[1]
-    return findings
+    return findings + await examine_what_is_held(adapters.shared, bus)
+
+
+async def examine_what_is_held(store: SharedStore | None, bus: Bus | None) -> list[Finding]:
+    """Tell of pauses and tripped limits. If the store itself has a fault, `examine_store` tells of that."""
+    if store is None:
+        return []
+    subject = f"Store {_name(store.rows)}"
+    # Opening a store that no worker has used would make its tables.
+    if isinstance(store.rows, IExaminedStore):
+        found, _ = await _ask(subject, store.rows._examine_sagas())
+        if not (found and found.sagas):
+            return []
+    held, failures = await _ask(subject, examine_holds(store, bus))
+    return failures if held is None else [Finding(it.level, "held", subject, *it[1:]) for it in held.remarks]
 
 
 async def _examine_indexes(bus: Bus, indexes: Sequence[Index]) -> Examination:

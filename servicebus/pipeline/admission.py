@@ -6,12 +6,14 @@
 - A line that makes progress is left alone if its order matters.
 - The worker takes a few more messages than it may run, and has a few spare threads. It lends those only
   while a handler is stuck, so that one which hangs in every place does not stop the others.
+- A limit or a pause holds over all workers, so what they keep back waits in the store. See `waiting.py`.
 - A stop begins no new work.
 """
 
 import asyncio
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Self
@@ -19,8 +21,12 @@ from weakref import WeakSet
 
 from servicebus.messages import headers as h
 from servicebus.pipeline.incoming import Handled, Incoming, Proceed, Received
+from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.lines import PATIENCE, Line, PutOff
+from servicebus.pipeline.pauses import Pauses
+from servicebus.pipeline.permits import PermitNeeded, Permits
 from servicebus.pipeline.suspects import Suspects
+from servicebus.pipeline.waiting import WaitingLists
 
 _LONGEST_USUAL = 80
 
@@ -28,6 +34,10 @@ _LONGEST_USUAL = 80
 class Admission:
     def __init__(self, suspects: Suspects, concurrency: int, threads: int) -> None:
         self.suspects = suspects
+        self.pauses = Pauses(suspects.endpoint)
+        self.lists: WaitingLists | None = None
+        self.permits: Permits | None = None
+        """An endpoint that has a shared store has these two."""
         self.reviews = 0
         self.stopping = False
         self.closed = False
@@ -46,6 +56,9 @@ class Admission:
 
     def admit(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
         """This is the first step of the pipeline."""
+        paused = self.pauses.current and h.UNDELIVERED not in message.envelope.headers
+        if paused and (wait := self.pauses.of_message(message.envelope.type_name or "")) is not None:
+            raise wait
         interrupted = message.delivery.redelivered or h.INTERRUPTION_COUNT in message.envelope.headers
         if interrupted or message.suspect or self.suspects.isolating:
             return self.suspects.admit(proceed, message)
@@ -54,6 +67,16 @@ class Admission:
     def slot(self, handler: str, incoming: Incoming, identity: Hashable = None) -> "Place":
         is_timeout = h.SAGA_TIMEOUT in incoming.envelope.headers
         return Place(self.timeout_slots if is_timeout else self.slots, handler, incoming, identity)
+
+    def permit(self, limit: Limit, message: object, incoming: Incoming) -> AbstractAsyncContextManager[None]:
+        """Entering it may raise `MustWait`."""
+        if incoming.has_permit:
+            return nullcontext()
+        assert self.permits is not None
+        permit = self.permits.permit(limit, message, incoming.envelope)
+        if incoming.transaction is not None:
+            raise PermitNeeded(permit)
+        return permit
 
     def transaction(self, store: object, handler: str, incoming: Incoming) -> "Place":
         if (pool := self._transactions.get(id(store))) is None:

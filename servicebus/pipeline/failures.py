@@ -3,13 +3,16 @@
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from servicebus.errors import (
     MessageRefusedError,
+    Postpone,
     RetryLater,
     SagaNotFoundError,
     ServiceBusError,
+    TerminalError,
     UnavailableError,
 )
 from servicebus.logs import get_logger
@@ -20,6 +23,7 @@ from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.poison import reason_of
 from servicebus.pipeline.retry import Retry, decide
 from servicebus.pipeline.runtime import Runtime
+from servicebus.pipeline.waiting import MustWait
 from servicebus.ports.transport import IDelivery
 from servicebus.telemetry import metrics
 
@@ -36,6 +40,9 @@ class FailureRouter:
 
     async def retry_or_park(self, failed: FailedCopy, original: IDelivery) -> None:
         error, jitter = failed.failure.error, self._runtime.random.random()
+        if isinstance(error, MustWait):
+            await self._put_on_list(failed, error, original)
+            return
         decision = decide(failed.retry, error, failed.envelope, lost_saves=failed.lost_saves, jitter=jitter)
         copy = failed.envelope.with_headers(decision.counts)
         if not isinstance(decision, Retry):
@@ -47,14 +54,31 @@ class FailureRouter:
         send = partial(self._runtime.sender.requeue, self._runtime.endpoint, copy, decision.delay)
         try:
             # A message that was only put off has done nothing to be parked for, so it waits for room.
-            await self._persist(send, original, through_refusals=isinstance(error, PutOff))
+            await self._persist(send, original, through_refusals=isinstance(error, PutOff | Postpone))
         except MessageRefusedError:
             await self._park(failed, copy, max(copy.count(h.RETRY_COUNT), 1), original)
             return
         if isinstance(error, PutOff):
             self._runtime.telemetry.count(metrics.PUT_OFF, self._runtime.endpoint)
+        elif isinstance(error, Postpone):
+            self._runtime.telemetry.count(metrics.POSTPONED, self._runtime.endpoint)
         else:
             self._runtime.telemetry.count(metrics.RETRIES, self._runtime.endpoint, type(error).__name__)
+
+    async def _put_on_list(self, failed: FailedCopy, wait: MustWait, original: IDelivery) -> None:
+        runtime, tracer = self._runtime, self._runtime.telemetry.tracer
+        assert runtime.admission is not None
+        assert runtime.admission.lists is not None
+        copy = failed.envelope if tracer is None else tracer.keep_in_trace(failed.envelope)
+        try:
+            await self._persist(
+                partial(runtime.admission.lists.put, wait, copy), original, through_refusals=False
+            )
+        except (MessageRefusedError, TerminalError) as error:
+            failure = replace(failed.failure, error=error)
+            await self._park(FailedCopy(failure, copy, failed.retry), copy, 1, original)
+        else:
+            runtime.telemetry.count(metrics.HELD, runtime.endpoint, wait.where.kind, wait.where.name)
 
     async def _persist(
         self, send: Callable[[], Awaitable[None]], original: IDelivery, *, through_refusals: bool
@@ -92,6 +116,8 @@ def _log_retry(failed: FailedCopy, retry: Retry) -> None:
     details = _details(failed) | {"delay": retry.delay.total_seconds()}
     if h.CONFLICT_COUNT in retry.counts:
         log.debug("Another writer was first; the message will come again", **details)
+    elif isinstance(error, Postpone):
+        log.debug("The handler postponed the message", **details)
     elif isinstance(error, SagaNotFoundError | RetryLater):
         log.info("The message will come again", **details)
     elif h.WAITED_FOR_HANDLER in retry.counts and failed.envelope.count(h.WAITED_FOR_HANDLER):

@@ -7,6 +7,7 @@ import types
 import typing
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from servicebus.pipeline.admission import Place
 from servicebus.pipeline.context import Effects, running
 from servicebus.pipeline.groups import as_failure, representative_error
 from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.limit import Limit, check_limit
 from servicebus.pipeline.middleware import Filtered, IncomingMiddleware, chain
 from servicebus.pipeline.runtime import Runtime
 
@@ -29,8 +31,10 @@ class UserFunction:
         timeout: timedelta | None = None,
         *,
         plain: bool = False,
+        limit: Limit | None = None,
     ) -> None:
         self.name = name
+        self.limit = check_limit(name, limit)
         # A saga's handlers are named after it, but plain ones of different types may all be called `handle`.
         self._identity = self if plain else None
         self._function = function
@@ -56,13 +60,16 @@ class UserFunction:
         """
         if (admission := runtime.admission) is None:
             await self.call(runtime, effects, arguments, bare=bare)
-        elif self._is_async:
+        elif self._is_async and self.limit is None:
             async with admission.slot(self.name, incoming, self._identity):
                 effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare)
         else:
-            thread = Place(admission.threads, self.name, incoming, self._identity)
-            async with thread, admission.slot(self.name, incoming, self._identity):
+            thread = None if self._is_async else Place(admission.threads, self.name, incoming, self._identity)
+            permit = (
+                nullcontext() if self.limit is None else admission.permit(self.limit, arguments[0], incoming)
+            )
+            async with thread or nullcontext(), admission.slot(self.name, incoming, self._identity), permit:
                 effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare, place=thread)
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from servicebus.errors import RetryLater, TerminalError, UnavailableError, UsageError
+from servicebus.errors import Postpone, RetryLater, TerminalError, UnavailableError, UsageError
 
 T = TypeVar("T")
 
@@ -53,9 +53,10 @@ def leaves(error: BaseException) -> list[BaseException]:
 def representative_error(group: ExceptionGroup[Exception]) -> BaseException:
     """The error that the retry policy should judge: one of the group's, if they all ask for the same."""
     errors = leaves(group)
-    delays = [error for error in errors if isinstance(error, RetryLater)]
+    delays = [error for error in errors if isinstance(error, RetryLater | Postpone)]
     if len(delays) == len(errors):
-        return max(delays, key=lambda error: error.after)
+        # If one of them spends an attempt, so does the group.
+        return max(delays, key=lambda error: (isinstance(error, RetryLater), error.after))
     kinds = (TerminalError, UnavailableError)
     if len(errors) == 1 or any(all(isinstance(error, kind) for error in errors) for kind in kinds):
         return errors[0]

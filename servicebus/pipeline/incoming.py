@@ -28,6 +28,8 @@ class Incoming:
     """The codec of the message's own type, which may derive from the handler's."""
     transaction: Any = None
     """The store's own session or connection, while a transactional handler runs."""
+    has_permit: bool = False
+    """Whether the permit of its handler's limit was taken before that transaction."""
     saga: tuple[str, str] | None = None
     """The data type and the key of the saga whose order it has to keep."""
     line: Line | None = None

@@ -11,6 +11,7 @@ from servicebus.errors import (
     ConfigurationError,
     DuplicateSagaError,
     NewerStateError,
+    Postpone,
     RetryLater,
     SagaNotFoundError,
     TerminalError,
@@ -94,7 +95,7 @@ def decide(
     match error:
         case TerminalError() | SagaNotFoundError(may_be_early=False):
             return Park(attempt)
-        case PutOff():
+        case PutOff() | Postpone():
             return Retry(error.after)
         case UnavailableError() | NewerStateError():
             return Retry(_FREE_RETRY_DELAY)

@@ -1,9 +1,17 @@
 """The store in which workers keep what they share beside sagas: schedules, limits and pauses."""
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, Self, runtime_checkable
+from random import SystemRandom
+from typing import Final, Generic, Protocol, Self, TypeVar, runtime_checkable
 
+import msgspec
+
+from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoreUnavailableError
+from servicebus.formats.record import BOOKKEEPING, KEY
 from servicebus.ports.store import (
+    FoundSaga,
     IHousekeeping,
     ISagaListing,
     ISagaStore,
@@ -11,6 +19,11 @@ from servicebus.ports.store import (
     ITimeoutLeases,
     ITimeoutStore,
 )
+
+State = TypeVar("State", bound=msgspec.Struct)
+T = TypeVar("T")
+
+_MOST_LOSSES: Final = 50
 
 
 @runtime_checkable
@@ -35,3 +48,49 @@ class SharedStore:
         if isinstance(store, ISharedRows) and isinstance(timers, ISharedTimers):
             return cls(store, timers, timers) if isinstance(timers, ITimeoutForecast) else None
         return None
+
+
+class SharedRow(Generic[State]):
+    """A side row that any worker may change."""
+
+    def __init__(self, store: SharedStore, data_type: str, key: str, shape: type[State]) -> None:
+        self._store = store.rows
+        self._data_type = data_type
+        self._key = key
+        self._shape = shape
+
+    async def read(self) -> State:
+        return self._state_in(await self._store.find_by_correlation_id(self._data_type, self._key))
+
+    async def change(
+        self, edit: Callable[[State], T], index: Callable[[State], dict[str, object]] = lambda _: {}
+    ) -> T:
+        """Edit the state in place, again after each lost race. `index` gives what the store finds it by."""
+        losses = 0
+        while True:
+            found = await self._store.find_by_correlation_id(self._data_type, self._key)
+            before = msgspec.to_builtins(state := self._state_in(found))
+            result = edit(state)
+            if (after := msgspec.to_builtins(state)) == before:
+                return result
+            row = {KEY: self._key, **after, BOOKKEEPING: index(state)}
+            try:
+                if found is None:
+                    await self._store.insert(self._data_type, row)
+                else:
+                    await self._store.update(self._data_type, row, found.concurrency_token)
+            except (ConcurrencyError, DuplicateSagaError):
+                if (losses := losses + 1) == _MOST_LOSSES:
+                    raise
+                await asyncio.sleep(SystemRandom().random() * min(losses - 1, 10) / 200)
+            else:
+                return result
+
+    def _state_in(self, found: FoundSaga | None) -> State:
+        try:
+            return msgspec.convert(found.data if found else {}, self._shape)
+        except msgspec.ValidationError as error:
+            # It is no fault of a message, so none may spend an attempt on it.
+            raise StoreUnavailableError(
+                f"The row {self._key!r} of {self._data_type} is damaged: {error}. Mend or delete it."
+            ) from None

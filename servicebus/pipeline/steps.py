@@ -11,6 +11,7 @@ from functools import partial, reduce
 from msgspec.structs import replace
 from structlog.contextvars import bind_contextvars
 
+from servicebus.errors import Postpone
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.readable import check_readable, identified
@@ -107,7 +108,7 @@ class Pipeline:
 
     async def _settle(self, delivery: IDelivery, handled: Handled, processing: Processing) -> None:
         for failed in handled.failed:
-            if not isinstance(failed.failure.error, PutOff):
+            if not isinstance(failed.failure.error, PutOff | Postpone):
                 processing.failed(failed.failure.error)
             for observe in self.failure_observers:
                 observe(failed)
@@ -130,8 +131,14 @@ def only_with(header: str, step: PipelineStep) -> PipelineStep:
 
 async def run_handlers(runtime: Runtime, message: Received) -> Handled:
     """Run the message's handlers one after another. One that fails does not stop the others."""
-    envelope, body, started = message.envelope, message.body, []
+    envelope, body = message.envelope, message.body
+    started: list[Awaitable[HandlerResult | None]] = []
+    assert runtime.admission is not None
+    pauses = runtime.admission.pauses
     for handler in message.handlers:
+        if pauses.current and (wait := pauses.of_handler(handler.name, handler.codec.name)) is not None:
+            started.append(_held(wait))
+            continue
         started.append(handler.handle(Incoming(envelope, message.id, handler.codec, body, message.reader)))
         body = None
     failed, after_ack, filtered = [], [], 0
@@ -155,6 +162,10 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
         for unfinished in started:
             asyncio.ensure_future(unfinished).cancel()
     return Handled(failed, after_ack, filtered)
+
+
+async def _held(wait: Exception) -> HandlerResult:
+    return HandlerResult(wait)
 
 
 async def _finish_filtered(

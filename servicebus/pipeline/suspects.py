@@ -49,7 +49,7 @@ class Suspects:
     def __init__(self, endpoint: str, sender: Sender, concurrency: int) -> None:
         self.isolating = False
         """Whether other messages have to wait for a suspect."""
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._sender = sender
         self._can_count = True
         self._being_counted: set[asyncio.Task[Any]] = set()
@@ -138,7 +138,7 @@ class Suspects:
         self._being_counted.add(task)
         task.add_done_callback(self._being_counted.discard)
         is_suspect = message.suspect or count >= SUSPECT_AT
-        queue = suspects_queue(self._endpoint) if is_suspect else self._endpoint
+        queue = suspects_queue(self.endpoint) if is_suspect else self.endpoint
         copy = message.envelope.with_headers({h.INTERRUPTION_COUNT: count})
         try:
             # A worker is given its next suspect only when the broker has the acknowledgement of the last.

@@ -205,7 +205,9 @@ class Process(Generic[Data]):
     def _describe(self, role: Role, handler: object, options: Options) -> tuple[HandlerDescription, Decider]:
         described = describe(handler, self.name, self._data_class)
         check_options(role, described.name, options)
-        function = UserFunction(described.function, described.name, options.get("timeout"))
+        function = UserFunction(
+            described.function, described.name, options.get("timeout"), limit=options.get("limit")
+        )
         return described, Decider(function, self._state, self._expected)
 
     def _step(self, decider: Decider, codec: MessageCodec[Any], options: Options) -> Step:
@@ -220,6 +222,7 @@ class Process(Generic[Data]):
             when_closed="apply" if options.get("after_complete") else "skip",
             retry=check_policy(function.name, options.get("retry")) or self._retry,
             decide=decider,
+            limit=function.limit,
             transactional=function.check_transactional(options.get("transactional")),
         )
 

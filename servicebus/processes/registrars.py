@@ -6,6 +6,7 @@ from typing import Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack, over
 
 from servicebus.engine.definition import OnMissing
 from servicebus.errors import ConfigurationError
+from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.processes.context import ProcessContext
 from servicebus.processes.data import Data, Message, ProcessHandler
@@ -31,15 +32,17 @@ class Options(TypedDict, total=False):
     """One run may take this long at most."""
     transactional: bool
     """Run it inside a transaction of the store, which is `context.transaction`."""
+    limit: Limit
 
 
+_USUAL = {"retry", "timeout", "transactional", "limit"}
 _ALLOWED: dict[Role, set[str]] = {
-    "starts_with": {"correlate_by", "after_complete", "retry", "timeout", "transactional"},
+    "starts_with": {"correlate_by", "after_complete", *_USUAL},
     "handles": set(Options.__annotations__),
-    "on_timeout": {"retry", "timeout", "transactional"},
+    "on_timeout": _USUAL,
     "on_reply": set(Options.__annotations__),
-    "on_failure": {"after_complete", "retry", "timeout", "transactional"},
-    "on_gather": {"retry", "timeout", "transactional"},
+    "on_failure": {"after_complete", *_USUAL},
+    "on_gather": _USUAL,
     "on_cancel": {"timeout", "transactional"},
 }
 

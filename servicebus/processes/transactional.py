@@ -28,6 +28,7 @@ def as_saga(handler: PlainRegistration) -> SagaDefinition:
         retry=handler.retry,
         decide=decide,
         transactional=True,
+        limit=function.limit,
     )
     return SagaDefinition(
         name=f"{function.name}.{codec.name}",

@@ -59,6 +59,36 @@ PUT_OFF: Final = Metric(
     "Times that a message could not run yet, and went back to its queue with a delay.",
     (DESTINATION,),
 )
+POSTPONED: Final = Metric(
+    "counter", "servicebus.postponed", "{message}", "Times that a handler raised Postpone.", (DESTINATION,)
+)
+_LIMIT = ("servicebus.limit.name",)
+_WAIT = (DESTINATION, "servicebus.wait.kind", "servicebus.wait.name")
+LIMIT_RUNS: Final = Metric(
+    "counter", "servicebus.limit.runs", "{run}", "Runs that a limit let start.", _LIMIT
+)
+LIMIT_TRIPPED: Final = Metric(
+    "gauge", "servicebus.limit.tripped", "{key}", "The keys of a limit that let only probes through.", _LIMIT
+)
+PAUSED: Final = Metric("gauge", "servicebus.paused", "{pause}", "Pauses that are in force.", (DESTINATION,))
+HELD: Final = Metric(
+    "counter", "servicebus.held", "{message}", "Times that a limit or a pause held a message back.", _WAIT
+)
+WAITING: Final = Metric(
+    "gauge",
+    "servicebus.waiting",
+    "{message}",
+    "Messages that wait for a pause, or a limit with no key.",
+    _WAIT,
+)
+WAITED: Final = Metric(
+    "histogram",
+    "servicebus.waited",
+    "s",
+    "How long a message had been held back when it was let go.",
+    _WAIT,
+    (1.0, 10.0, 60.0, 600.0, 3600.0, 86_400.0),
+)
 POISONED: Final = Metric(
     "counter", "servicebus.poisoned", "{message}", "Messages moved to the poison queue.", (DESTINATION,)
 )

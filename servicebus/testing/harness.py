@@ -19,6 +19,7 @@ from servicebus.errors import (
     ConcurrencyError,
     DuplicateSagaError,
     NewerStateError,
+    Postpone,
     RetryLater,
     SagaNotFoundError,
     UnavailableError,
@@ -54,7 +55,7 @@ _SENDER = "servicebus.harness"
 _TURNS_TO_SEND = 10
 _INTERNAL = frozenset({h.SAGA_TIMEOUT, h.SAGA_LINK, h.PAGE, h.RETURNED})
 # These ask for another go, and are no fault of a handler's.
-_NOT_FAULTS = (ConcurrencyError, DuplicateSagaError, NewerStateError, RetryLater, UnavailableError)
+_NOT_FAULTS = (ConcurrencyError, DuplicateSagaError, NewerStateError, Postpone, RetryLater, UnavailableError)
 _NOT_THE_TESTS = (Exception, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 

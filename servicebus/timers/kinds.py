@@ -42,6 +42,8 @@ class TimerKind(ABC):
     """How long a row that another process has scheduled may go unseen. A longer time saves queries."""
     never_early = False
     """If set, nothing fires while this machine's clock is far from the store's."""
+    reuses_ids = False
+    """If set, a row that was deleted may at once be scheduled again, under the same id."""
     age_is_a_gauge = False
     """If set, `servicebus.effects.unsent.age` shows how long the oldest due row has waited."""
 
@@ -55,6 +57,9 @@ class TimerKind(ABC):
 
         `StoredFormatError` parks the row. After any other error it comes back when its lease ends.
         """
+
+    async def deleted(self, row: TimeoutRecord, /) -> None:  # noqa: B027
+        """Hear that a row which was fired is now gone."""
 
 
 def row_of(effect: Outgoing) -> TimeoutRecord:

@@ -38,9 +38,11 @@ _LOOK_PAST = 100_000
 class Pump:
     """Works off the rows of one kind in one store."""
 
-    def __init__(self, kind: TimerKind, sender: Sender, clock: IClock) -> None:
+    def __init__(
+        self, kind: TimerKind, sender: Sender, clock: IClock, tasks: set[asyncio.Task[Any]] | None = None
+    ) -> None:
         self.kind = kind
-        self.tasks: set[asyncio.Task[Any]] = set()
+        self.tasks = set() if tasks is None else tasks
         """The claims and rows in hand. They outlive a cancelled `poll`, so that a stop can finish them."""
         self._sender = sender
         self._clock = clock
@@ -88,6 +90,12 @@ class Pump:
         if (outage := self._outage) is not None:
             self._outage = None
             raise outage
+
+    async def take(self, count: int) -> int:
+        """Start up to so many due rows, for an owner that paces them in place of `poll`. Gives how many."""
+        now, kind = self._clock.now(), self.kind
+        self._take(rows := await kind.store.claim_due(kind.queue, now, count, kind.lease), now)
+        return len(rows)
 
     async def _something_may_be_due(self) -> bool:
         if self._forecast is None:
@@ -164,8 +172,10 @@ class Pump:
             while True:
                 outcome = await contained(self._fire(claim), "The work of a due row")
                 await contained(self._save(saved := claim.row, outcome), "The timeout store")
-                # A rescheduled row can be claimed again before its store has answered.
-                if outcome is None or claim.row is saved:
+                if outcome is None:
+                    await kind.deleted(saved)
+                # A row that was rescheduled, or made anew, can be claimed again before this is over.
+                if claim.row is saved or (outcome is None and not kind.reuses_ids):
                     break
         except UnavailableError as error:
             self._failed[claim.row.id], self._outage = claim, error
@@ -206,6 +216,8 @@ class Pump:
         except UnavailableError:
             self._unsaved[row] = outcome
             raise
+        if outcome is not None:
+            self.expect(to_millis(outcome.due_at))
         if not counted:
             log.info("Ignored an outcome whose row was retaken or is gone", queue=row.endpoint, row=row.id)
 

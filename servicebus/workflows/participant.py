@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, ClassVar
@@ -30,6 +31,7 @@ from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.functions import UserFunction, is_async
 from servicebus.pipeline.incoming import Incoming
+from servicebus.pipeline.limit import Limit, check_limit
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.pipeline.routing import Router
 from servicebus.pipeline.runtime import Runtime
@@ -139,6 +141,7 @@ class Participant:
         retry: RetryPolicy | None = None,
         store: ISagaStore | str | None = None,
         keep_completed: timedelta | None = None,
+        limit: Limit | None = None,
     ) -> None:
         workflow._check_runnable()
         if (found := workflow.step(step)) is None:
@@ -151,6 +154,7 @@ class Participant:
             raise DefinitionError(fault[0], text, step)
         name = gate_name(workflow, step)
         self._workflow, self._step, self._handler = workflow, found, handler
+        self._limit = check_limit(name, limit)
         engine_step = Step(
             name=name,
             codec=message_codec(Command),
@@ -162,6 +166,7 @@ class Participant:
             decide=self._admit if found.external else self._run_local_step,
             transactional=transactional,
             mark_of=_mark,
+            limit=limit,
             around=self._run_external_step if found.external else None,
         )
         self._definition = SagaDefinition(
@@ -232,7 +237,10 @@ class Participant:
         scope = (name, identity.business_key, identity.command_id, incoming.codec.name)
         effects = Effects(runtime.router, scope, runtime.clock.now())
         context = StepContext(incoming, effects, runtime.router, command)
-        await UserFunction(handle, name).run(runtime, incoming, effects, command, context)
+        limit = self._limit
+        if limit is not None and (key := limit.key) is not None:
+            limit = replace(limit, key=lambda _: key(context))  # The command is no public type.
+        await UserFunction(handle, name, limit=limit).run(runtime, incoming, effects, command, context)
         return effects.messages
 
     async def _call(self, context: StepContext) -> Any:
