@@ -46,6 +46,9 @@ async def run(rig: Rig, report: Report) -> None:
             expect("The poison queue's depth", await track.connection.depth(bus.error_queue), 0)
         expect("The calls that were made twice", len(calls) - len({it.order_id for it in calls}), 0)
         times = sorted(it.late for it in calls)
+        print(
+            [sum(int(t - times[0]) == s for t in times) for s in range(int(times[-1] - times[0]))], used
+        )  # DEBUG
         busiest = max(bisect_left(times, at + 1) - place for place, at in enumerate(times))
         report.figure(f"Another handler's latency, {stack}, usual", [usual], "ms")
         report.figure(f"Another handler's latency, {stack}, beside the backlog", [beside], "ms")

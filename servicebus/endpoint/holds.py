@@ -39,7 +39,6 @@ _READ_SECONDS: Final = 2.0
 _TRIES_BETWEEN: Final = 15
 _PATIENCE_SECONDS: Final = 5.0
 _TIDY_SECONDS: Final = (0.1, 600.0)
-_AHEAD_MS: Final = 500
 _NAMED: Final = 5
 
 
@@ -50,8 +49,7 @@ class Holds:
         admission = runtime.admission
         assert admission is not None
         clock, time_passes = runtime.clock, session.adapters.time_passes
-        # With no time to sleep in, a run gets only a start that is less than a millisecond away.
-        settings = GateSettings(store, clock, uuid4().hex, _AHEAD_MS if time_passes else 1 - 2**-10)
+        settings = GateSettings(store, clock, uuid4().hex, time_passes)
         admission.lists = WaitingLists(store, runtime.endpoint, clock)
         admission.permits = Permits(settings, runtime.outages, runtime.telemetry)
         self._session = session
@@ -65,9 +63,7 @@ class Holds:
         self._rest = 0
         self._unreadable = False
         self._tripped: dict[WaitingList, str] = {}
-        timers = ListTimers(
-            admission.lists, self._limits, self._read, runtime, receiver, time_passes=time_passes
-        )
+        timers = ListTimers(admission.lists, self._limits, self._read, runtime, receiver)
         self.pump = timers.pump
 
     def jobs(self) -> Iterator[BackgroundJob]:
@@ -118,7 +114,9 @@ class Holds:
         return readings
 
     async def _follow_and_poll(self) -> None:
-        await self.follow_pauses()
+        # In a harness, only this bus can change its pauses.
+        if self._session.adapters.time_passes:
+            await self.follow_pauses()
         if not self._limits:
             await self._tolerantly(self.pump.poll)
 

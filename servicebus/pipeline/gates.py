@@ -19,6 +19,7 @@ from servicebus.ports.clock import IClock, to_millis
 
 _LEASE_MS: Final = 20_000
 _RENEW_SECONDS: Final = 5.0
+_SOON: Final = 0.25
 _LINE_MS: Final = 5000
 _KEPT_MS: Final = 3_600_000
 
@@ -27,6 +28,7 @@ _KEPT_MS: Final = 3_600_000
 class Start:
     at: float
     probe: bool
+    one_of_many: bool
 
 
 @dataclass(slots=True)
@@ -50,16 +52,18 @@ class GateSettings:
     store: SharedStore
     clock: IClock
     worker: str
-    ahead_ms: float
-    """How far ahead starts are given out."""
+    time_passes: bool
+
+    @property
+    def ahead_ms(self) -> float:
+        """Starts are given out so far ahead. With no time to sleep in, that is under a millisecond."""
+        return 500 if self.time_passes else 1 - 2**-10
 
 
 class Gate:
     def __init__(self, limit: Limit, key: str, settings: GateSettings, idle: Callable[[], None]) -> None:
         """`idle` is called when it has no run and no work left."""
         self.limit = limit
-        self.ended = asyncio.Event()
-        """This is set whenever a run has ended."""
         self._settings = settings
         self._row = SharedRow(settings.store, limit_type(limit.name), key, LimitState)
         self._idle = idle
@@ -69,7 +73,8 @@ class Gate:
         self._write_ms = 0
         """How long the last write took. A start that is given for sooner than that would already be late."""
         self._work = asyncio.Event()
-        self.task: asyncio.Task[None] | None = None
+        self._wake_soon: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[None] | None = None
 
     async def ask(self, *, from_list: bool) -> Start | None:
         """Give the time at which a run may start, or None if its message has to wait. Then call `end`."""
@@ -87,12 +92,15 @@ class Gate:
         """The result says whether the limit is tripped."""
         self._running -= 1
         report = _Report(outcome, error, start.probe)
-        if self.limit.concurrency is None and self.limit.trip_after is None:
-            report.tripped.set_result(False)
-        else:
+        is_news = self.limit.concurrency is not None or self.limit.trip_after is not None
+        if is_news:
             self._reports.append(report)
-        if self._reports or not self._running:
+        if is_news and not (outcome == "success" and start.one_of_many):
             self._wake()
+        else:
+            # The next message of the list is about to ask, and this can share its write.
+            report.tripped.set_result(False)
+            self._wake_soon = self._wake_soon or asyncio.get_running_loop().call_later(_SOON, self._wake)
         return report.tripped
 
     async def room_for_list(self) -> Room:
@@ -110,14 +118,22 @@ class Gate:
     async def end_line(self) -> None:
         await self._row.change(lambda state: setattr(state, "line_until", 0), self._index)
 
+    def close(self) -> None:
+        for pending in (self._wake_soon, self._task):
+            if pending is not None:
+                pending.cancel()
+
     def _wake(self) -> None:
+        if self._wake_soon is not None:
+            self._wake_soon.cancel()
+        self._wake_soon = None
         self._work.set()
-        if self.task is None:
-            self.task = asyncio.create_task(self._serve(), context=Context())
+        if self._task is None:
+            self._task = asyncio.create_task(self._serve(), context=Context())
 
     async def _serve(self) -> None:
         try:
-            while self._work.is_set() or self._running:
+            while self._work.is_set() or self._running or self._wake_soon:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_RENEW_SECONDS):
                         await self._work.wait()
@@ -126,7 +142,7 @@ class Gate:
                 if asks or reports or self.limit.concurrency is not None:
                     await self._write(asks, reports)
         finally:
-            self.task = None
+            self._task = None
             self._idle()
 
     async def _write(self, asks: list[_Ask], reports: list[_Report]) -> None:
@@ -150,7 +166,6 @@ class Gate:
         for report in reports:
             if not report.tripped.done():
                 report.tripped.set_result(tripped)
-            self.ended.set()
 
     def _decide(
         self, state: LimitState, asks: list[_Ask], reports: list[_Report]
@@ -172,7 +187,8 @@ class Gate:
             if limit.rate is not None:
                 state.last_start = room.first_start
             running += 1
-            starts.append(Start(room.first_start if limit.rate is not None else 0, probe))
+            many = ask.from_list and not probe and self._settings.time_passes
+            starts.append(Start(room.first_start if limit.rate is not None else 0, probe, many))
         state.running = {worker: held for worker, held in state.running.items() if held[1] > now}
         state.running.pop(self._settings.worker, None)
         if running and limit.concurrency is not None:

@@ -73,8 +73,7 @@ class Permits:
 
     def close(self) -> None:
         for gate in self.gates.values():
-            if gate.task is not None:
-                gate.task.cancel()
+            gate.close()
 
     @asynccontextmanager
     async def permit(self, limit: Limit, message: object, envelope: Envelope) -> AsyncIterator[None]:

@@ -58,6 +58,7 @@ class SharedRow(Generic[State]):
         self._data_type = data_type
         self._key = key
         self._shape = shape
+        self._written: FoundSaga | None = None
 
     async def read(self) -> State:
         return self._state_in(await self._store.find_by_correlation_id(self._data_type, self._key))
@@ -66,24 +67,28 @@ class SharedRow(Generic[State]):
         self, edit: Callable[[State], T], index: Callable[[State], dict[str, object]] = lambda _: {}
     ) -> T:
         """Edit the state in place, again after each lost race. `index` gives what the store finds it by."""
-        losses = 0
+        losses, known, self._written = 0, self._written, None
         while True:
-            found = await self._store.find_by_correlation_id(self._data_type, self._key)
+            found = known or await self._store.find_by_correlation_id(self._data_type, self._key)
             before = msgspec.to_builtins(state := self._state_in(found))
             result = edit(state)
+            guessed, known = known is not None, None
             if (after := msgspec.to_builtins(state)) == before:
+                if guessed:
+                    continue  # Only a write would show that the row is still as it was left.
                 return result
             row = {KEY: self._key, **after, BOOKKEEPING: index(state)}
             try:
                 if found is None:
-                    await self._store.insert(self._data_type, row)
+                    token = await self._store.insert(self._data_type, row)
                 else:
-                    await self._store.update(self._data_type, row, found.concurrency_token)
+                    token = await self._store.update(self._data_type, row, found.concurrency_token)
             except (ConcurrencyError, DuplicateSagaError):
                 if (losses := losses + 1) == _MOST_LOSSES:
                     raise
                 await asyncio.sleep(SystemRandom().random() * min(losses - 1, 10) / 200)
             else:
+                self._written = FoundSaga(row, token)
                 return result
 
     def _state_in(self, found: FoundSaga | None) -> State:

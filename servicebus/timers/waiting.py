@@ -34,6 +34,7 @@ log = get_logger(__name__)
 _STAY_SECONDS: Final = 3.0
 _IDLE_SECONDS: Final = 0.5
 _POLL_SECONDS: Final = 0.1
+_REFILL_MS: Final = 100
 _RENEW_SECONDS: Final = 10.0
 _UNKNOWN_SINCE: Final = "UnknownSince"
 _FORGET_LIMIT_MS: Final = 180_000
@@ -56,8 +57,6 @@ class ListTimers(TimerKind):
         read_pauses: Callable[[], Awaitable[None]],
         runtime: Runtime,
         receiver: Receiver,
-        *,
-        time_passes: bool,
     ) -> None:
         super().__init__(lists.store.timers, lists_queue(lists.endpoint))
         # With no limit here, a list is rare, and this worker hears of each pause's end.
@@ -74,7 +73,7 @@ class ListTimers(TimerKind):
         self._admission = runtime.admission
         self._limits = limits
         self._read_pauses = read_pauses
-        self._time_passes = time_passes
+        self._time_passes = self.permits.settings.time_passes
         lists.on_timer = self.pump.expect
 
     async def fire(self, timer: Outgoing, claim: Claim) -> Reschedule | None:
@@ -107,32 +106,32 @@ class ListTimers(TimerKind):
             waiting := _WaitingMessages(self, where), self.runtime.sender, self.runtime.clock, self.pump.tasks
         )
         began = moved = time()
-        while not self._admission.stopping and time() - began < _STAY_SECONDS:
+        more = False
+        while not self._admission.stopping and (time() - began < _STAY_SECONDS):
             self.progress.clear()
-            oldest = await self._oldest(where)
-            # The rows that are left may all be in hand somewhere.
-            if oldest is None or oldest > self.runtime.clock.now():
+            if not more and (oldest := await self._oldest(where)) is not None:
+                more = oldest <= self.runtime.clock.now()  # If not, all its rows are in hand somewhere.
+            if more:
+                allowed = await (
+                    self._allowance(where, timer) if limit is None else self._room(limit, where, timer)
+                )
+            else:
                 if limit is not None:
                     await self.permits.gate(limit, where).end_line()
                 if oldest is None:
                     return None
                 allowed = _Allowance(0)
-            else:
-                allowed = await (
-                    self._allowance(where, timer) if limit is None else self._room(limit, where, timer)
-                )
             if runs := min(allowed.runs, self._places_for(where)):
-                if await rows.take(runs):
+                taken = await rows.take(runs)
+                more = taken == runs
+                if taken:
                     moved = time()
                     await waiting.decided()
                     continue
-            elif allowed.ask_again_at is not None:
-                if (
-                    not self._time_passes
-                    or (pause := allowed.ask_again_at - self._now()) > _IDLE_SECONDS * 1000
-                ):
-                    return allowed.ask_again_at
-                await asyncio.sleep(pause / 1000)
+            elif (again_at := allowed.ask_again_at) is not None:
+                if not self._time_passes or (pause := (again_at - self._now()) / 1000) > _IDLE_SECONDS:
+                    return again_at
+                await asyncio.sleep(pause)
                 continue
             if time() - moved > _IDLE_SECONDS:
                 return self._now() + int(_IDLE_SECONDS * 1000)
@@ -145,8 +144,7 @@ class ListTimers(TimerKind):
         timer.headers.pop(_UNKNOWN_SINCE, None)
         room, now = await self.permits.gate(limit, where).room_for_list(), self._now()
         # Several go together, a little before the starts that have been given out are used up.
-        ahead = self.permits.settings.ahead_ms / (2 if self._time_passes else 1)
-        soonest = math.ceil(room.first_start - ahead)
+        soonest = math.ceil(room.first_start - min(self.permits.settings.ahead_ms, _REFILL_MS))
         return _Allowance(0, soonest) if soonest > now else _Allowance(room.runs)
 
     async def _allowance(self, where: WaitingList, timer: Outgoing) -> _Allowance:

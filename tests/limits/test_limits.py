@@ -324,19 +324,20 @@ async def test_a_list_whose_timer_was_never_set_is_found_by_a_last_look(provider
     bus = provider.on(limit=Limit("provider", rate=1))
     async with Harness(bus) as harness:
         await deliver_all(harness, bus, [Call(0), Call(1)])
-        await harness.advance(SECOND)
+        await harness.advance(2 * SECOND)
+        await harness.deliver(Call(2))
         lists = harness._workers[0].runtime.admission.lists
 
         async def die(_):
             del lists.set_timer
 
         lists.set_timer = die
-        await harness.deliver(Call(2))
+        await harness.deliver(Call(3))
         await harness.advance(30 * SECOND)
-        assert provider.done == [0, 1]
+        assert provider.done == [0, 1, 2]
 
         await harness.advance(MINUTE)
-        assert provider.done == [0, 1, 2]
+        assert provider.done == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
