@@ -259,7 +259,9 @@ def _print_saga(saga: Saga) -> None:
         )
     if saga.timeouts:
         printing.print_heading("Pending timeouts")
-        printing.print_table(["Type", "Name", "Due"], ([t.type, t.name, t.due_at] for t in saga.timeouts))
+        printing.print_table(
+            ["Type", "Name", "Due", "Recurs"], ([t.type, t.name, t.due_at, t.recurs] for t in saga.timeouts)
+        )
     if delayed := [it for it in saga.delayed if it.due_at > datetime.now(UTC)]:
         printing.print_heading("Delayed messages")
         printing.print_table(["Id", "Due"], ([it.id, it.due_at] for it in delayed))

@@ -17,11 +17,13 @@ from servicebus.formats.journal import Stage, entries_of
 from servicebus.formats.links import link_effect, link_of, links_of
 from servicebus.formats.live_timeouts import LiveTimeouts
 from servicebus.formats.record import Bookkeeping, Fields, Loaded
+from servicebus.messages import headers as h
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.drops import Drop
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import SagaDocument
+from servicebus.timers.recurring import after_tick
 
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -70,8 +72,10 @@ class Draft:
         step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
         if step.verify is not None and self.exists and input.instance == kept.instance:
             step.verify(input.incoming, kept.notes)
+        tick_of = None
         if step.kind == "timeout":
-            if input.incoming.id not in self.timeouts:
+            tick_of = input.incoming.envelope.text(h.TICK_OF)
+            if (tick_of or input.incoming.id) not in self.timeouts:
                 return Drop.TIMEOUT_CANCELLED
         elif input.instance is not None and (not self.exists or input.instance != kept.instance):
             return self._instance_is_gone(input, input.instance)
@@ -86,6 +90,8 @@ class Draft:
             return Drop.SAGA_ENDED
         timeouts = LiveTimeouts(over=self.timeouts)
         timeouts.cancel(input.incoming.id)
+        if tick_of:
+            timeouts.add(after_tick(timeouts[tick_of], input.incoming.envelope))
         return SagaState(
             SagaAddress(kept.instance, data_type, self.key),
             self._storage.upgraded(self.key, self.fields, kept.state_version),

@@ -32,6 +32,11 @@ class LiveTimeouts:
     def __contains__(self, id: str) -> bool:
         return id in self._own or (self._under is not None and id not in self._hidden and id in self._under)
 
+    def __getitem__(self, id: str) -> LiveTimeout:
+        if id in self._own or self._under is None or id in self._hidden:
+            return self._own[id]
+        return self._under[id]
+
     def copy(self) -> "LiveTimeouts":
         copy = LiveTimeouts(self._own.values(), over=self._under)
         copy._hidden = self._hidden.copy()

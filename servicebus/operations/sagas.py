@@ -21,6 +21,7 @@ class PendingTimeout(msgspec.Struct, frozen=True):
     type: str
     name: str | None
     due_at: datetime
+    recurs: str | None = None
 
 
 class UnsentEffect(msgspec.Struct, frozen=True):
@@ -188,7 +189,9 @@ def saga_in_row(key: SagaKey, document: SagaDocument) -> Saga:
         updated_at=from_millis(kept.updated_at),
         closed_at=None if kept.closed_at is None else from_millis(kept.closed_at),
         expires_at=None if kept.expires_at is None else from_millis(kept.expires_at),
-        timeouts=[PendingTimeout(t.id, t.type, t.name, from_millis(t.due_at)) for t in kept.timeouts],
+        timeouts=[
+            PendingTimeout(t.id, t.type, t.name, from_millis(t.due_at), t.recurs) for t in kept.timeouts
+        ],
         unsent_effects=[
             UnsentEffect(e.id, e.kind, e.type, e.to, from_millis(e.created_at), e.body) for e in kept.effects
         ],

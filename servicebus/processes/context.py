@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Final, overload
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from servicebus.engine.definition import SagaState, Transition
 from servicebus.errors import ConfigurationError, InvalidMessageError, UsageError
@@ -24,6 +25,8 @@ from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.routing import Router
 from servicebus.ports.clock import due_millis, to_millis
 from servicebus.processes.scatter import Decision, begin, compose_requests, new_scatter
+from servicebus.timers.recurrence import Recurrence
+from servicebus.timers.recurring import as_recurring
 
 _ORIGINATOR: Final = "originator"
 """The note that holds the starting message's source, and its request id or None."""
@@ -93,15 +96,27 @@ class ProcessContext(ConsumeContext):
     def request_timeout(self, message: object, *, after: timedelta, name: str | None = None) -> None: ...
     @overload
     def request_timeout(self, message: object, *, at: datetime, name: str | None = None) -> None: ...
+    @overload
+    def request_timeout(
+        self, message: object, *, cron: str, timezone: str | ZoneInfo, name: str | None = None
+    ) -> None: ...
+    @overload
+    def request_timeout(self, message: object, *, every: timedelta, name: str | None = None) -> None: ...
     def request_timeout(
         self,
         message: object,
         *,
         after: timedelta | None = None,
         at: datetime | None = None,
+        cron: str | None = None,
+        timezone: str | ZoneInfo | None = None,
+        every: timedelta | None = None,
         name: str | None = None,
     ) -> None:
-        """Have the message come back to this instance. It replaces any timeout of the same name."""
+        """Have the message come back to this instance. It replaces any timeout of the same name.
+
+        With `cron` or `every`, it comes at each tick until it is cancelled or replaced, or the saga ends.
+        """
         process, kind = self._expected.process, self._router.codec(message).name
         if kind not in self._expected.timeouts:
             raise ConfigurationError(
@@ -111,14 +126,25 @@ class ProcessContext(ConsumeContext):
             raise UsageError(
                 f"This {process} has completed, so the timeout {kind} would never fire. Remove it."
             )
-        due_at = self._due_at(after, at)
+        if cron is None and every is None and timezone is None:
+            recurrence, due_at = None, self._due_at(after, at)
+        elif after is None and at is None:
+            now = due_millis(self.now)
+            recurrence = Recurrence.checked(f"The timeout {kind} of {process}", cron, timezone, every, now)
+            due_at = recurrence.after(now)
+        else:
+            raise UsageError(
+                f"The timeout {kind} has after= or at=, which come once, so it takes no cron=, timezone= or "
+                "every=. To begin later, ask for the recurring one in the handler of a first."
+            )
         if name is not None:
             self.cancel_timeout(check_sent_name("A timeout's name", name))
         live, address = self._transition.timeouts, self._state.address
         limits.check(f"This {process}", len(live) + 1, limits.EFFECTS, "Cancel some.", "live timeouts")
         # The instance is in the id, or a key's next saga could take over a row that is being deleted.
         effect = self._effects.add(message, to=self._router.endpoint, headers=None, salt=(address.instance,))
-        live.add(as_timeout(effect, address, due_at, name))
+        timeout = as_timeout(effect, address, due_at, name)
+        live.add(timeout if recurrence is None else as_recurring(effect, timeout, address, recurrence))
 
     def cancel_timeout(self, which: str | type) -> None:
         """Cancel the timeout with this name, or all of this type. Having none is not an error."""
@@ -203,7 +229,10 @@ class ProcessContext(ConsumeContext):
             if at.utcoffset() is None:
                 raise UsageError(f"request_timeout got {at}, which has no time zone. Give it a tzinfo.")
             return due_millis(at)
-        raise UsageError("request_timeout needs either after= with a timedelta, or at= with a datetime.")
+        raise UsageError(
+            "request_timeout needs either after= with a timedelta, or at= with a datetime. "
+            "To recur, it needs cron= or every=."
+        )
 
     def _add(self, message: object, to: str | None, headers: Mapping[str, str] | None) -> Outgoing | None:
         effect = super()._add(message, to, headers)
