@@ -5,6 +5,7 @@ import pytest
 from servicebus import RetryPolicy, StoreUnavailableError
 from servicebus.bus import view_of
 from servicebus.operations.connections import Connections
+from servicebus.operations.doctor import examine_bus
 from servicebus.operations.schedules import Schedules
 from servicebus.testing import Harness
 from servicebus.timers.schedules.row import SchedulesRow
@@ -164,6 +165,7 @@ async def test_a_changed_message_takes_effect_and_loses_no_tick_to_the_deploy(fl
 async def test_old_workers_with_no_schedules_leave_the_first_one_alone(fleet):
     await fleet.start(old := worker(fleet, None))
     await fleet.start(worker(fleet, MINUTE))
+    view_of(old).workers[0].schedules._rest_until = 0  # It rests by the event loop's time.
     await fleet.advance(MINUTE, times=2)
     await fleet.stop(old)
 
@@ -243,6 +245,8 @@ async def test_a_pause_outlives_a_deploy_and_shows_until_it_is_resumed(store, ca
             False,
         )
         assert [it.actor for it in caplog.records if it.msg == "A schedule is paused"] == ["ada"] * 2
+        if isinstance(store, str):
+            assert any("'job' was paused by ada" in it.text for it in await examine_bus(new))
         assert await gauges(new) == {"servicebus.schedule.overdue": 0, "servicebus.schedule.paused": 1}
         async with operator(new) as schedules:
             await schedules.resume("job", actor="bo")
@@ -258,12 +262,12 @@ async def test_a_pause_outlives_a_deploy_and_shows_until_it_is_resumed(store, ca
         assert "schedulesPaused" not in await new.health()
 
 
-async def test_an_endpoint_with_no_schedules_reads_once_a_minute_and_writes_nothing(fleet, monkeypatch):
+async def test_an_endpoint_with_no_schedules_rests_after_one_read_and_writes_nothing(fleet, monkeypatch):
     reads, find = [], fleet.store.find_by_correlation_id
     monkeypatch.setattr(fleet.store, "find_by_correlation_id", lambda *key: reads.append(key) or find(*key))
     await fleet.start(worker(fleet, None))
 
     await fleet.advance(10 * SECOND, times=12)
 
-    assert len([key for key in reads if key[1] == "schedules"]) == 3
+    assert len([key for key in reads if key[1] == "schedules"]) == 1
     assert await fleet.store.list_sagas() == []

@@ -5,6 +5,7 @@
   force still has a worker, and takes over only after a minute with no answer.
 """
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
@@ -20,6 +21,7 @@ from servicebus.telemetry.metrics import Metric
 from servicebus.telemetry.recorder import Readings
 from servicebus.telemetry.stalls import Stall
 from servicebus.timers.clock import clock_is_right
+from servicebus.timers.pump import Pump
 from servicebus.timers.schedules.definition import Schedule
 from servicebus.timers.schedules.row import SchedulesRow, new_timer_id
 from servicebus.timers.schedules.stored import Action, StoredSchedule, StoredSchedules
@@ -34,7 +36,7 @@ PAUSED: Final = Metric("gauge", "servicebus.schedule.paused", "{schedule}", "1 w
 
 _UNANSWERED_MS: Final = 60_000
 _LONGEST_ROUND_MS: Final = 15_000
-_UNUSED_ROUND_MS: Final = 60_000
+_UNUSED_ROUND_SECONDS: Final = 60
 """How often an endpoint that has never had a schedule looks for one."""
 _LONG_DEPLOY_MS: Final = 600_000
 _LOST_TIMER_SECONDS: Final = 15
@@ -49,12 +51,13 @@ class ScheduleKeeper:
     def __init__(self, store: SharedStore, schedules: Mapping[str, Schedule], runtime: Runtime) -> None:
         self._row = SchedulesRow(store, runtime.endpoint)
         self.ticks = Ticks(self._row, schedules, runtime)
+        self.pump = Pump(self.ticks, runtime.sender, runtime.clock)
         self.round_seconds = 2.0 if schedules else 10.0
         self._schedules = schedules
         self._runtime = runtime
         self._stored = StoredSchedules()
         self._just_started = True
-        self._rest_until = 0
+        self._rest_until = 0.0
         self._answers = self._asked_at = self._unanswered_ms = 0
         self._in_force_at = self._now()
         """When this worker's version was last seen in force, or else when the worker started."""
@@ -78,7 +81,7 @@ class ScheduleKeeper:
     async def look(self) -> None:
         if self._schedules:
             await self._look()
-        elif (now := self._now()) >= self._rest_until:
+        elif (now := asyncio.get_running_loop().time()) >= self._rest_until:
             # This endpoint may not use the store at all, so the store's trouble must not become its own.
             rows = self._row.store.rows
             try:
@@ -86,7 +89,7 @@ class ScheduleKeeper:
                     await self._look()
             except Exception as error:
                 log.debug("Could not look for schedules that a deploy has removed", exc_info=error)
-            self._rest_until = 0 if self._stored.versions else now + _UNUSED_ROUND_MS
+            self._rest_until = 0 if self._stored.versions else now + _UNUSED_ROUND_SECONDS
 
     def health(self) -> Health | None:
         pauses = {name: it.pause for name, it in self._stored.in_force().items() if it.pause is not None}
@@ -129,6 +132,7 @@ class ScheduleKeeper:
             for it in running:
                 if it.timer not in self._timers or it.overdue(now) > _LOST_TIMER_SECONDS:
                     await self.ticks.set_timer(it)
+                    self.pump.expect(it.next_at)
             self._timers = {it.timer for it in running}
 
     def _contend(self, now: int, stored: StoredSchedules) -> None:
