@@ -318,6 +318,7 @@ def view_of(bus: Bus) -> BusView:
         sagas=registry.sagas,
         orchestrators=registry.workflows.orchestrators,
         routes=registry.routes,
+        schedules=registry.schedules,
         subscriptions=registry.subscriptions,
         sent_types=registry.sent,
         has_outbox=bus._wiring.has_outbox,

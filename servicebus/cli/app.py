@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from servicebus.cli import endpoints, errors, sagas, workflows
+from servicebus.cli import endpoints, errors, sagas, schedules, workflows
 from servicebus.cli.dashboard import dashboard
 from servicebus.cli.demo import demo
 from servicebus.cli.diagram import diagram
@@ -32,6 +32,7 @@ app.command()(send)
 app.add_typer(endpoints.app, name="endpoints")
 app.add_typer(errors.app, name="errors")
 app.add_typer(sagas.app, name="sagas")
+app.add_typer(schedules.app, name="schedules")
 app.add_typer(workflows.app, name="workflows")
 
 

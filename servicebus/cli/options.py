@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import getpass
 import inspect
 import re
 from collections.abc import Callable
@@ -54,6 +55,15 @@ def where_option(name: str, help: str, metavar: str | None = None) -> object:
     return typer.Option(name, help=help, metavar=metavar, rich_help_panel="Where")
 
 
+def actor_or_login(actor: str | None) -> str:
+    try:
+        return getpass.getuser() if actor is None else actor
+    except (KeyError, OSError):
+        raise typer.BadParameter(
+            "This user has no login name. Say who you are.", param_hint="--actor"
+        ) from None
+
+
 def _ago(age: str) -> datetime:
     part = r"(\d+(?:\.\d+)?) *([smhdw]) *"
     if not re.fullmatch(f"(?:{part})+", age.strip()):
@@ -75,6 +85,7 @@ SagaKey = Annotated[str, typer.Argument(metavar="KEY", help="The saga's correlat
 SagaType = Annotated[
     str | None, typer.Option("--type", help="Only this saga type: orders.Order, or just Order.")
 ]
+Actor = Annotated[str | None, typer.Option(help="Who, for the audit trail. Else your login name.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 BusOption = Annotated[str | None, where_option("--bus", "Take the settings from this bus.", "MODULE:BUS")]
 _TRANSPORT_HELP = f"The broker or database. Else the bus's, else ${TRANSPORT_VARIABLE}, else {DEFAULT_URL}."

@@ -1,6 +1,5 @@
 """`servicebus workflows`."""
 
-import getpass
 import os
 import shlex
 from collections.abc import Awaitable, Callable
@@ -11,7 +10,7 @@ from uuid import uuid4
 import typer
 
 from servicebus.cli import printing
-from servicebus.cli.options import Group, JsonOption, grouped
+from servicebus.cli.options import Actor, Group, JsonOption, actor_or_login, grouped
 from servicebus.cli.printing import say
 from servicebus.cli.target import Target, with_bus
 from servicebus.operations.workflows import InstanceView, Workflow
@@ -27,7 +26,6 @@ Orchestrator = Annotated[Target, with_bus("The bus that orchestrates it.")]
 Key = Annotated[str, typer.Argument(metavar="KEY", help="The instance's business key.")]
 Name = Annotated[str | None, typer.Option("--type", help="The workflow's name, if the bus has several.")]
 Reason = Annotated[str, typer.Option(help="Why, for the audit trail.")]
-Actor = Annotated[str | None, typer.Option(help="Who, for the audit trail. Else your login name.")]
 OperationId = Annotated[str | None, typer.Option(help="A repeat under the same id does nothing more.")]
 
 _ACTIONS: Final[dict[ActionName, str]] = {
@@ -45,12 +43,7 @@ class Settlement(StrEnum):
 
 
 def _signature(reason: Reason, actor: Actor = None, operation_id: OperationId = None) -> Signature:
-    try:
-        actor = getpass.getuser() if actor is None else actor
-    except (KeyError, OSError):
-        raise typer.BadParameter(
-            "This user has no login name. Say who you are.", param_hint="--actor"
-        ) from None
+    actor = actor_or_login(actor)
     return Signature(
         actor=actor, reason=reason, operation_id=str(uuid4()) if operation_id is None else operation_id
     )

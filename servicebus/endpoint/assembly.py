@@ -32,7 +32,7 @@ from servicebus.timers.clock import COMPARE_SECONDS, CheckedClock
 from servicebus.timers.kinds import TimerKind
 from servicebus.timers.outbox import OutboxRows
 from servicebus.timers.pump import Pump
-from servicebus.timers.timeouts import Timeouts
+from servicebus.timers.timeouts import Timeouts, restore_recurring
 
 CLEAR_SECONDS = 1.0
 SWEEP_SECONDS = 10.0
@@ -55,7 +55,11 @@ def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
     around_run = [only_with(h.ROUTING_SLIP, partial(follow_slip, runtime))]
     if registry.audit_queue is not None:
         around_run.insert(0, partial(audit, runtime, registry.audit_queue))
-    return Pipeline(runtime, handlers, registry.message_types(), [chunks], around_run)
+    stores = {
+        it.data_type: it.timeouts for it in session.adapters.storages.values() if it.timeouts is not None
+    }
+    recurring = only_with(h.RECURRENCE, partial(restore_recurring, stores))
+    return Pipeline(runtime, handlers, registry.message_types(), [chunks, recurring], around_run)
 
 
 def build_pumps(session: Session, runtime: Runtime, receiver: Receiver) -> list[Pump]:
@@ -74,8 +78,9 @@ def _timer_kinds(session: Session, runtime: Runtime, receiver: Receiver) -> Iter
     if adapters.outbox is not None:
         yield OutboxRows(adapters.outbox.timeouts, runtime)
     assert runtime.admission is not None
+    loaders = {data_type: storage.load for data_type, storage in sagas.items()}
     for store in _stores_with("timeout", session):
-        yield Timeouts(store, runtime, receiver, runtime.admission.timeout_slots.most)
+        yield Timeouts(store, runtime, receiver, runtime.admission.timeout_slots.most, loaders)
 
 
 def _stores_with(kind: str, session: Session) -> list[ITimeoutStore]:

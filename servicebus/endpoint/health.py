@@ -79,6 +79,8 @@ def _troubles(worker: Worker) -> Iterator[tuple[str, Health]]:
         yield "clockSkew", Health("unhealthy" if clock.far_off else "degraded", clock.complaint)
     if (stalled := worker.watchdog.health) is not None:
         yield "stalled", stalled
+    if worker.schedules is not None and (paused := worker.schedules.health()) is not None:
+        yield "schedulesPaused", paused
 
 
 def _busy(last: float, idle_after: timedelta) -> Health:

@@ -18,6 +18,7 @@ from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.pipeline.routing import Router
 from servicebus.processes.transactional import as_saga
 from servicebus.telemetry.tally import Tally
+from servicebus.timers.schedules.definition import Schedule
 from servicebus.workflows.core.definition import WorkflowDefinition
 from servicebus.workflows.registry import Workflows
 
@@ -39,6 +40,7 @@ class Registry:
     sagas: list[SagaDefinition] = field(default_factory=list)
     workflows: Workflows = field(default_factory=Workflows)
     sinks: Sinks = field(default_factory=Sinks)
+    schedules: dict[str, Schedule] = field(default_factory=dict)
     resources: list[Resource[Any]] = field(default_factory=list)
     sent: dict[type, MessageCodec[Any]] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
@@ -119,10 +121,12 @@ class Registry:
                 raise ConfigurationError(f"Nothing starts {saga.name}. Give it a handler with starts_with.")
         self.workflows.check(self.name)
         self.sinks.check(self.name, self.sagas)
+        for schedule in self.schedules.values():
+            schedule.check_route(self.router())
 
     def needs_shared_store(self) -> list[str]:
         """Name all that is registered and cannot work without one."""
-        return []
+        return [f"Schedule {name!r}" for name in self.schedules]
 
     def message_types(self) -> dict[str, type]:
         return {codec.name: codec.type for codec in self._codecs()}

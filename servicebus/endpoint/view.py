@@ -13,6 +13,7 @@ from servicebus.engine.definition import SagaDefinition
 from servicebus.messages.codec import MessageCodec
 from servicebus.ports.clock import IClock
 from servicebus.telemetry.tally import Tally
+from servicebus.timers.schedules.definition import Schedule
 from servicebus.workflows.orchestrator import Orchestrator
 
 
@@ -23,6 +24,7 @@ class BusView:
     sagas: Sequence[SagaDefinition]
     orchestrators: Mapping[str, Orchestrator]
     routes: Mapping[type, str]
+    schedules: Mapping[str, Schedule]
     subscriptions: Callable[[], set[str]]
     sent_types: Mapping[type, MessageCodec[Any]]
     has_outbox: bool

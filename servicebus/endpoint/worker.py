@@ -11,6 +11,7 @@ from itertools import product
 from typing import Any, cast
 
 from servicebus.endpoint import assembly, resources
+from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.suspects import SuspectsConsumer
 from servicebus.errors import UnavailableError
@@ -22,6 +23,7 @@ from servicebus.pipeline.suspects import Suspects, suspects_queue
 from servicebus.ports.diagnostics import IWorkerCheck
 from servicebus.ports.transport import IConsumer, IDelivery
 from servicebus.timers.clock import clock_is_right
+from servicebus.timers.schedules.keeper import ScheduleKeeper
 
 log = get_logger(__name__)
 
@@ -46,9 +48,19 @@ class Worker:
         handlers = self.receiver.pipeline.handler_count + len(session.registry.streams)
         self.reviewer = Reviewer(admission, lambda: len(self.receiver.in_hand), handlers=handlers)
         self._pumps = assembly.build_pumps(session, self.runtime, self.receiver)
+        shared, schedules = session.adapters.shared, session.registry.schedules
+        self.schedules = None if shared is None else ScheduleKeeper(shared, schedules, self.runtime)
+        if self.schedules is not None and schedules:
+            self._pumps.append(self.schedules.pump)
         assembly.start_metrics(session, self._pumps)
         self.jobs = list(assembly.build_jobs(session, self._pumps))
+        if self.schedules is not None:
+            self.schedules.start_metrics()
+            # It is first, so that a harness finds the timers that it sets in the same round.
+            self.jobs.insert(0, BackgroundJob("schedules", self.schedules.look, self.schedules.round_seconds))
         self.watchdog = assembly.build_watchdog(session, self.receiver, self.reviewer, self._pumps, self.jobs)
+        if self.schedules is not None:
+            self.watchdog.sources.append(self.schedules.stalls)
         self._consumers: list[IConsumer] = []
         self._background: list[asyncio.Task[None]] = []
         self._stopping = False

@@ -28,6 +28,8 @@ class LiveTimeout(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     type: str
     due_at: int
     name: str | None = None
+    recurs: str | None = None
+    """How it recurs, for operators to read. `due_at` is then the tick after the latest that was applied."""
 
 
 class Bookkeeping(

@@ -35,6 +35,13 @@ FAULT_TYPE: Final = "ServiceBus.Fault"
 
 # On a timeout: the saga instance that asked for it.
 SAGA_TIMEOUT: Final = "SagaTimeout"
+# On a recurring timeout and its ticks: the `Recurrence`, and the time that the tick is for.
+RECURRENCE: Final = "SagaRecurrence"
+TICK_TIME: Final = "TickTime"
+# On a tick: the id of the recurring timeout.
+TICK_OF: Final = "SagaTickOf"
+# On the row of a recurring timeout: how often it was claimed for earlier ticks.
+TICK_CLAIMS: Final = "SagaTickClaims"
 # On a link that another saga holds: the data type of the saga that wanted it.
 SAGA_LINK: Final = "SagaLink"
 # On a message whose saga wants to hear if it is parked: a `Stamp`.
@@ -90,6 +97,7 @@ RESERVED: Final = frozenset(
         *(TYPE_NAME, FULL_TYPE_NAME, MESSAGE_ID, OPERATION, SOURCE, DESTINATION, TIME_SENT),
         *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE),
         *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE, RETURNED),
+        *(RECURRENCE, TICK_OF, TICK_CLAIMS),
         *COUNTS,
         *FAILURE,
     }

@@ -12,6 +12,7 @@ from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
 from servicebus.formats import record
 from servicebus.operations.connections import Connections
+from servicebus.operations.schedules import Schedules
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.diagnostics import (
     Examination,
@@ -52,7 +53,8 @@ async def examine_bus(bus: Bus) -> list[Finding]:
     findings += await examine_transport(adapters.transport, bus.error_queue, bus)
     versions = {it.data_type: it.definition.version for it in adapters.storages.values()}
     for store in adapters.openable:
-        findings += (found := await examine_store(store, versions))
+        is_shared = adapters.shared is not None and adapters.shared.rows is store
+        findings += (found := await examine_store(store, versions, bus if is_shared else None))
         indexes = [
             index for it in adapters.storages.values() if it.store is store for index in indexes_of(it)
         ]
@@ -87,7 +89,9 @@ async def examine_transport(transport: ITransport, error_queue: str, bus: Bus | 
     return findings
 
 
-async def examine_store(store: object, versions: Mapping[str, int]) -> list[Finding]:
+async def examine_store(
+    store: object, versions: Mapping[str, int], shared_by: Bus | None = None
+) -> list[Finding]:
     """`versions` gives the version of state that the code knows, by data type."""
     subject = f"Store {_name(store)}"
     if not isinstance(store, IExaminedStore):
@@ -95,6 +99,9 @@ async def examine_store(store: object, versions: Mapping[str, int]) -> list[Find
     found, findings = await _ask(subject, store._examine_sagas())
     if found and found.sagas:
         findings += (Finding(it.level, "format", subject, *it[1:]) for it in _formats(found, versions))
+    if found and found.used and shared_by is not None:
+        async with aclosing(Connections([shared_by])) as connections:
+            findings += (await _ask(subject, Schedules(shared_by, connections).examine()))[1]
     return findings
 
 

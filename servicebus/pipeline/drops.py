@@ -21,6 +21,7 @@ class Drop(Enum):
     SAGA_ENDED = logging.WARNING, "its saga has ended"
     TIMEOUT_CANCELLED = logging.DEBUG, "the timeout was cancelled or replaced, or its saga has ended"
     PAST_RETENTION = logging.WARNING, "it was scheduled for after its saga's retention"
+    TICK_MISSED = logging.WARNING, "its schedule's missed= skips a tick that is late"
     REQUEST_OVER = logging.INFO, "it answers a request that is over"
     STREAM_OVER = logging.DEBUG, "the handler of its stream has returned or failed"
     OTHER_COPY = logging.DEBUG, "its handlers take another copy of the same publish"

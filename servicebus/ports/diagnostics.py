@@ -33,6 +33,8 @@ class Examination:
     """Only queues that exist are here."""
     sagas: list[tuple[str, str, object]] = field(default_factory=list)
     """Each sampled saga has its data type, key and bookkeeping here."""
+    used: bool = False
+    """Whether a store has its tables, so that opening it changes nothing."""
 
 
 @runtime_checkable

@@ -239,6 +239,9 @@ class Harness:
                     await _let_tasks_run()
             if not self._busy():
                 break
+        for keeper in (worker.schedules for worker in workers):
+            if keeper is not None and keeper.is_asking:
+                self._clock.stop_at(self.now + timedelta(seconds=10))
         self._clock.ring_alarms()
         errors, self._errors = self._errors, []
         if errors:

@@ -199,6 +199,7 @@ class Pump:
         try:
             if self._leases is not None and outcome is not None:
                 counted = await self._leases.release(row, outcome.due_at, write_payload(outcome.message))
+                self.expect(to_millis(outcome.due_at))
             elif self._leases is not None:
                 counted = await self._leases.settle(row)
             elif outcome is None:

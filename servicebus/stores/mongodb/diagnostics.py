@@ -31,11 +31,11 @@ async def examine(connector: Connector) -> Examination:
     elif hello.get("arbiters"):
         text = "The replica set has an arbiter, so losing one data member can stop majority writes."
         remarks.append(Remark("warning", text, "Replace the arbiter with a member that holds data."))
-    if not any(name.startswith("servicebus_") for name in indexes):
+    if not (used := any(name.startswith("servicebus_") for name in indexes)):
         advice = "Check the database's name, or start a worker, which makes the indexes."
         remarks.append(Remark("warning", f"No worker has used {sagas.full_name} yet.", advice))
     sample = [(*SagaKey(*map(str, row["_id"].values())), document_of(row)["_saga"]) for row in rows]
-    return Examination(remarks, sagas=sample)
+    return Examination(remarks, sagas=sample, used=used)
 
 
 async def _if_allowed(database: Any, command: str) -> Row:

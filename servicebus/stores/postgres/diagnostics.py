@@ -16,5 +16,7 @@ async def examine(source: ConnectionSource) -> Examination:
         location, remarks = await examined(PART, source, connection)
         rows = await fetch(connection, location.qualified(_SAMPLE)) if location else []
     return Examination(
-        remarks, sagas=[(unescape(t), unescape(key), from_json(kept)) for t, key, kept in rows]
+        remarks,
+        sagas=[(unescape(t), unescape(key), from_json(kept)) for t, key, kept in rows],
+        used=location is not None,
     )

@@ -255,6 +255,7 @@ class SqliteSagaStore:
 
 
 def _sample(db: sqlite3.Connection, found: Examination) -> None:
+    found.used = True
     found.sagas += [(data_type, key, json.loads(kept)) for data_type, key, kept in db.execute(_SAMPLE)]
 
 
