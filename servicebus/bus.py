@@ -323,6 +323,7 @@ def view_of(bus: Bus) -> BusView:
         sagas=registry.sagas,
         orchestrators=registry.workflows.orchestrators,
         routes=registry.routes,
+        schedules=registry.schedules,
         subscriptions=registry.subscriptions,
         limits=registry.limits,
         sent_types=registry.sent,

@@ -36,6 +36,7 @@ async def run(rig: Rig, report: Report) -> None:
             report.figure(
                 f"{backlog:,} are sent and set aside in, {stack}", [time.perf_counter() - began], "s"
             )
+            set_aside = time.time()
             await asyncio.sleep(2)
             before = [sum(worker.cpu_times()[:2]) for worker in running.workers]
             await asyncio.sleep(SECONDS)
@@ -46,15 +47,20 @@ async def run(rig: Rig, report: Report) -> None:
             expect("The poison queue's depth", await track.connection.depth(bus.error_queue), 0)
         expect("The calls that were made twice", len(calls) - len({it.order_id for it in calls}), 0)
         times = sorted(it.late for it in calls)
-        print(
-            [sum(int(t - times[0]) == s for t in times) for s in range(int(times[-1] - times[0]))], used
-        )  # DEBUG
         busiest = max(bisect_left(times, at + 1) - place for place, at in enumerate(times))
+        early = bisect_left(times, set_aside)
+        report.figure(
+            f"Calls while they are set aside, {stack}", [early / (set_aside - times[0])], "a second"
+        )
         report.figure(f"Another handler's latency, {stack}, usual", [usual], "ms")
         report.figure(f"Another handler's latency, {stack}, beside the backlog", [beside], "ms")
         report.target(f"Calls in the busiest second, {stack}", busiest, "at most", 22, "")
         report.target(
-            f"Calls a second, {stack}", (len(times) - 1) / (times[-1] - times[0]), "at least", 18, ""
+            f"Calls a second after that, {stack}",
+            (len(times) - early) / (times[-1] - set_aside),
+            "at least",
+            18,
+            "",
         )
         report.target(f"Another handler's latency, {stack}", beside / usual, "at most", 2)
         report.target(f"The busiest worker's core, {stack}", max(used) / SECONDS * 100, "at most", 10, "%")

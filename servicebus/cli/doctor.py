@@ -15,9 +15,9 @@ from servicebus.cli.target import Target
 from servicebus.operations.doctor import (
     Finding,
     examine_bus,
+    examine_shared_store,
     examine_store,
     examine_transport,
-    examine_what_is_held,
 )
 from servicebus.pipeline.shared_store import SharedStore
 
@@ -62,7 +62,7 @@ def doctor(
 async def _examine(target: Target, error_queue: str) -> list[Finding]:
     transport, store = target.wiring.transport, target.wiring.store
     findings = await examine_transport(transport, error_queue) + await examine_store(store, {})
-    return findings + await examine_what_is_held(SharedStore.of(store), None)
+    return findings + await examine_shared_store(SharedStore.of(store), None)
 
 
 def _print(findings: list[Finding]) -> None:

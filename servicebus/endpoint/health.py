@@ -81,6 +81,8 @@ def _troubles(worker: Worker) -> Iterator[tuple[str, Health]]:
         yield "stalled", stalled
     if worker.holds is not None:
         yield from worker.holds.health()
+    if worker.schedules is not None and (paused := worker.schedules.health()) is not None:
+        yield "schedulesPaused", paused
 
 
 def _busy(last: float, idle_after: timedelta) -> Health:

@@ -19,6 +19,7 @@ from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.pipeline.routing import Router
 from servicebus.processes.transactional import as_saga
 from servicebus.telemetry.tally import Tally
+from servicebus.timers.schedules.definition import Schedule
 from servicebus.workflows.core.definition import WorkflowDefinition
 from servicebus.workflows.registry import Workflows
 
@@ -40,6 +41,7 @@ class Registry:
     sagas: list[SagaDefinition] = field(default_factory=list)
     workflows: Workflows = field(default_factory=Workflows)
     sinks: Sinks = field(default_factory=Sinks)
+    schedules: dict[str, Schedule] = field(default_factory=dict)
     resources: list[Resource[Any]] = field(default_factory=list)
     sent: dict[type, MessageCodec[Any]] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
@@ -121,10 +123,12 @@ class Registry:
                 raise ConfigurationError(f"Nothing starts {saga.name}. Give it a handler with starts_with.")
         self.workflows.check(self.name)
         self.sinks.check(self.name, self.sagas)
+        for schedule in self.schedules.values():
+            schedule.check_route(self.router())
 
     def needs_shared_store(self) -> list[str]:
         """Name all that is registered and cannot work without one."""
-        return [f"The limit {name!r}" for name in self.limits()]
+        return [f"The limit {it!r}" for it in self.limits()] + [f"Schedule {it!r}" for it in self.schedules]
 
     def limits(self) -> dict[str, Limit]:
         """Raises if two of one name differ in more than how they find a key."""
@@ -132,9 +136,7 @@ class Registry:
         of_sagas = (step.limit for saga in self.sagas for step in saga.steps)
         for limit in filter(None, (*of_sagas, *(handler.function.limit for handler in self.handlers))):
             first = found.setdefault(limit.name, limit)
-            if replace(limit, key=limit.key and first.key) != first or (limit.key is None) != (
-                first.key is None
-            ):
+            if replace(limit, key=limit.key and str) != replace(first, key=first.key and str):
                 raise ConfigurationError(
                     f"Two limits are called {limit.name!r}, and they differ. Share one, or rename the other."
                 )
@@ -143,9 +145,8 @@ class Registry:
     def handlers_and_types(self) -> list[tuple[str, str]]:
         """Give the name of each handler that can be paused, with that of each type that it takes."""
         steps = (step for saga in self.sagas for step in saga.steps if step.role != "internal")
-        return [(it.name, it.codec.name) for it in steps] + [
-            (it.function.name, it.codec.name) for it in self.handlers
-        ]
+        plain = [(it.function.name, it.codec.name) for it in self.handlers]
+        return plain + [(it.name, it.codec.name) for it in steps]
 
     def message_types(self) -> dict[str, type]:
         return {codec.name: codec.type for codec in self._codecs()}

@@ -14,6 +14,7 @@ from servicebus.messages.codec import MessageCodec
 from servicebus.pipeline.limit import Limit
 from servicebus.ports.clock import IClock
 from servicebus.telemetry.tally import Tally
+from servicebus.timers.schedules.definition import Schedule
 from servicebus.workflows.orchestrator import Orchestrator
 
 
@@ -24,6 +25,7 @@ class BusView:
     sagas: Sequence[SagaDefinition]
     orchestrators: Mapping[str, Orchestrator]
     routes: Mapping[type, str]
+    schedules: Mapping[str, Schedule]
     subscriptions: Callable[[], set[str]]
     limits: Callable[[], Mapping[str, Limit]]
     sent_types: Mapping[type, MessageCodec[Any]]

@@ -13,6 +13,7 @@ from typing import Any
 from servicebus.endpoint import assembly, resources
 from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
+from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.session import Session
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
@@ -22,6 +23,7 @@ from servicebus.pipeline.review import Reviewer
 from servicebus.pipeline.suspects import Suspects
 from servicebus.ports.diagnostics import IWorkerCheck
 from servicebus.timers.clock import clock_is_right
+from servicebus.timers.schedules.keeper import ScheduleKeeper
 
 log = get_logger(__name__)
 
@@ -47,14 +49,22 @@ class Worker:
         handlers = self.receiver.pipeline.handler_count + len(session.registry.streams)
         self.reviewer = Reviewer(admission, lambda: len(self.receiver.in_hand), handlers=handlers)
         self._pumps = assembly.build_pumps(session, self.runtime, self.receiver)
-        assembly.start_metrics(session, self._pumps)
-        self.jobs = list(assembly.build_jobs(session, self._pumps))
+        self.schedules: ScheduleKeeper | None = None
         self.holds: Holds | None = None
         if (shared := session.adapters.shared) is not None:
+            self.schedules = ScheduleKeeper(shared, session.registry.schedules, self.runtime)
             self.holds = Holds(session, shared, self.runtime, self.receiver, self._intake)
-            self.jobs += self.holds.jobs()
+            self._pumps += [self.schedules.pump] if session.registry.schedules else []
+        assembly.start_metrics(session, self._pumps)
+        self.jobs = list(assembly.build_jobs(session, self._pumps))
+        if self.schedules is not None and self.holds is not None:
+            # It is first, so that a harness finds the timers that it sets in the same round.
+            keeper = BackgroundJob("schedules", self.schedules.look, self.schedules.round_seconds)
+            self.jobs = [keeper, *self.jobs, *self.holds.jobs()]
+            self.schedules.start_metrics()
             session.telemetry.watch(self.holds.gauges)
         self.watchdog = assembly.build_watchdog(session, self.receiver, self.reviewer, self._pumps, self.jobs)
+        self.watchdog.sources += [] if self.schedules is None else [self.schedules.stalls]
         self._background: list[asyncio.Task[None]] = []
         self._stopping = False
 

@@ -13,6 +13,7 @@ from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatE
 from servicebus.formats import record
 from servicebus.operations.connections import Connections
 from servicebus.operations.pauses import examine_holds
+from servicebus.operations.schedules import Schedules
 from servicebus.pipeline.shared_store import SharedStore
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.diagnostics import (
@@ -61,21 +62,27 @@ async def examine_bus(bus: Bus) -> list[Finding]:
         # Opening a store that no worker has used would make its tables.
         if indexes and any(it.check == "format" and it.level == "ok" for it in found):
             findings += (await _ask(found[0].subject, _examine_indexes(bus, indexes)))[1]
-    return findings + await examine_what_is_held(adapters.shared, bus)
+    return findings + await examine_shared_store(adapters.shared, bus)
 
 
-async def examine_what_is_held(store: SharedStore | None, bus: Bus | None) -> list[Finding]:
-    """Tell of pauses and tripped limits. If the store itself has a fault, `examine_store` tells of that."""
+async def examine_shared_store(store: SharedStore | None, bus: Bus | None) -> list[Finding]:
+    """Tell of pauses, tripped limits and schedules. `examine_store` tells of a fault of the store itself."""
     if store is None:
         return []
     subject = f"Store {_name(store.rows)}"
     # Opening a store that no worker has used would make its tables.
     if isinstance(store.rows, IExaminedStore):
         found, _ = await _ask(subject, store.rows._examine_sagas())
-        if not (found and found.sagas):
+        if not (found and found.used):
             return []
     held, failures = await _ask(subject, examine_holds(store, bus))
-    return failures if held is None else [Finding(it.level, "held", subject, *it[1:]) for it in held.remarks]
+    if held is None:
+        return failures
+    findings = [Finding(it.level, "held", subject, *it[1:]) for it in held.remarks]
+    if bus is not None:
+        async with aclosing(Connections([bus])) as connections:
+            findings += (await _ask(subject, Schedules(bus, connections).examine()))[1]
+    return findings
 
 
 async def _examine_indexes(bus: Bus, indexes: Sequence[Index]) -> Examination:

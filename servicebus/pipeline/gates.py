@@ -12,6 +12,7 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Final
 
+from servicebus.errors import StoredFormatError, StoreUnavailableError
 from servicebus.formats.waiting import TRIPPED, LimitState, limit_type
 from servicebus.pipeline.limit import Limit, Outcome, Room, begin_probe, gap_of, is_tripped, judge, room_in
 from servicebus.pipeline.shared_store import SharedRow, SharedStore
@@ -151,6 +152,8 @@ class Gate:
             starts, tripped = await self._row.change(lambda it: self._decide(it, asks, reports), self._index)
         except Exception as error:
             # No run starts on a guess. What ended is left to the next write, or to the lease.
+            if isinstance(error, StoredFormatError):
+                error = StoreUnavailableError(str(error))  # It is no message's fault, so none may pay for it.
             for ask in asks:
                 if not ask.start.done():
                     ask.start.set_exception(error)

@@ -229,17 +229,23 @@ class Harness:
                     await worker.finish()
                     if worker.receiver.broken.done():
                         raise worker.receiver.broken.result()
+            started = False
             for job in (job for worker in workers for job in worker.jobs):
                 with suppress(UnavailableError):
                     while await job.work():
                         pass
-            if self._busy():
+                # What one job starts may end during the next, and leave more to do.
+                started = started or self._busy()
+            if started:
                 continue
             for watcher in (it for worker in workers for it in worker.session.sagas.watchers.values()):
                 if await watcher.read_all():
                     await _let_tasks_run()
             if not self._busy():
                 break
+        for keeper in (worker.schedules for worker in workers):
+            if keeper is not None and keeper.is_asking:
+                self._clock.stop_at(self.now + timedelta(seconds=10))
         self._clock.ring_alarms()
         errors, self._errors = self._errors, []
         if errors:

@@ -8,9 +8,9 @@ from servicebus.timers.kinds import Claim
 class DueRow:
     published = False
 
-    def __init__(self, envelope: Envelope, claim: Claim, clock: IClock) -> None:
+    def __init__(self, envelope: Envelope, claim: Claim, clock: IClock, *, redelivered: bool) -> None:
         self.envelope = envelope
-        self.redelivered = claim.row.claims > 1
+        self.redelivered = redelivered
         self.acked = False
         self._claim = claim
         self._clock = clock

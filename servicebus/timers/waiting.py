@@ -190,7 +190,7 @@ class _WaitingMessages(TimerKind):
 
     async def fire(self, row: Outgoing, claim: Claim) -> Reschedule | None:
         timers, clock = self._timers, self._timers.runtime.clock
-        delivery = DueRow(unpacked(row.body), claim, clock)
+        delivery = DueRow(unpacked(row.body), claim, clock, redelivered=claim.row.claims > 1)
         if (handling := timers.receiver.receive(delivery)) is None:
             return Reschedule(from_millis(row.created_at), row)
         waited = max(to_millis(clock.now()) - row.created_at, 0) / 1000

@@ -323,4 +323,5 @@ async def test_an_idle_worker_reads_each_timer_queue_once_in_ten_seconds(site, m
     monkeypatch.setattr("servicebus.telemetry.recorder.Telemetry.exports_metrics", False)
     async with site.bus(counter()).consuming():
         await asyncio.sleep(59)
-    assert (len(set(asked)), len(asked)) == (4, 4 * 6)
+    assert asked.count("servicebus.waiting:counting") == 2
+    assert (len(set(asked)), len(asked)) == (5, 4 * 6 + 2)
