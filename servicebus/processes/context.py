@@ -26,7 +26,7 @@ from servicebus.pipeline.routing import Router
 from servicebus.ports.clock import due_millis, to_millis
 from servicebus.processes.scatter import Decision, begin, compose_requests, new_scatter
 from servicebus.timers.recurrence import Recurrence
-from servicebus.timers.recurring import as_recurring
+from servicebus.timers.recurring import as_recurring, tick_time
 
 _ORIGINATOR: Final = "originator"
 """The note that holds the starting message's source, and its request id or None."""
@@ -81,6 +81,17 @@ class ProcessContext(ConsumeContext):
     def is_complete(self) -> bool:
         """Whether the saga has completed, before this message or through `mark_complete`."""
         return self._transition.closed
+
+    @property
+    def tick_time(self) -> datetime:
+        """The time that this tick of a recurring timeout is for: in its zone, or in UTC for `every`."""
+        envelope = self._incoming.envelope
+        if (recurrence := envelope.text(h.RECURRENCE)) is None:
+            raise UsageError(
+                f"This {envelope.type_name} is no tick of a recurring timeout, so it has no tick_time. "
+                "Use context.now."
+            )
+        return Recurrence.read(recurrence).local(tick_time(envelope.text(h.TICK_TIME)))
 
     def mark_complete(self) -> None:
         """End the saga. Its timeouts are cancelled; its messages still leave."""

@@ -224,3 +224,33 @@ async def test_a_wrong_recurrence_is_refused_before_the_save(when, cause):
             await harness.deliver(Subscribe())
 
         assert await harness.find(process, "ada") is None
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"),
+    [
+        # In UTC, this is still January.
+        ({"cron": "0 9 1 * *", "timezone": "Pacific/Auckland"}, "2030-02-01T09:00:00+13:00"),
+        ({"every": 20 * DAY}, "2030-01-21T00:00:00+00:00"),
+    ],
+)
+async def test_a_tick_knows_its_time_in_its_zone_even_when_it_is_retried(when, expected):
+    process, seen = Process("Subscription", Subscription, correlate_by="key"), []
+
+    @process.starts_with
+    async def subscribe(message: Subscribe, data, context):
+        with pytest.raises(UsageError, match="Subscribe is no tick of a recurring timeout"):
+            _ = context.tick_time
+        context.request_timeout(Renew(), **when)
+
+    @process.on_timeout
+    async def renew(message: Renew, data, context):
+        seen.append(context.tick_time.isoformat())
+        if context.attempt == 1:
+            raise ValueError("Not yet.")
+
+    async with Harness(including(process), raise_errors=False) as harness:
+        await harness.deliver(Subscribe())
+        await harness.advance(35 * DAY)
+
+    assert seen == [expected, expected]
