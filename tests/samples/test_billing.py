@@ -20,7 +20,15 @@ from samples.billing import provider
 from samples.billing.app import app
 from samples.billing.gateway import Gateway, signature_of
 from samples.billing.invoices import invoice
-from samples.billing.messages import Charge, LookUpCharge, PaymentReminder, PaymentSettled, SignUp
+from samples.billing.messages import (
+    Charge,
+    ChargeSeen,
+    IssueInvoice,
+    LookUpCharge,
+    PaymentReminder,
+    PaymentSettled,
+    SignUp,
+)
 from samples.billing.service import bus, gateway
 from samples.billing.subscriptions import subscription
 from servicebus.testing import Harness
@@ -132,6 +140,14 @@ async def test_the_month_in_which_the_trial_ends_is_charged_once(ledger, day, ho
     assert cents_in(ledger) == {"S-1:2030-02:1": cents}
 
 
+async def test_a_month_that_is_issued_again_is_not_charged_again(world):
+    for days in (0, 30, 0):  # It is new, then open, and then long paid.
+        await world.harness.deliver(IssueInvoice("S-1", "2030-01", "ada", 3100))
+        await world.live(days)
+
+    assert (await world.status(), len(world.harness.sent_of(Charge))) == ("paid", 1)
+
+
 @pytest.mark.parametrize(
     "wrong",
     [{"zone": it} for it in ("Berlin", "europe/berlin", "+01:00", "", "localtime")] + [{"monthly_cents": 0}],
@@ -207,6 +223,7 @@ async def test_a_repeated_decline_counts_once_even_during_the_next_attempt(world
         await world.harness.advance(wait)
         await post_webhook(world.web, declined, "declined")
         await world.harness.deliver(PaymentSettled(declined, "declined"))  # Under a new id, too.
+        await world.harness.deliver(ChargeSeen("S-1:2030-01", "S-1:2030-01:1", declined, "declined"))
         assert await world.status() == status
 
     assert (len(ledger), len(world.harness.published_of(PaymentReminder))) == (2, 1)
