@@ -22,7 +22,7 @@ def as_recurring(
 ) -> LiveTimeout:
     """Make a timeout recur."""
     effect.headers |= {
-        # The first release would fire it only once. With this address, it leaves it for a newer worker.
+        # The first release would fire it only once, and drop its ticks. It leaves this address to newer code.
         h.SAGA_TIMEOUT: saga.of_request("recurring"),
         h.RECURRENCE: recurrence.write(),
         h.TICK_TIME: wire_time(live.due_at),
@@ -37,9 +37,9 @@ def tick_time(text: str | None) -> int:
         raise StoredFormatError(f"The {h.TICK_TIME} {text!r:.80} is not a time.") from None
 
 
-def tick_of(row: Outgoing, saga: SagaAddress, at: int) -> Outgoing:
+def tick_of(row: Outgoing, at: int) -> Outgoing:
     headers = {name: value for name, value in row.headers.items() if name != h.TICK_CLAIMS}
-    headers |= {h.SAGA_TIMEOUT: str(saga), h.TICK_OF: row.id, h.TICK_TIME: wire_time(at)}
+    headers |= {h.TICK_OF: row.id, h.TICK_TIME: wire_time(at)}
     return replace(row, id=effect_id(row.id, at), created_at=at, due_at=at, headers=headers)
 
 

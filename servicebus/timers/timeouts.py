@@ -65,9 +65,7 @@ class Timeouts(TimerKind):
             raise StoredFormatError("it names no saga")
         next_at, interrupted = first, claim.row.claims > envelope.count(h.TICK_CLAIMS) + 1
         for at in islice(recurrence.ticks(first, to_millis(began)), _TICKS_IN_A_TURN):
-            if not await self._deliver(
-                tick_of(row, saga, at), claim, redelivered=interrupted and at == first
-            ):
+            if not await self._deliver(tick_of(row, at), claim, redelivered=interrupted and at == first):
                 return Reschedule(claim.until, moved_to(row, at, claim.row.claims - 1))
             next_at = recurrence.after(at)
             if self._clock.now() - began > _LONGEST_TURN:
@@ -77,7 +75,7 @@ class Timeouts(TimerKind):
         if isinstance(self.store, ITimeoutLeases):
             return Reschedule(from_millis(next_at), moved_to(row, next_at, claim.row.claims))
         # This store cannot move a row, so the next tick gets one of its own.
-        id, payload = tick_of(row, saga, next_at).id, write_payload(moved_to(row, next_at, 0))
+        id, payload = tick_of(row, next_at).id, write_payload(moved_to(row, next_at, 0))
         await self.store.schedule(TimeoutRecord(id, self.queue, from_millis(next_at), payload))
         return None if id != claim.row.id else Reschedule(claim.until, row)
 

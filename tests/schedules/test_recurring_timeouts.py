@@ -182,6 +182,15 @@ async def test_a_row_that_a_worker_of_the_first_release_passed_on_recurs_again()
         assert await hours(bus, process) == [1, 2, 3]
 
 
+async def test_a_tick_in_a_queue_has_an_address_that_the_first_release_leaves_for_a_newer_worker():
+    async with Harness(including(subscriptions({1})), raise_errors=False) as harness:
+        await harness.deliver(Subscribe())
+        await harness.advance(HOUR)
+
+        # That release knows no ticks. It would drop one that named its data type, as a cancelled timeout.
+        assert harness.poisoned[0].revived().text("SagaTimeout").split(":")[2] == "app.Subscription/recurring"
+
+
 async def test_it_recurs_on_a_timeout_store_with_only_three_methods():
     class Plain:
         def __init__(self, inner):
