@@ -63,7 +63,8 @@ class Worker:
             self.jobs = [keeper, *self.jobs, *self.holds.jobs()]
             self.schedules.start_metrics()
             session.telemetry.watch(self.holds.gauges)
-        self.watchdog = assembly.build_watchdog(session, self.receiver, self.reviewer, self._pumps, self.jobs)
+        watched = [*self._pumps, self.holds.pump] if self.holds and session.registry.limits() else self._pumps
+        self.watchdog = assembly.build_watchdog(session, self.receiver, self.reviewer, watched, self.jobs)
         self.watchdog.sources += [] if self.schedules is None else [self.schedules.stalls]
         self._background: list[asyncio.Task[None]] = []
         self._stopping = False
@@ -141,6 +142,8 @@ class Worker:
         with suppress(TimeoutError, UnavailableError):
             async with asyncio.timeout(_LAST_WRITES_SECONDS):
                 await self.finish()
+                if self._admission.permits is not None:
+                    await self._admission.permits.flush()
                 for runner in self._runners:
                     await runner.sweeper.clear_confirmed(older_than_ms=0)
         for task in self._timers_in_hand():

@@ -68,12 +68,16 @@ class Admission:
         is_timeout = h.SAGA_TIMEOUT in incoming.envelope.headers
         return Place(self.timeout_slots if is_timeout else self.slots, handler, incoming, identity)
 
-    def permit(self, limit: Limit, message: object, incoming: Incoming) -> AbstractAsyncContextManager[None]:
-        """Entering it may raise `MustWait`."""
-        if incoming.has_permit:
+    def permit(
+        self, limit: Limit | None, message: object, incoming: Incoming, place: "Place | None"
+    ) -> AbstractAsyncContextManager[None]:
+        """Entering it may raise `MustWait`. A `def` handler gives its `place` among the threads."""
+        if limit is None or incoming.has_permit:
             return nullcontext()
         assert self.permits is not None
-        permit = self.permits.permit(limit, message, incoming.envelope)
+        permit = self.permits.permit(
+            limit, message, incoming.envelope, lambda: place.thread if place else None
+        )
         if incoming.transaction is not None:
             raise PermitNeeded(permit)
         return permit

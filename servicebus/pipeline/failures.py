@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 from servicebus.errors import (
@@ -30,6 +31,7 @@ from servicebus.telemetry import metrics
 log = get_logger(__name__)
 
 _NOT_THE_USERS = sys.stdlib_module_names | {"servicebus", "msgspec", "pydantic", "tenacity"}
+_LOOK_AGAIN = timedelta(seconds=5)
 
 
 class FailureRouter:
@@ -41,9 +43,15 @@ class FailureRouter:
     async def retry_or_park(self, failed: FailedCopy, original: IDelivery) -> None:
         error, jitter = failed.failure.error, self._runtime.random.random()
         if isinstance(error, MustWait):
-            await self._put_on_list(failed, error, original)
-            return
+            if await self._put_on_list(failed, error, original):
+                return
+            failed = FailedCopy(failed.failure, failed.envelope.with_headers(error.headers), failed.retry)
+            error = PutOff("The store is down.", _LOOK_AGAIN)
         decision = decide(failed.retry, error, failed.envelope, lost_saves=failed.lost_saves, jitter=jitter)
+        early = isinstance(error, SagaNotFoundError) and error.may_be_early
+        if early and not isinstance(decision, Retry) and await self._others_wait():
+            # The message that starts its saga may be one of them, so its own wait begins anew.
+            decision = Retry(_LOOK_AGAIN, {h.WAITED_FOR_SAGA: 0})
         copy = failed.envelope.with_headers(decision.counts)
         if not isinstance(decision, Retry):
             await self._park(failed, copy, decision.attempts, original)
@@ -65,20 +73,26 @@ class FailureRouter:
         else:
             self._runtime.telemetry.count(metrics.RETRIES, self._runtime.endpoint, type(error).__name__)
 
-    async def _put_on_list(self, failed: FailedCopy, wait: MustWait, original: IDelivery) -> None:
+    async def _put_on_list(self, failed: FailedCopy, wait: MustWait, original: IDelivery) -> bool:
+        """Give False if the store is down. The message must not hold a place here until it is back."""
         runtime, tracer = self._runtime, self._runtime.telemetry.tracer
         assert runtime.admission is not None
         assert runtime.admission.lists is not None
         copy = failed.envelope if tracer is None else tracer.keep_in_trace(failed.envelope)
         try:
-            await self._persist(
-                partial(runtime.admission.lists.put, wait, copy), original, through_refusals=False
-            )
+            await runtime.admission.lists.put(wait, copy)
+        except UnavailableError:
+            return False
         except (MessageRefusedError, TerminalError) as error:
             failure = replace(failed.failure, error=error)
             await self._park(FailedCopy(failure, copy, failed.retry), copy, 1, original)
         else:
             runtime.telemetry.count(metrics.HELD, runtime.endpoint, wait.where.kind, wait.where.name)
+        return True
+
+    async def _others_wait(self) -> bool:
+        assert self._runtime.admission is not None
+        return (lists := self._runtime.admission.lists) is not None and await lists.in_use()
 
     async def _persist(
         self, send: Callable[[], Awaitable[None]], original: IDelivery, *, through_refusals: bool

@@ -66,9 +66,7 @@ class UserFunction:
                 await self.call(runtime, effects, arguments, bare=bare)
         else:
             thread = None if self._is_async else Place(admission.threads, self.name, incoming, self._identity)
-            permit = (
-                nullcontext() if self.limit is None else admission.permit(self.limit, arguments[0], incoming)
-            )
+            permit = admission.permit(self.limit, arguments[0], incoming, thread)
             async with thread or nullcontext(), admission.slot(self.name, incoming, self._identity), permit:
                 effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare, place=thread)

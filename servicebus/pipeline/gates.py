@@ -12,7 +12,6 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Final
 
-from servicebus.errors import StoredFormatError, StoreUnavailableError
 from servicebus.formats.waiting import TRIPPED, LimitState, limit_type
 from servicebus.pipeline.limit import Limit, Outcome, Room, begin_probe, gap_of, is_tripped, judge, room_in
 from servicebus.pipeline.shared_store import SharedRow, SharedStore
@@ -104,6 +103,16 @@ class Gate:
             self._wake_soon = self._wake_soon or asyncio.get_running_loop().call_later(_SOON, self._wake)
         return report.tripped
 
+    def count_until(self, thread: asyncio.Future[object]) -> None:
+        """A thread cannot be stopped, so one whose handler has timed out is still a run."""
+
+        def ended(_: object) -> None:
+            self._running -= 1
+            self._work.set()
+
+        self._running += 1
+        thread.add_done_callback(ended)
+
     async def room_for_list(self) -> Room:
         """Say how many of the waiting messages may go. Until the next call, newcomers go behind them."""
 
@@ -118,6 +127,12 @@ class Gate:
 
     async def end_line(self) -> None:
         await self._row.change(lambda state: setattr(state, "line_until", 0), self._index)
+
+    async def flush(self) -> None:
+        """Write now what has ended. Otherwise a stopped worker would keep its share until that lapsed."""
+        if self.limit.concurrency is not None or self._reports:
+            reports, self._reports = self._reports, []
+            await self._write([], reports)
 
     def close(self) -> None:
         for pending in (self._wake_soon, self._task):
@@ -152,8 +167,6 @@ class Gate:
             starts, tripped = await self._row.change(lambda it: self._decide(it, asks, reports), self._index)
         except Exception as error:
             # No run starts on a guess. What ended is left to the next write, or to the lease.
-            if isinstance(error, StoredFormatError):
-                error = StoreUnavailableError(str(error))  # It is no message's fault, so none may pay for it.
             for ask in asks:
                 if not ask.start.done():
                     ask.start.set_exception(error)

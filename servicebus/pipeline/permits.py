@@ -1,7 +1,7 @@
 """Each run of a handler that has a limit needs a permit. It is taken last, just before the handler runs."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -71,12 +71,21 @@ class Permits:
         """Only one that has work is kept, so ask again after any wait."""
         return self.gates.get(where) or Gate(limit, where.key, self.settings, partial(self._forget, where))
 
+    async def flush(self) -> None:
+        await asyncio.gather(*(gate.flush() for gate in self.gates.values()))
+
     def close(self) -> None:
         for gate in self.gates.values():
             gate.close()
 
     @asynccontextmanager
-    async def permit(self, limit: Limit, message: object, envelope: Envelope) -> AsyncIterator[None]:
+    async def permit(
+        self,
+        limit: Limit,
+        message: object,
+        envelope: Envelope,
+        thread: Callable[[], asyncio.Future[object] | None],
+    ) -> AsyncIterator[None]:
         """Raises `MustWait` if the limit has no room, or if the block fails while the limit is tripped."""
         what = f"The key of the limit {limit.name!r}"
         where = WaitingList(
@@ -87,6 +96,8 @@ class Permits:
         try:
             yield
         except Exception as error:
+            if (running := thread()) is not None and not running.done():
+                gate.count_until(running)
             failed_before = envelope.count(h.RETRY_COUNT) or h.FAILED_IN_OUTAGE in envelope.headers
             outcome: Outcome = "later failure" if failed_before else "first failure"
             if isinstance(error, _NO_VERDICT):

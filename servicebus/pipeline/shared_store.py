@@ -8,7 +8,7 @@ from typing import Final, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 import msgspec
 
-from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoredFormatError
+from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoreUnavailableError
 from servicebus.formats.record import BOOKKEEPING, KEY
 from servicebus.ports.store import (
     FoundSaga,
@@ -95,7 +95,8 @@ class SharedRow(Generic[State]):
         try:
             return msgspec.convert(found.data if found else {}, self._shape)
         except msgspec.ValidationError as error:
-            raise StoredFormatError(
+            # It is no fault of the message or the timer that needs the row, so neither may be parked for it.
+            raise StoreUnavailableError(
                 f"The row {self._key!r} of {self._data_type} is damaged ({error}), and holds up all that "
                 "depends on it. Mend it, or delete it to start afresh."
             ) from None

@@ -5,12 +5,14 @@ afterwards. So a list is never left without one. `timers/waiting.py` lets the me
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Final
 from uuid import uuid4
 
 import msgspec
 
+from servicebus.errors import ServiceBusError, UnavailableError
 from servicebus.formats.timers import write_payload
 from servicebus.formats.waiting import WaitingList, lists_queue, packed
 from servicebus.messages.envelope import Envelope
@@ -60,7 +62,14 @@ class WaitingLists:
             self._set_lately.add(wait.where)
         queue = wait.where.queue(self.endpoint)
         await self.store.timers.schedule(TimeoutRecord(row.id, queue, from_millis(since), write_payload(row)))
-        await self.set_timer(wait.where)
+        with suppress(UnavailableError):  # The message is safe, and another copy would run twice.
+            await self.set_timer(wait.where)
+
+    async def in_use(self) -> bool:
+        """Say whether any message of the endpoint waits, or did so in the last minute."""
+        with suppress(ServiceBusError):
+            return await self.store.forecast.next_due(lists_queue(self.endpoint)) is not None
+        return False
 
     async def set_timer(self, where: WaitingList) -> None:
         """Give the list its one timer. If it has that already, nothing changes."""
