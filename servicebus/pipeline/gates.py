@@ -21,6 +21,8 @@ _LEASE_MS: Final = 20_000
 _RENEW_SECONDS: Final = 5.0
 _SOON: Final = 0.25
 _LINE_MS: Final = 5000
+_NEWCOMER_MS: Final = 5
+"""One from the queue sleeps no longer for its start. Sleepers in all places would keep a backlog there."""
 _KEPT_MS: Final = 3_600_000
 
 
@@ -192,7 +194,8 @@ class Gate:
         others = self._all_running(state, now) - running
         starts: list[Start | None] = []
         for ask in asks:
-            room = room_in(limit, state, now + self._write_ms, self._settings.ahead_ms, others + running)
+            ahead = self._settings.ahead_ms if ask.from_list else min(self._settings.ahead_ms, _NEWCOMER_MS)
+            room = room_in(limit, state, now + self._write_ms, ahead, others + running)
             if not room.runs or (state.line_until > now and not ask.from_list):
                 if state.line_until < now + _LINE_MS / 2:
                     state.line_until = now + _LINE_MS

@@ -123,3 +123,25 @@ async def test_a_worker_that_stops_gives_back_its_share_at_once():
         await eventually(lambda: len(provider.done) == 2)
 
     assert "running" not in (await store.find_by_correlation_id(limit_type("provider"), "*")).data
+
+
+@pytest.mark.parametrize(
+    "few", [{"threads": 2, "concurrency": 32}, {"concurrency": 1}], ids=["threads", "slots"]
+)
+async def test_a_backlog_leaves_the_queue_to_others_on_a_worker_with_few_places(few):
+    bus, calls, before_other = Bus("billing", transport="memory://", store="memory://", **few), [], []
+
+    @bus.handler(limit=Limit("provider", rate=20))
+    def call(message: Call, context):
+        calls.append(message.number)
+
+    @bus.handler
+    async def other(message: Other, context):
+        before_other.append(len(calls))
+
+    async with bus.consuming():
+        await send_all(bus, map(Call, range(250)))
+        await bus.send(Other())
+        await eventually(lambda: before_other)
+
+    assert before_other[0] < 100
