@@ -34,6 +34,7 @@ from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.clock import IClock
+from servicebus.ports.database import AppDatabase
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
 from servicebus.ports.transport import ITransport
@@ -54,10 +55,10 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
         self,
         name: str,
         *,
-        transport: ITransport | str | None = None,
-        store: ISagaStore | str | None = None,
+        transport: ITransport | AppDatabase | str | None = None,
+        store: ISagaStore | AppDatabase | str | None = None,
         timeout_store: ITimeoutStore | ISagaStore | str | None = None,
-        outbox: ISagaStore | str | bool | None = None,
+        outbox: ISagaStore | AppDatabase | str | bool | None = None,
         retry: RetryPolicy | None = None,
         routes: Mapping[type, str] | None = None,
         error_queue: str = "errors",
@@ -269,7 +270,10 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
         return {saga.data_type_in(self.name): stores[saga.name] for saga in self._registry.sagas}
 
     def configure(
-        self, *, transport: ITransport | str | None = None, store: ISagaStore | str | None = None
+        self,
+        *,
+        transport: ITransport | AppDatabase | str | None = None,
+        store: ISagaStore | AppDatabase | str | None = None,
     ) -> None:
         """Replace the transport or the store that the constructor or the environment chose."""
         self._check_unconnected("configure it")

@@ -20,6 +20,8 @@ PAGES = [
     *sorted(ROOT.glob("docs/**/*.md")),
     *sorted(ROOT.glob("samples/**/*.md")),
 ]
+DJANGO = ROOT / "docs/django.md"
+"""tests/contrib/test_django.py runs its examples."""
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -30,8 +32,8 @@ def tokens_of(page):
 
 def examples_of(page):
     for token in tokens_of(page):
-        # Any spelling of the language counts, so that no block can opt out.
-        if token.type == "fence" and token.info.strip().lower().startswith("py"):
+        # Any spelling of the language counts, so that no block can opt out. Django's are a project's files.
+        if token.type == "fence" and token.info.strip().lower().startswith("py") and page != DJANGO:
             source = "\n" * (token.map[0] + 1) + token.content  # Tracebacks then give the page's own lines.
             yield compile(source, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 

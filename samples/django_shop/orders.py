@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from samples.django_shop.settings import DATABASE_URL
-from servicebus import Bus, Process, ProcessContext, ProcessData
+from samples.django_shop.models import Order
+from servicebus import Bus, ConsumeContext, Process, ProcessContext, ProcessData
+from servicebus.contrib.django import DjangoDatabase
 
 
 @dataclass
@@ -16,6 +17,11 @@ class OrderPlaced:
 @dataclass
 class PaymentOverdue:
     pass
+
+
+@dataclass
+class OrderCancelled:
+    order_id: str
 
 
 @dataclass
@@ -36,9 +42,15 @@ async def placed(message: OrderPlaced, data: OrderData, context: ProcessContext)
 @order.on_timeout
 async def overdue(message: PaymentOverdue, data: OrderData, context: ProcessContext) -> None:
     data.status = "cancelled"
+    context.publish(OrderCancelled(data.correlation_id))
     context.mark_complete()
 
 
 # The queues, the sagas and the outbox are all in the application's database.
-bus = Bus("django_shop", transport=DATABASE_URL, store=DATABASE_URL, outbox=True)
+bus = Bus("django_shop", transport=DjangoDatabase(), outbox=True)
 bus.include(order)
+
+
+@bus.handler(transactional=True)
+def record_cancellation(message: OrderCancelled, context: ConsumeContext) -> None:
+    Order.objects.filter(id=message.order_id).update(cancelled=True)

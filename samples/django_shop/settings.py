@@ -1,4 +1,4 @@
-"""Django and the bus are given the same database."""
+"""The bus finds its database here too."""
 
 import os
 
@@ -18,7 +18,7 @@ else:
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": options.pop("dbname"), "OPTIONS": options}
 
 DATABASES = {"default": database}
-INSTALLED_APPS = ["samples.django_shop"]
+INSTALLED_APPS = ["samples.django_shop", "servicebus.contrib.django"]
 ROOT_URLCONF = "samples.django_shop.views"
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 SECRET_KEY = "only a sample"

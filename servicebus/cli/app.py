@@ -54,10 +54,10 @@ def _options(
     """Run workers, send messages, and look after sagas, workflows and failed messages."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None, prog_name: str = "servicebus") -> None:
     configure_logging(LogLevel.ERROR, LogFormat.TEXT)
     try:
-        app(prog_name="servicebus")
+        app(arguments, prog_name=prog_name)
     except ServiceBusError as error:
         note(f"Error: {error}")
         sys.exit(exit_code(error))

@@ -1,6 +1,8 @@
 """`servicebus run`."""
 
 import asyncio
+import os
+import sys
 from functools import partial
 from typing import Annotated
 
@@ -8,6 +10,7 @@ import typer
 
 from servicebus.cli.exits import Exit
 from servicebus.cli.options import StoreOption, TransportOption
+from servicebus.endpoint.django_connections import django_is_set_up
 from servicebus.hosting.channel import Settings
 from servicebus.hosting.host import Host
 from servicebus.hosting.output import LogFormat, LogLevel, configure_logging
@@ -49,6 +52,7 @@ def run(
       servicebus run shop.orders:bus --workers 4 --health-port 8080 --wait 60
     """
     configure_logging(log_level, log_format)
+    under_django = django_is_set_up() and "DJANGO_SETTINGS_MODULE" in os.environ
     settings = Settings(
         target=bus,
         workers=workers,
@@ -57,6 +61,7 @@ def run(
         log_level=log_level,
         log_format=log_format,
         watched=health_port is not None,
+        django_path=list(map(str, sys.path)) if under_django else None,
     )
     host = Host(partial(Supervisor, settings, wait=wait, stuck_after=stuck_after))
     if not asyncio.run(host.run(reload=reload, health=(health_host, health_port) if health_port else None)):

@@ -1,6 +1,7 @@
 """What an endpoint runs on."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -31,3 +32,5 @@ class Adapters:
     """If nothing that is registered needs it, it is only for pauses, and is not among the `openable`."""
     time_passes: bool = True
     """Whether the clock moves while a task sleeps. A harness's does not."""
+    thread: Executor | None = None
+    """A test's own thread, to run the `def` handlers in place of a pool."""

@@ -64,9 +64,10 @@ class _Background:
             await work(session)
         finally:
             # The first call's hold is what keeps the connection open until `close`.
-            if self._held:
+            if self._held or getattr(session.adapters.transport, "_connects_for_each_send", False):
                 await self._shared.leave()
-            self._held = True
+            else:
+                self._held = True
 
     async def _disconnect(self) -> None:
         if self._calls:

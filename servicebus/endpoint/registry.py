@@ -76,7 +76,7 @@ class Registry:
                     "Rename one, or pass name= to bus.handler."
                 )
             handler = PlainRegistration(call, codec, check_policy(name, retry))
-            if call.check_transactional(transactional):
+            if transactional:
                 self.add_saga(as_saga(handler))
             else:
                 self.handlers.append(handler)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import Context
 from datetime import timedelta
@@ -11,6 +10,7 @@ from uuid import UUID, uuid4
 
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.composing import compose_publish, compose_send
+from servicebus.endpoint.django_connections import HandlerThreads
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.sagas import SagaAccess
 from servicebus.errors import RequestTimeoutError
@@ -58,8 +58,8 @@ class Session:
             router=self.router,
             sender=self.sender,
             outages=self.outages,
-            # The pool starts no thread unless a replay runs a plain `def`.
-            threads=stack.enter_context(ThreadPoolExecutor(1)),
+            # The pool starts no thread unless a replay or a cancel runs a plain `def`.
+            threads=adapters.thread or stack.enter_context(HandlerThreads(1)),
             telemetry=self.telemetry,
             # It is empty, so that direct calls do not keep the context of whoever connected.
             context=Context(),

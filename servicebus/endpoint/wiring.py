@@ -10,6 +10,7 @@ from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError
 from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import IClock, SystemClock
+from servicebus.ports.database import AppDatabase
 from servicebus.ports.diagnostics import IServerClock
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.store import ISagaStore, ITimeoutStore
@@ -30,12 +31,12 @@ class Wiring:
         self,
         clock: IClock | None,
         timeout_store: ITimeoutStore | ISagaStore | str | None,
-        outbox: ISagaStore | str | bool,
+        outbox: ISagaStore | AppDatabase | str | bool,
     ) -> None:
         self.clock = clock or SystemClock()
         self._checks_clock = clock is None
-        self._transport: ITransport | None = None
-        self._store: ISagaStore | None = None
+        self._transport: ITransport | AppDatabase | None = None
+        self._store: ISagaStore | AppDatabase | None = None
         self._store_is_named = False
         self._by_url: dict[str, ISagaStore] = {}
         self._lender = self._as_store(timeout_store) if isinstance(timeout_store, str) else timeout_store
@@ -46,33 +47,41 @@ class Wiring:
                 "Pass a shipped store, its URL, or an ITimeoutStore."
             )
         self._lent = lent
-        self._outbox_store = outbox if isinstance(outbox, bool) else self._as_store(outbox)
-        self._outbox: IOutbox | None = None
+        self._outbox_store = outbox if isinstance(outbox, bool | AppDatabase) else self._as_store(outbox)
+        self._outbox: tuple[object, IOutbox] | None = None
+        """It is kept with the store that it was found in."""
 
-    def choose(self, transport: ITransport | str | None, store: ISagaStore | str | None) -> None:
+    def choose(
+        self, transport: ITransport | AppDatabase | str | None, store: ISagaStore | AppDatabase | str | None
+    ) -> None:
         if transport is not None:
-            self._transport, self._outbox = _as_transport(transport), None
+            self._transport = transport if isinstance(transport, AppDatabase) else _as_transport(transport)
+            self._outbox = None
             if not self._store_is_named:
                 self._store = None
         if store is not None:
-            self._store, self._store_is_named = self._as_store(store), True
-            self._outbox = None
+            self._store = store if isinstance(store, AppDatabase) else self._as_store(store)
+            self._store_is_named, self._outbox = True, None
 
     @property
     def transport(self) -> ITransport:
         if self._transport is None:
             self._transport = transport_from_url(os.environ.get(TRANSPORT_VARIABLE) or DEFAULT_URL)
-        return self._transport
+        return (
+            self._transport._as_transport() if isinstance(self._transport, AppDatabase) else self._transport
+        )
 
     @property
     def store(self) -> ISagaStore:
         if self._store is None:
             url = os.environ.get(STORE_VARIABLE)
-            if not url and isinstance(self.transport, IDatabaseTransport):
+            if not url and isinstance(self._transport, AppDatabase):
+                self._store = self._transport
+            elif not url and isinstance(self.transport, IDatabaseTransport):
                 self._store = self.transport._own_store()
             else:
                 self._store, self._store_is_named = self._as_store(url or DEFAULT_URL), bool(url)
-        return self._store
+        return self._store._as_store() if isinstance(self._store, AppDatabase) else self._store
 
     @property
     def has_outbox(self) -> bool:
@@ -80,10 +89,12 @@ class Wiring:
 
     @property
     def outbox(self) -> IOutbox | None:
-        if self._outbox is None and self.has_outbox:
-            self._outbox = outbox_in(store := self._store_of_outbox())
+        if (store := self._store_of_outbox()) is None:
+            return None
+        if self._outbox is None or self._outbox[0] is not store:
+            self._outbox = store, outbox_in(store)
             self._share([store])
-        return self._outbox
+        return self._outbox[1]
 
     def stores(self, registry: Registry) -> Mapping[str, ISagaStore]:
         """By the saga's name."""
@@ -140,7 +151,11 @@ class Wiring:
 
     def _find_shared_store(self, may_make_a_file: bool) -> SharedStore:
         store, transport = self.store, self.transport
-        if not (self._store_is_named or isinstance(transport, IDatabaseTransport)):
+        if not (
+            self._store_is_named
+            or self._store is self._transport
+            or isinstance(transport, IDatabaseTransport)
+        ):
             file = getattr(transport, "path", None)
             if transport.networked or not (may_make_a_file or file == getattr(store, "path", "")):
                 raise ConfigurationError(f"Pass store= to the Bus, or set {STORE_VARIABLE}.")
@@ -164,7 +179,11 @@ class Wiring:
     def _store_of_outbox(self) -> ISagaStore | None:
         if isinstance(self._outbox_store, bool):
             return self.store if self._outbox_store else None
-        return self._outbox_store
+        return (
+            self._outbox_store._as_store()
+            if isinstance(self._outbox_store, AppDatabase)
+            else self._outbox_store
+        )
 
     def _as_store(self, store: ISagaStore | str) -> ISagaStore:
         if isinstance(store, str):

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from itertools import product
 from typing import Any
 
 from servicebus.endpoint import assembly, resources
+from servicebus.endpoint.django_connections import HandlerThreads, SharedConnections, django_is_set_up
 from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
@@ -22,6 +23,7 @@ from servicebus.pipeline.receiver import Receiver
 from servicebus.pipeline.review import Reviewer
 from servicebus.pipeline.suspects import Suspects
 from servicebus.ports.diagnostics import IWorkerCheck
+from servicebus.ports.store import ITransactions
 from servicebus.timers.clock import clock_is_right
 from servicebus.timers.schedules.keeper import ScheduleKeeper
 
@@ -35,11 +37,16 @@ _LARGEST_PREFETCH = 65_535  # AMQP has 16 bits for it.
 
 
 class Worker:
-    def __init__(self, session: Session, threads: ThreadPoolExecutor, admission: Admission) -> None:
+    def __init__(self, session: Session, threads: Executor, admission: Admission) -> None:
         """Handlers will run in copies of the current context, so the resources must be open in it."""
         self.session = session
         context = contextvars.copy_context()
-        self.runtime = replace(session.runtime, threads=threads, context=context, admission=admission)
+        middleware = session.runtime.middleware
+        if session.adapters.time_passes and django_is_set_up():
+            middleware = (SharedConnections(), *middleware)
+        self.runtime = replace(
+            session.runtime, threads=threads, context=context, admission=admission, middleware=middleware
+        )
         self.receiver = Receiver(self.runtime, assembly.build_pipeline(session, self.runtime))
         self._runners = session.sagas.runners.values()
         self._admission = admission
@@ -180,8 +187,8 @@ async def work(session: Session, *, jobs: bool = True) -> AsyncIterator[Worker]:
     await clock_is_right(adapters.clock)
     for storage in adapters.storages.values():
         await storage.definition.style.check_stored_sagas(storage.store, storage.data_type)
-        if storage.transactions is not None:
-            await storage.transactions.check_transactions()
+        if isinstance(transactions := storage.transactions or storage.blocking_transactions, ITransactions):
+            await transactions.check_transactions()
         if storage.deletes_on_completion:
             log.warning(
                 "Completed sagas are deleted at once, so a repeated message can start one again and reusing "
@@ -192,8 +199,8 @@ async def work(session: Session, *, jobs: bool = True) -> AsyncIterator[Worker]:
         values = await resources.open_all(registry.resources, adapters.stand_ins, stack)
         stack.enter_context(session.sagas.borrowing(values))
         suspects = Suspects(registry.name, session.sender, registry.concurrency)
-        admission = Admission(suspects, registry.concurrency, registry.threads)
-        threads = ThreadPoolExecutor(admission.threads.most, thread_name_prefix=f"servicebus-{registry.name}")
+        admission = Admission(suspects, registry.concurrency, 1 if adapters.thread else registry.threads)
+        threads = adapters.thread or HandlerThreads(admission.threads.most, f"servicebus-{registry.name}")
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         with resources.seeing(values):
             worker = Worker(session, threads, admission)

@@ -9,7 +9,7 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from datetime import datetime
 
@@ -25,9 +25,11 @@ from servicebus.engine.pages import page_deadline
 from servicebus.engine.retention import Retention
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, UnavailableError
+from servicebus.pipeline.admission import Place
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.permits import PermitNeeded
+from servicebus.pipeline.pinning import pinned
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 from servicebus.telemetry import metrics
@@ -187,14 +189,12 @@ class Committer:
         self, draft: Draft, input: Input
     ) -> tuple[list[InputResult], Exception | None]:
         """Such an input has its batch to itself, so that its failure rolls back nobody else's work."""
-        store, admission, incoming = self._storage.transactions, input.runtime.admission, input.incoming
-        assert store is not None
+        incoming = input.incoming
         results: list[InputResult] = []
 
         async def in_transaction() -> None:
-            name = input.step.name
-            place = nullcontext() if admission is None else admission.transaction(store, name, incoming)
-            async with place, store.transaction() as incoming.transaction:
+            async with AsyncExitStack() as stack:
+                incoming.transaction = await self._begin(input, stack)
                 results[:] = [result := await self._decide(draft, input, self._runtime.clock.now())]
                 if result.error is not None:
                     raise result.error
@@ -215,8 +215,22 @@ class Committer:
         except Exception as error:
             return results, error
         finally:
-            incoming.transaction, incoming.has_permit = None, False
+            incoming.transaction, incoming.thread, incoming.has_permit = None, None, False
         return results, None
+
+    async def _begin(self, input: Input, stack: AsyncExitStack) -> object:
+        """Wait for a place, and begin a transaction that ends with the stack."""
+        storage, admission, incoming = self._storage, input.runtime.admission, input.incoming
+        name, enter = input.step.name, stack.enter_async_context
+        if admission is not None:
+            await enter(admission.transaction(storage.store, name, incoming))
+        if not input.step.blocks:
+            assert storage.transactions is not None
+            return await enter(storage.transactions.transaction())
+        assert storage.blocking_transactions is not None
+        place = None if admission is None else await enter(Place(admission.threads, name, incoming))
+        incoming.thread = thread = await enter(pinned(input.runtime.threads, place))
+        return await enter(storage.blocking_transactions._blocking_transaction(thread))
 
     # Save
 

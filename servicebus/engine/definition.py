@@ -117,6 +117,8 @@ class Step:
     linked_by: str | None = None
     """The name of the second key that `key_of` finds, if it is not the saga's own."""
     transactional: bool = False
+    blocks: bool = False
+    """Whether its handler is a plain `def`, which runs in a thread."""
     mark_of: Callable[[Incoming, str], str | None] | None = None
     """Computes the deduplication mark from a message and its key. By default it is the id and the type."""
     around: Callable[[Incoming, SagaHandle], Awaitable[HandlerResult | None]] | None = None

@@ -12,6 +12,7 @@ from servicebus.errors import ConfigurationError, NewerStateError
 from servicebus.formats import record
 from servicebus.formats.record import Fields, Loaded
 from servicebus.ports.store import (
+    IBlockingTransactions,
     IFieldIndex,
     IHousekeeping,
     ISagaStore,
@@ -36,6 +37,7 @@ class Storage:
     transactions: ITransactions | None = None
     """Set only if a step needs them."""
     archive: ISagaStore | None = None
+    blocking_transactions: IBlockingTransactions | None = None
 
     @classmethod
     def of(
@@ -95,18 +97,28 @@ class Storage:
                 f"{definition.name} has searchable fields and version {definition.version}, and a search "
                 f"looks for records of each earlier version. Keep it at {_SEARCHED_VERSIONS:,} or below."
             )
-        transactions = None
-        if needy := [
-            step.name for step in (*definition.steps, *definition.calls.values()) if step.transactional
-        ]:
+        needy = [step for step in (*definition.steps, *definition.calls.values()) if step.transactional]
+        transactions, blocking = None, None
+        if names := [step.name for step in needy if not step.blocks]:
             transactions = store if isinstance(store, ITransactions) else stand_in
             if transactions is None:
                 raise ConfigurationError(
-                    f"{needy[0]} has transactional=True, and {store_name} has no transactions. Use SQLite, "
+                    f"{names[0]} has transactional=True, and {store_name} has no transactions. Use SQLite, "
                     "PostgreSQL or a MongoDB replica set; give a Harness store= or transaction=."
                 )
+        if names := [step.name for step in needy if step.blocks]:
+            candidates: list[object] = [store, stand_in]
+            blocking = next((it for it in candidates if isinstance(it, IBlockingTransactions)), None)
+            if blocking is None:
+                raise ConfigurationError(
+                    f"{names[0]} has transactional=True, and the connections of {store_name} belong to the "
+                    "event loop. Make it an `async def`. With Django, use a DjangoDatabase as the store, and "
+                    "a DjangoHarness in tests."
+                )
         data_type = definition.data_type_in(endpoint)
-        return cls(definition, data_type, store, housekeeping, timeouts, keep, transactions, archive)
+        return cls(
+            definition, data_type, store, housekeeping, timeouts, keep, transactions, archive, blocking
+        )
 
     @property
     def deletes_on_completion(self) -> bool:

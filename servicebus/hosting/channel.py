@@ -33,6 +33,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     log_format: LogFormat = LogFormat.AUTO
     watched: bool = False
     """Whether there is a health port. Without one, nobody would see metrics or health checks."""
+    django_path: list[str] | None = None
+    """Under `manage.py`, this is its import path, and the worker sets Django up too."""
 
 
 class Cause(StrEnum):

@@ -38,6 +38,14 @@ def load_bus(target: str, *, transport: str | None = None, store: str | None = N
     raise ConfigurationError(f"{problem} {advice}")
 
 
+def set_up_django(path: list[str]) -> None:
+    sys.path[:] = path
+    try:
+        importlib.import_module("django").setup()
+    except (Exception, SystemExit) as error:
+        raise BrokenModuleError(f"Cannot set Django up: {_describe(error)}") from error
+
+
 def _import(name: str) -> object:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

@@ -4,9 +4,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any, TypeVar
+
+from servicebus.endpoint.django_connections import HandlerThreads
 
 T = TypeVar("T")
 
@@ -16,7 +18,7 @@ running_check: ContextVar[str | None] = ContextVar("running_check", default=None
 _SHOWN_FRAMES = 5
 
 
-class LoopThreads(ThreadPoolExecutor):
+class LoopThreads(HandlerThreads):
     """The event loop's default pool, which `asyncio.to_thread` uses. It knows whom each call is for."""
 
     def __init__(self) -> None:

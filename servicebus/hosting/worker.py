@@ -18,7 +18,7 @@ from servicebus.bus import Bus, view_of
 from servicebus.errors import ConfigurationError, ServiceBusError, UnavailableError
 from servicebus.hosting.channel import CUT_SHORT, REPORT_SECONDS, Cause, Fault, Report, Reporter, Settings
 from servicebus.hosting.checks import Checks
-from servicebus.hosting.loading import BrokenModuleError, load_bus
+from servicebus.hosting.loading import BrokenModuleError, load_bus, set_up_django
 from servicebus.hosting.output import configure_logging, printable
 from servicebus.hosting.threads import LoopThreads, unfinished_handlers
 from servicebus.logs import get_logger
@@ -77,6 +77,8 @@ def _tune_collector() -> None:
 
 
 def _checked_bus(settings: Settings) -> Bus:
+    if settings.django_path is not None:
+        set_up_django(settings.django_path)
     bus = load_bus(settings.target, transport=settings.transport, store=settings.store)
     bus.check()
     if settings.workers > 1 and any(isinstance(s, InMemorySagaStore) for s in bus.saga_stores.values()):

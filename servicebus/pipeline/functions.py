@@ -8,6 +8,7 @@ import typing
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -39,17 +40,9 @@ class UserFunction:
         self._identity = self if plain else None
         self._function = function
         self._timeout = None if timeout is None else check_duration(f"The timeout of {name}", timeout)
-        self._is_async = is_async(function)
+        self.is_async = is_async(function)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigurationError(f"{name} yields, so calling it does nothing. Remove the yield.")
-
-    def check_transactional(self, wanted: object) -> bool:
-        if wanted and not self._is_async:
-            raise ConfigurationError(
-                f"{self.name} has transactional=True, and the store's connection belongs to the event loop. "
-                "Make it an `async def`."
-            )
-        return bool(wanted)
 
     async def run(
         self, runtime: Runtime, incoming: Incoming, effects: Effects, *arguments: object, bare: bool = False
@@ -58,14 +51,17 @@ class UserFunction:
 
         The run begins once it has its place, so `effects.now` moves on to then.
         """
+        if incoming.thread is not None:
+            runtime = replace(runtime, threads=incoming.thread)
         if (admission := runtime.admission) is None:
             await self.call(runtime, effects, arguments, bare=bare)
-        elif self._is_async and self.limit is None:
+        elif self.is_async and self.limit is None:
             async with admission.slot(self.name, incoming, self._identity):
                 effects.now = runtime.clock.now()
                 await self.call(runtime, effects, arguments, bare=bare)
         else:
-            thread = None if self._is_async else Place(admission.threads, self.name, incoming, self._identity)
+            needs_one = not self.is_async and incoming.thread is None
+            thread = Place(admission.threads, self.name, incoming, self._identity) if needs_one else None
             permit = admission.permit(self.limit, arguments[0], incoming, thread)
             async with thread or nullcontext(), admission.slot(self.name, incoming, self._identity), permit:
                 effects.now = runtime.clock.now()
@@ -85,7 +81,7 @@ class UserFunction:
         The message is the first argument, and the context the last.
         """
         call: Callable[[], Awaitable[object]]
-        if self._is_async:
+        if self.is_async:
             call = partial(self._function, *arguments)
         else:
             call = partial(self._call_in_thread, runtime.threads, place, arguments)

@@ -1,6 +1,7 @@
 """The values that travel through the pipeline, and what a handler or a step must offer."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -28,6 +29,8 @@ class Incoming:
     """The codec of the message's own type, which may derive from the handler's."""
     transaction: Any = None
     """The store's own session or connection, while a transactional handler runs."""
+    thread: Executor | None = None
+    """The thread that this transaction belongs to, if the handler is a plain `def`."""
     has_permit: bool = False
     """Whether the permit of its handler's limit was taken before that transaction."""
     saga: tuple[str, str] | None = None

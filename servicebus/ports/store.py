@@ -6,6 +6,7 @@ still have happened; the engine finds out by loading again.
 
 import sys
 from collections.abc import Collection, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -150,6 +151,14 @@ class ITransactions(Protocol):
         another transaction over this one, and `StoreUnavailableError` if the connection was lost, also in
         place of the driver's error that leaves the block.
         """
+
+
+@runtime_checkable
+class IBlockingTransactions(Protocol):
+    """A `def` handler's writes can commit with its save, through a framework's blocking connection."""
+
+    def _blocking_transaction(self, thread: Executor) -> AbstractAsyncContextManager[Any]:
+        """As `ITransactions.transaction`. The connection is used only in `thread`, where the handler runs."""
 
 
 class SagaKey(NamedTuple):

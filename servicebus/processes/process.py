@@ -198,7 +198,7 @@ class Process(Generic[Data]):
             raise ConfigurationError(
                 f"{self._cancel_handler} and {described.name} are both registered with on_cancel. Merge them."
             )
-        transactional = decider.function.check_transactional(options.get("transactional"))
+        transactional = bool(options.get("transactional"))
         self._set_cancel(replace(decider, bare=True), transactional=transactional)
         self._cancel_handler = described.name
 
@@ -223,7 +223,8 @@ class Process(Generic[Data]):
             retry=check_policy(function.name, options.get("retry")) or self._retry,
             decide=decider,
             limit=function.limit,
-            transactional=function.check_transactional(options.get("transactional")),
+            transactional=bool(options.get("transactional")),
+            blocks=not function.is_async,
         )
 
     def _add(self, step: Step) -> None:
@@ -253,6 +254,7 @@ class Process(Generic[Data]):
             retry=self._retry,
             decide=partial(cancel, decider),
             transactional=transactional,
+            blocks=decider is not None and not decider.function.is_async,
             role=None if decider is None else decider.function.name,
         )
         style = self._definition.style

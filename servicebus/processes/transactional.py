@@ -28,6 +28,7 @@ def as_saga(handler: PlainRegistration) -> SagaDefinition:
         retry=handler.retry,
         decide=decide,
         transactional=True,
+        blocks=not function.is_async,
         limit=function.limit,
     )
     return SagaDefinition(

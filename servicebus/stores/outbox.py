@@ -102,7 +102,8 @@ def no_transaction() -> UsageError:
 def wrong_database(theirs: str, ours: str) -> ConfigurationError:
     return ConfigurationError(
         f"The transaction is on {theirs}, and workers relay the outbox in {ours}, so the message would never "
-        "leave. Nothing was written. Give the Bus outbox=<the URL of the transaction's database>."
+        "leave. Nothing was written. Give the Bus outbox=<the URL of the transaction's database>, or with "
+        "Django outbox=DjangoDatabase(<its alias>), which follows the test database too."
     )
 
 

@@ -69,6 +69,9 @@ class _StandInTransactions:
     def transaction(self) -> AbstractAsyncContextManager[object]:
         return nullcontext(self.native)
 
+    def _blocking_transaction(self, thread: object) -> AbstractAsyncContextManager[object]:
+        return self.transaction()
+
 
 async def _let_tasks_run() -> None:
     for _ in range(_TURNS_TO_SEND):

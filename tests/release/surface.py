@@ -23,10 +23,8 @@ from servicebus.workflows.core.instance import Action, Attempt, Conflict, Journa
 from servicebus.workflows.core.protocol import Identity
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-MODULES = [
-    "servicebus",
-    *(f"servicebus.{name}" for name in "dashboard dsl ports stores testing transports workflows".split()),  # noqa: SIM905
-]
+_PACKAGES = "contrib.django dashboard dsl ports stores testing transports workflows"
+MODULES = ["servicebus", *(f"servicebus.{name}" for name in _PACKAGES.split())]
 _CALLED_BY_SYNTAX = ("__aenter__", "__call__")
 
 # Programs meet these as attributes or keyword arguments, and never import them.

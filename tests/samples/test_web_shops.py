@@ -53,7 +53,9 @@ def test_an_order_is_saved_and_its_saga_started(shop, server, tmp_path, request)
         assert column(url, "django_shop_order" if shop == "django_shop" else "orders") == ["A-17"]
         assert len(waiting(url)) == 1
 
-        start("servicebus", "run", f"samples.{shop}.orders")
+        start(
+            *["samples.django_shop"] * (shop == "django_shop"), "servicebus", "run", f"samples.{shop}.orders"
+        )
         [saga] = wait_until(lambda: column(url, "servicebus_sagas", "CAST(document AS text)"), within=60)
         assert json.loads(saga).items() >= {"correlationId": "A-17", "cents": 4200}.items()
         if shop == "fastapi_shop":

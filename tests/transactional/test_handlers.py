@@ -180,8 +180,9 @@ async def test_only_an_async_handler_that_asked_for_a_transaction_has_one():
 
     def blocking(message: Post, context): ...
 
+    (refused := Bus("ledger", store="sqlite:///unused.db")).handler(blocking, transactional=True)
     with pytest.raises(ConfigurationError, match="Make it an `async def`"):
-        bus.handler(blocking, transactional=True)
+        refused.check()
 
     @bus.handler
     async def forgot(message: Post, context):

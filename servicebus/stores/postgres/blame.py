@@ -4,7 +4,7 @@ import asyncio
 import re
 from contextlib import AsyncExitStack
 from enum import Enum, auto
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary
 
 import psycopg
@@ -37,6 +37,22 @@ class Stage(Enum):
     SAVED = auto()
 
 
+class Ending(NamedTuple):
+    """How a transaction stood when an error left it."""
+
+    stage: Stage
+    broken: bool
+    last_words: str
+
+    @classmethod
+    def of(cls, connection: psycopg.BaseConnection[Any] | None, stage: Stage) -> "Ending":
+        if connection is None or not connection.broken:
+            # Django closes one that it finds broken.
+            lost = connection is None or (connection.closed and stage is Stage.SAVED)
+            return cls(stage, lost, "")
+        return cls(stage, True, connection.pgconn.error_message.decode(errors="replace"))
+
+
 class Blame:
     def __init__(self, source: ConnectionSource, location: Location) -> None:
         self._source = source
@@ -50,27 +66,31 @@ class Blame:
         return 0 if task is None else self._unexplained.pop(task, 0)
 
     async def judge(
-        self, raised: Exception, connection: AsyncConnection[Any], stage: Stage
+        self, raised: Exception, ending: Ending, connection: AsyncConnection[Any] | None = None
     ) -> Exception | None:
-        """Give what to raise in place of the error that left the transaction, if anything."""
-        earlier = self.forget()
+        """Give what to raise in place of the error that left the transaction, if anything.
+
+        `connection` is the transaction's, if it is one of the store's own.
+        """
+        earlier, stage = self.forget(), ending.stage
         if (error := _drivers_error(raised)) is None:
             return None
         if isinstance(raised, LOST_A_RACE):
             return conflict(raised)
         replacement = None if isinstance(raised, StoreUnavailableError) else self._outage(error)
-        if stage is Stage.BEGINNING or (stage is Stage.SAVED and connection.broken):
+        if stage is Stage.BEGINNING or (stage is Stage.SAVED and ending.broken):
             return replacement
         saving = stage is Stage.SAVING
-        if connection.broken:
-            if limit := _limit_outlasted(error, connection, stage):
+        if ending.broken:
+            if limit := _limit_outlasted(error, ending):
                 return UsageError(
                     f"The handler outlasted a limit of {self._source.server}, which ended its transaction: "
                     f"{limit}. Do slow work outside a transactional handler, or raise that limit."
                 )
         elif isinstance(error, _DENIED) or (saving and fault_of(error) is Fault.TABLES):
             if not await self._store_works(connection):
-                await connection.close()  # After a failover, a new one may reach the primary.
+                if connection is not None:
+                    await connection.close()  # After a failover, a new one may reach the primary.
                 return replacement
             if not saving:
                 return None
@@ -97,11 +117,11 @@ class Blame:
             return unavailable(self._source.server, "the transaction's connection was lost")
         return self._source.translated(error)
 
-    async def _store_works(self, connection: AsyncConnection[Any]) -> bool:
+    async def _store_works(self, connection: AsyncConnection[Any] | None) -> bool:
         """Try the store outside the handler's transaction, and so without whatever the handler did to it."""
         try:
             async with AsyncExitStack() as stack:
-                if connection.closed:
+                if connection is None or connection.closed:
                     connection = await stack.enter_async_context(self._source.connection())
                 with self._source.deadline(connection):
                     trial = await self._source.traceable(connection, self._location.qualified(_TRIAL))
@@ -125,11 +145,11 @@ def _cannot_write(error: psycopg.Error) -> bool:
     return state in ("53100", "58000", "58030") or (state == "54000" and fault_of(error) is Fault.SERVER)
 
 
-def _limit_outlasted(error: psycopg.Error, connection: AsyncConnection[Any], stage: Stage) -> str | None:
+def _limit_outlasted(error: psycopg.Error, ending: Ending) -> str | None:
     if error.sqlstate in _OUTLASTED:
         return cause_of(error)
-    last_words = f"{cause_of(error)}\n{connection.pgconn.error_message.decode(errors='replace')}"
+    last_words = f"{cause_of(error)}\n{ending.last_words}"
     found = _OUTLASTED_TEXT.search(last_words)
-    if found is None and stage is Stage.HANDLING:
+    if found is None and ending.stage is Stage.HANDLING:
         found = _SLOW_STATEMENT_TEXT.search(last_words)
     return found[0] if found else None

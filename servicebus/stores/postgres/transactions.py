@@ -1,8 +1,8 @@
 """A handler's own statements share a transaction with its save."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Final
 
 import psycopg
@@ -17,7 +17,7 @@ from servicebus.drivers.postgres.poolers import set_for_transaction
 from servicebus.drivers.postgres.pools import ConnectionSource
 from servicebus.drivers.postgres.statements import fetch
 from servicebus.errors import ConfigurationError, UsageError
-from servicebus.stores.postgres.blame import Blame, Stage
+from servicebus.stores.postgres.blame import Blame, Ending, Stage
 from servicebus.stores.postgres.rows import Write
 
 # From the save on, the saga's row is locked, and a frozen worker must not keep it so.
@@ -37,7 +37,7 @@ class Transactions:
     def __init__(self, source: ConnectionSource, location: Location) -> None:
         self._source = source
         self._location = location
-        self._blame = Blame(source, location)
+        self.blame = Blame(source, location)
         self._limit = at_once(source.size)
         self._turns = asyncio.Semaphore(self._limit)
         # By task, since a context variable would be inherited by the tasks that a handler starts.
@@ -72,26 +72,33 @@ class Transactions:
                     self._stages[connection] = Stage.HANDLING
                     yield connection
             except Exception as error:
-                if verdict := await self._blame.judge(error, connection, self._stages[connection]):
+                ending = Ending.of(connection, self._stages[connection])
+                if verdict := await self.blame.judge(error, ending, connection):
                     raise verdict from error
                 raise
             else:
-                self._blame.forget()
+                self.blame.forget()
             finally:
                 del self._open[task], self._stages[connection]
 
     async def save(self, connection: AsyncConnection[Any], call: Write) -> bool:
-        self._require_intact(connection)
+        self.require_intact(connection)
         self._stages[connection] = Stage.SAVING
+        with self.saving(), self._source.deadline(connection):
+            [(done, _)] = await fetch(connection, *self.save_statement(call))
+        self._stages[connection] = Stage.SAVED
+        return bool(done)
+
+    def save_statement(self, call: Write) -> tuple[str, list[str]]:
+        return self._location.qualified(_SAVE), [f"[{call.json}]", f"{self._source.seconds * 1000:.0f}"]
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
         try:
-            with self._source.deadline(connection):
-                parameters = [f"[{call.json}]", f"{self._source.seconds * 1000:.0f}"]
-                [(done, _)] = await fetch(connection, self._location.qualified(_SAVE), parameters)
+            yield
         except psycopg.Error as error:
             lost = isinstance(error, LOST_A_RACE) or is_held(error)
             raise (conflict if lost else self._source.translated)(error) from None
-        self._stages[connection] = Stage.SAVED
-        return bool(done)
 
     @asynccontextmanager
     async def _block(self, connection: AsyncConnection[Any]) -> AsyncIterator[None]:
@@ -115,7 +122,7 @@ class Transactions:
                 raise _ended_early() from None
             finally:
                 ending.enter_context(self._source.deadline(connection))
-            self._require_intact(connection)
+            self.require_intact(connection)
             await fetch(connection, f"SELECT {DURABLY}")
 
     def _require_room(self) -> None:
@@ -125,7 +132,11 @@ class Transactions:
                 "one. Raise its max_connections, or the max_size of the pool that it was given."
             )
 
-    def _require_intact(self, connection: AsyncConnection[Any]) -> None:
+    def require_intact(
+        self,
+        connection: psycopg.BaseConnection[Any],
+        savepoint: str = "`async with connection.transaction():`",
+    ) -> None:
         """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
         if connection.broken:
             lost = psycopg.OperationalError("the transaction's connection was lost")
@@ -134,8 +145,7 @@ class Transactions:
         if status == TransactionStatus.INERROR:
             raise UsageError(
                 "A statement failed in the transaction and its error was caught, so PostgreSQL can commit "
-                "none of it. Let the error through, or put the statement in "
-                "`async with connection.transaction():`."
+                f"none of it. Let the error through, or put the statement in {savepoint}."
             )
         if status != TransactionStatus.INTRANS:
             raise _ended_early()

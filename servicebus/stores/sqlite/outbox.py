@@ -18,7 +18,7 @@ from servicebus.stores.outbox import (
 )
 from servicebus.stores.sqlite.schema import SCHEMA
 
-_TAKE_THE_WRITE_LOCK = "DELETE FROM servicebus_schema WHERE false"
+TAKE_THE_WRITE_LOCK = "DELETE FROM servicebus_schema WHERE false"
 _BACKLOG = "SELECT count(*), min(due_at) FROM servicebus_timeouts WHERE endpoint = ?"
 
 
@@ -33,27 +33,30 @@ class SqliteOutbox:
 
     async def write(self, transaction: object, rows: Sequence[TimeoutRecord], *, blocking: bool) -> None:
         sql: Sql = await recognise(transaction, blocking, "sqlite")
-        file = os.fsdecode((await sql.run("PRAGMA database_list"))[0][2])
-        if not (file and self._path.exists() and self._path.samefile(file)):
-            raise wrong_database(file or "a SQLite database in memory", str(self._path))
+        await self._check_place(transaction, sql)
         sql.check_open()
         await self._lock(sql)
         await self._install(sql)
         await sql.insert("servicebus_timeouts", rows)
 
-    async def backlog(self, endpoint: str) -> Backlog:
+    async def backlog(self, endpoint: str) -> Backlog | None:
         [row] = await self._database.query(lambda db: db.execute(_BACKLOG, (endpoint,)).fetchall())
         return backlog_of(*row)
+
+    async def _check_place(self, transaction: object, sql: Sql) -> None:
+        file = os.fsdecode((await sql.run("PRAGMA database_list"))[0][2])
+        if not (file and self._path.exists() and self._path.samefile(file)):
+            raise wrong_database(file or "a SQLite database in memory", str(self._path))
 
     async def _lock(self, sql: Sql) -> None:
         """Take the lock before any read. A transaction that has read fails on a busy file, and won't wait."""
         try:
-            await sql.run(_TAKE_THE_WRITE_LOCK)
+            await sql.run(TAKE_THE_WRITE_LOCK)
         except Exception as error:  # Each library wraps it in a class of its own.
             if "no such table" not in str(error):
                 raise
             await sql.run(VERSIONS)
-            await sql.run(_TAKE_THE_WRITE_LOCK)
+            await sql.run(TAKE_THE_WRITE_LOCK)
 
     async def _install(self, sql: Sql) -> None:
         found = await sql.run("SELECT version FROM servicebus_schema WHERE part = :part", part=SCHEMA.part)

@@ -4,8 +4,8 @@ import asyncio
 import json
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Collection, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeAlias, cast
@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 
 from servicebus.drivers.sqlite import (
     Database,
-    Transaction,
     absolute_path,
     execute_rows,
     select_json,
@@ -48,6 +47,7 @@ from servicebus.stores.sqlite.schema import SCHEMA
 from servicebus.stores.sqlite.timeouts import SqliteTimeoutStore
 
 _Marks: TypeAlias = tuple[str, tuple[str, ...]]
+_Run: TypeAlias = Callable[[Callable[[sqlite3.Connection], str | None]], Awaitable[str | None]]
 
 _STRANDED = """
     SELECT json_group_array(correlation_id) FROM (
@@ -104,7 +104,7 @@ class SqliteSagaStore:
         self._database = Database(self.path, SCHEMA, StoreUnavailableError)
         self.timeouts: ITimeoutStore = SqliteTimeoutStore(self._database)
         self.outbox: IOutbox = SqliteOutbox(self._database, self.timeouts)
-        self._transactions: dict[asyncio.Task[Any] | None, Transaction] = {}
+        self._transactions: dict[asyncio.Task[Any] | None, _Run] = {}
         self._one_at_a_time: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
     def __repr__(self) -> str:
@@ -237,18 +237,26 @@ class SqliteSagaStore:
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[sqlite3.Connection]:
-        turn = self._one_at_a_time.setdefault(asyncio.get_running_loop(), asyncio.Lock())
-        async with turn, transaction(self._database) as opened:
-            self._transactions[task := asyncio.current_task()] = opened
-            try:
+        async with self._turn(), transaction(self._database) as opened:
+            with self._saving_through(opened.run):
                 yield opened.connection
-            finally:
-                del self._transactions[task]
+
+    def _turn(self) -> asyncio.Lock:
+        return self._one_at_a_time.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+
+    @contextmanager
+    def _saving_through(self, run: _Run) -> Iterator[None]:
+        """Have this task's saves take part in its transaction."""
+        self._transactions[task := asyncio.current_task()] = run
+        try:
+            yield
+        finally:
+            del self._transactions[task]
 
     def _save(self, save: rows.Save) -> Awaitable[str | None]:
-        if not self._transactions or (opened := self._transactions.get(asyncio.current_task())) is None:
+        if not self._transactions or (run := self._transactions.get(asyncio.current_task())) is None:
             return self._database.write(rows.change, save)
-        return opened.run(partial(rows.change_one, save))
+        return run(partial(rows.change_one, save))
 
     async def _select(self, sql: str, *parameters: object) -> Any:
         return await self._database.query(lambda db: select_json(db, sql, parameters))

@@ -1,0 +1,1 @@
+"""A Django project. Its tests run in processes of their own, since Django's settings are global."""

@@ -1,0 +1,142 @@
+import asyncio
+import os
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.db import DatabaseError, connection, transaction
+
+from servicebus import Bus, Process, ProcessData, RetryPolicy
+from servicebus.contrib.django import DjangoDatabase
+from tests.contrib.django_project.models import Entry
+
+
+@dataclass
+class Post:
+    name: str
+    then: str = ""
+
+
+@dataclass
+class Posted:
+    name: str
+
+
+@dataclass
+class Note:
+    name: str
+
+
+@dataclass
+class AsyncNote:
+    name: str
+
+
+@dataclass
+class ThreadNote:
+    name: str
+
+
+@dataclass
+class Slow:
+    name: str
+
+
+@dataclass
+class Open:
+    name: str
+
+
+@dataclass
+class Account(ProcessData):
+    opened: int = 0
+
+
+# One attempt, so that whatever is charged to a message shows in the poison queue.
+bus = Bus(
+    "ledger",
+    transport=DjangoDatabase(),
+    outbox=True,
+    retry=RetryPolicy(attempts=1),
+    threads=int(os.environ.get("THREADS", 4)),
+)
+released, both_hold_a_lock, met = threading.Event(), threading.Barrier(2), set()
+
+
+@bus.handler(transactional=True)
+def post(message: Post, context):
+    Entry.objects.create(name=message.name)
+    context.publish(Posted(message.name))
+    match message.then:
+        case "raise":
+            raise ValueError("It failed after its write.")
+        case "mark for rollback":
+            transaction.set_rollback(True)
+        case "catch an error":
+            with suppress(DatabaseError):
+                Entry.objects.create(name=None)
+        case "catch an error around a savepoint":
+            with suppress(DatabaseError), transaction.atomic():
+                Entry.objects.create(name=None)
+        case "commit":
+            transaction.commit()
+        case "close":
+            connection.close()
+        case "note the commit":
+            transaction.on_commit(lambda: Entry.objects.create(name="committed"))
+        case "send in the transaction":
+            bus.blocking().send(Note("sent"), transaction=context.transaction, immediate=True)
+        case "lock 1 2" | "lock 2 1":
+            first, second = message.then.split()[1:]
+            with connection.cursor() as cursor:
+                cursor.execute(f"SELECT pg_advisory_xact_lock({first})")
+                if first not in met:
+                    met.add(first)
+                    both_hold_a_lock.wait(30)
+                cursor.execute(f"SELECT pg_advisory_xact_lock({second})")
+
+
+@bus.handler(transactional=True)
+def count(message: Posted, context):
+    Entry.objects.create(name=f"posted {message.name}")
+
+
+@bus.handler(transactional=True, timeout=timedelta(milliseconds=200))
+def slow(message: Slow, context):
+    released.wait(30)
+    Entry.objects.create(name=message.name)
+
+
+@bus.handler
+def note(message: Note, context):
+    if message.name == "release":
+        released.set()
+    Entry.objects.create(name=message.name)
+
+
+@bus.handler
+async def async_note(message: AsyncNote, context):
+    await Entry.objects.acreate(name=message.name)
+
+
+@bus.handler
+async def thread_note(message: ThreadNote, context):
+    await asyncio.to_thread(Entry.objects.create, name=message.name)
+
+
+account = Process("Account", Account, correlate_by="name")
+
+
+@account.starts_with(transactional=True)
+def opened(message: Open, data: Account, context):
+    data.opened += 1
+    Entry.objects.create(name=f"opened {message.name}")
+
+
+@account.on_cancel(transactional=True)
+def closed(reason: str, data: Account, context):
+    Entry.objects.create(name=reason)
+
+
+bus.include(account)
