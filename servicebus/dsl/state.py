@@ -8,7 +8,7 @@ from servicebus.dsl.model import State
 from servicebus.errors import InvalidMessageError
 from servicebus.formats.record import BOOKKEEPING, KEY, Fields
 from servicebus.messages import limits
-from servicebus.messages.codec import StateCodec, document
+from servicebus.messages.codec import StateCodec, details, document
 
 
 class StateForm(Generic[State]):
@@ -16,7 +16,7 @@ class StateForm(Generic[State]):
 
     def __init__(self, saga: str, initial: State) -> None:
         self._what = f"The state of {saga}"
-        cls: type[Any] = type(initial)
+        cls: type[Any] = getattr(initial, "__orig_class__", type(initial))
         self.codec = None if isinstance(initial, dict) else StateCodec(cls, holds_key=False)
         self._initial = self.dump(initial, {})
 
@@ -24,9 +24,16 @@ class StateForm(Generic[State]):
         return deepcopy(self._initial)
 
     def load(self, fields: Fields) -> State:
+        if self.codec is None:
+            return cast(State, deepcopy(details.without(fields)))
         # A field that was added since the saga began has its initial value.
-        state = deepcopy(fields) if self.codec is None else self.codec.load(self._initial | fields)
-        return cast(State, state)
+        whole = self._initial | fields
+        if details.FIELD in self._initial:
+            is_added = whole.keys() - fields.keys() - {details.FIELD}
+            whole[details.FIELD] = fields.get(details.FIELD, []) + (
+                self._initial[details.FIELD] if is_added else []
+            )
+        return cast(State, self.codec.load(whole))
 
     def dump(self, state: Any, previous: Fields) -> Fields:
         expected = dict if self.codec is None else self.codec.type

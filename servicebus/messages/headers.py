@@ -30,6 +30,10 @@ STREAM_FAULT: Final = "StreamFault"
 PUBLISHED_AS: Final = "PublishedAs"
 # On a delayed message.
 TIME_DUE: Final = "TimeDue"
+# What the body leaves out: zones and unset fields. It names its body, so it may be carried onto any message.
+DETAILS: Final = "BodyDetails"
+# On a reply that a scatter keeps: those of the body that middleware made of it.
+CHANGED_DETAILS: Final = "ChangedBodyDetails"
 # The `TypeName` of the reply that tells a waiting caller of a final failure.
 FAULT_TYPE: Final = "ServiceBus.Fault"
 

@@ -25,6 +25,9 @@ SCATTER_BYTES: Final = 128 * _MIB
 """A scatter's requests, and again its answers. Each set is in memory at once."""
 OPEN_SCATTERS: Final = 32
 CUSTOM_HEADER_BYTES: Final = 32 * 1024
+MESSAGE_DETAIL_BYTES: Final = 16 * 1024
+STATE_DETAIL_BYTES: Final = 1 * _MIB
+"""Zones and unset fields. Beyond these they are left out, since the data itself is sound."""
 HEADER_BYTES: Final = 64 * 1024
 PARKED_HEADER_BYTES: Final = 100 * 1024
 """What the poison queue keeps. With the failure's details, it must fit AMQP's 128 KiB frame."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from servicebus.messages.codec.compiler import is_record
-from servicebus.messages.names import type_name
+from servicebus.messages.names import class_of, type_name
 
 _LIBRARIES = ("msgspec", "pydantic")
 
@@ -18,7 +18,7 @@ ancestors: Callable[[type], tuple[str, ...]] = cache(_ancestors)
 
 
 def message_bases(cls: type) -> Iterator[type]:
-    for base in cls.__mro__[1:]:
+    for base in class_of(cls).__mro__[1:]:
         is_users = base.__module__.partition(".")[0] not in _LIBRARIES and is_record(base)
         if is_users and type_name(base) != type_name(cls) and not type_name(base).startswith("_"):
             yield base
@@ -27,7 +27,7 @@ def message_bases(cls: type) -> Iterator[type]:
 def descendants(cls: type) -> Iterator[type]:
     """The oldest come first, so a class comes after the copy that `dataclass(slots=True)` leaves behind."""
     child: type
-    for child in type.__subclasses__(cls):
+    for child in type.__subclasses__(class_of(cls)):
         yield child
         yield from descendants(child)
 

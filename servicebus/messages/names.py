@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, get_origin
 
 from servicebus.errors import ConfigurationError
 from servicebus.messages import limits
@@ -38,14 +38,23 @@ def renamed(private: type, name: str) -> type[Any]:
     return message(name)(dataclass(type(private.__name__.removeprefix("_"), (private,), {})))
 
 
+def class_of(hint: Any) -> Any:
+    """Give `Page` for `Page[Item]`, which is no class unless it is a pydantic model."""
+    if isinstance(hint, type):
+        return hint
+    origin = get_origin(hint)
+    return origin if Generic in getattr(origin, "__mro__", ()) else hint
+
+
 def type_name(cls: type) -> str:
     """Give the name from `@message`, or else the bare class name."""
+    cls = class_of(cls)
     name: str = cls.__dict__.get(_ATTRIBUTE) or cls.__name__
     return name
 
 
 def has_chosen_name(cls: type) -> bool:
-    return _ATTRIBUTE in cls.__dict__
+    return _ATTRIBUTE in class_of(cls).__dict__
 
 
 def _fault(name: str) -> str | None:

@@ -10,6 +10,7 @@ from uuid import UUID
 
 from servicebus.errors import ConfigurationError
 from servicebus.logs import get_logger
+from servicebus.messages.names import class_of
 from servicebus.processes.context import ProcessContext
 
 Key: TypeAlias = str | int | UUID
@@ -49,6 +50,7 @@ class ProcessData:
 
 def check_data_class(process: str, data: object) -> None:
     """Refuse a class that has fields which would not be saved. Its codec checks those that would."""
+    data = class_of(data)
     if not (isinstance(data, type) and issubclass(data, ProcessData)):
         raise ConfigurationError(
             f"The data of {process} must be a subclass of ProcessData, not {data!r}. "

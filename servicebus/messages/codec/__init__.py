@@ -6,15 +6,17 @@
 """
 
 import builtins
+from collections.abc import Mapping
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from servicebus.errors import ConfigurationError, InvalidMessageError
+from servicebus.messages import headers as h
 from servicebus.messages import limits
-from servicebus.messages.codec import document
-from servicebus.messages.codec.compiler import Compiler, is_record
+from servicebus.messages.codec import details, document
+from servicebus.messages.codec.compiler import Compiler, is_record, variables_in
 from servicebus.messages.codec.records import Record
 from servicebus.messages.codec.shape import Mismatch, Unsupported, Wrapper, fold_key, printable
-from servicebus.messages.names import type_name
+from servicebus.messages.names import class_of, type_name
 
 T = TypeVar("T")
 
@@ -25,11 +27,14 @@ _BOOKKEEPING = "_saga"
 
 class _Codec(Generic[T]):
     def __init__(self, cls: builtins.type[T], role: str, what: str, *, stored: bool) -> None:
+        self.hint = cls
+        """The class as it was named, which may be `Page[Item]`. `type` is then `Page`."""
+        cls = class_of(cls)
         if not isinstance(cls, type):
             raise ConfigurationError(f"Cannot use {printable(repr(cls), 100)} as {role}: it is not a class.")
         compiler = Compiler(stored=stored)
         try:
-            shape = compiler.shape(cls) if is_record(cls) else None
+            shape = compiler.shape(self.hint) if is_record(cls) else None
         except Unsupported as error:
             raise ConfigurationError(_explain("Cannot use", cls, error)) from None
         if not isinstance(shape, Record):
@@ -38,6 +43,7 @@ class _Codec(Generic[T]):
                 "make it a dataclass, a msgspec Struct or a pydantic model with named fields."
             )
         self._record, self._has_validators = shape, compiler.has_validators
+        self._has_details = compiler.has_details
         self.type = cls
         self._what = f"{what} {cls.__name__}"
 
@@ -55,24 +61,48 @@ class MessageCodec(_Codec[T]):
         super().__init__(cls, "a message", "Message", stored=False)
         self.name = type_name(cls)
         self.fields = tuple(field.name for field in self._record.fields)
+        self.lacks_arguments = bool(variables_in(self.type))
+        """Whether it is a generic model, whose wire name would be another if it had its types."""
 
-    def encode(self, message: T) -> str:
+    def encode(self, message: T, headers: dict[str, str] | None = None) -> str:
+        """Give the body. If that leaves out details of the message, they are put in `headers`."""
+        token = details.current.set({}) if self._has_details else None
         try:
             plain = self._record.write(message)
             body = document.render(plain, self._what, limits.BODY_BYTES)
+            if token and headers is not None and (found := details.current.get()):
+                if header := details.to_header(plain, body, self._what):
+                    headers[h.DETAILS] = header
+                else:
+                    found.clear()  # It has to be valid as it will be read.
             if self._has_validators:
                 self._record.read(plain)
         except (Mismatch, RecursionError) as error:
+            # The bound of a type variable may not take what Page[Item](...) was built for.
+            if (
+                self.hint is self.type
+                and class_of(hint := getattr(message, "__orig_class__", 0)) is self.type
+            ):
+                return message_codec(cast(Any, hint)).encode(message, headers)
             self._refuse("Cannot write", error)
+        finally:
+            if token:
+                details.current.reset(token)
         return body.decode()
 
-    def decode(self, body: bytes) -> T:
+    def decode(self, body: bytes, headers: Mapping[str, Any] | None = None) -> T:
+        header = headers.get(h.DETAILS) if self._has_details and headers else None
+        token = details.current.set({}) if header else None
         try:
-            message: T = self._record.read(document.parse(body, self._what))
+            plain = document.parse(body, self._what)
+            message: T = self._record.read(details.from_header(plain, body, header) if token else plain)
         except (Mismatch, RecursionError) as error:
             if isinstance(error, Mismatch) and getattr(self.type, "_never_quoted", False):
                 error.cause, error.__cause__ = "it does not have the expected form. Correct its sender", None
             self._refuse("Cannot read", error)
+        finally:
+            if token:
+                details.current.reset(token)
         return message
 
 
@@ -86,30 +116,45 @@ class StateCodec(_Codec[T]):
         self._saves_as_loaded = holds_key and hasattr(cls, "model_fields")
         """Whether what validators make of the state is stored. An index sees only what is stored."""
         if holds_key:
-            _check_process_data(cls, self._record)
+            _check_process_data(self.type, self._record)
 
     def load(self, fields: dict[str, Any], key: str | None = None) -> T:
         """Give a fresh object, which shares nothing mutable with `fields`."""
+        token = details.current.set({}) if details.FIELD in fields else None
         try:
-            return self._read(self._users_part(fields), key)
+            fields = self._users_part(fields)
+            return self._read(details.from_state(fields) if token else fields, key)
         except (Mismatch, RecursionError) as error:
             self._refuse("Cannot load", error)
+        finally:
+            if token:
+                details.current.reset(token)
 
     def dump(self, data: T, previous: dict[str, Any]) -> dict[str, Any]:
         """Give plain JSON for `data`, plus the fields of `previous` that its classes do not declare."""
+        earlier = previous.get(details.FIELD)
+        token = details.current.set({}) if self._has_details or earlier is not None else None
         try:
-            fields, key = self._write(data, self._users_part(previous))
+            previous = self._users_part(previous)
+            fields, key = self._write(data, previous if earlier is None else details.from_state(previous))
             if self._has_validators:
                 loaded = self._read(fields, key)
                 if self._saves_as_loaded and (changed := self._write(loaded, fields)[0]) != fields:
                     self._read(changed, key)
-                    return changed
+                    fields = changed
+            if token and details.current.get():
+                return details.to_state(fields, earlier, self._what)
         except (Mismatch, RecursionError) as error:
             self._refuse("Cannot save", error)
+        finally:
+            if token:
+                details.current.reset(token)
         return fields
 
     def _write(self, data: T, previous: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         known = self._record.write(data)
+        if self._has_validators and (found := details.current.get()):
+            found.pop(id(known), None)  # Every field of the state itself counts as set.
         key = known.pop(_KEY) if self._holds_key else None
         fields: dict[str, Any] = self._record.keep_unknown(known, previous)
         document.render(fields, self._what, limits.STATE_BYTES)
@@ -137,7 +182,7 @@ _message_codecs: dict[type, MessageCodec[Any]] = {}
 
 def message_codec(cls: type[T]) -> MessageCodec[T]:
     """Give the codec of a dataclass, msgspec Struct or pydantic model."""
-    codec = _message_codecs.get(cls) if isinstance(cls, type) else None
+    codec = _message_codecs.get(cls) if isinstance(class_of(cls), type) else None
     return codec or _message_codecs.setdefault(cls, MessageCodec(cls))
 
 

@@ -44,6 +44,10 @@ _DICTIONARIES: dict[Any, type] = {
     **{kind: kind for kind in (dict, OrderedDict, Counter)},
     **dict.fromkeys([abc.Mapping, abc.MutableMapping], dict),
 }
+_PLAIN_TYPES = {*_SCALARS, Decimal, *_ARRAYS.values(), *_DICTIONARIES.values()}
+_UNKNOWN_IN_STATE = Anything(
+    advice="Give the generic class its type, as in Page[Item], or use a subclass: class Items(Page[Item])"
+)
 _QUALIFIERS = (typing.Final, typing.Required, typing.NotRequired)
 
 
@@ -62,6 +66,8 @@ class Compiler:
         self.stored = stored
         self.has_validators = False
         """Whether a class has checks of its own, which only building an instance can run."""
+        self.has_details = False
+        """Whether a value may have a zone, or fields that were not set."""
         self._named: dict[Any, Shape] = {}
 
     def shape(self, hint: Any, in_model: bool = False) -> Shape:
@@ -81,7 +87,10 @@ class Compiler:
             choice = scalars.Choice(options, [(o.name, o) for o in options if isinstance(o, Enum)])
             return Nullable(choice) if None in args else choice
         if isinstance(hint, TypeVar):
-            return shape_of(hint.__bound__ or Any)
+            self.has_details |= not self.stored
+            return (
+                _UNKNOWN_IN_STATE if self.stored and not hint.__bound__ else shape_of(hint.__bound__ or Any)
+            )
         if isinstance(hint, typing.NewType):
             return shape_of(hint.__supertype__)
         if type(origin).__name__ == "TypeAliasType":
@@ -96,6 +105,7 @@ class Compiler:
         cls, args = get_origin(hint) or hint, get_args(hint)
         shape_of = partial(self.shape, in_model=in_model)
         if cls in _SCALARS:
+            self.has_details |= cls is datetime
             return _SCALARS[cls]
         if cls is Decimal:
             return scalars.Exact(as_text=self.stored)
@@ -110,7 +120,7 @@ class Compiler:
             return Dictionary(shape_of(str if key is Any else key), shape_of(item), _DICTIONARIES[cls])
         if is_record(cls) or _is_typed_dict(cls) or _is_named_tuple(cls):
             try:
-                return self._named.get(hint) or (self._model(cls) if is_model(cls) else self._record(hint))
+                return self._named.get(hint) or (self._model(hint) if is_model(cls) else self._record(hint))
             except NameError as error:  # From Python 3.14, a class's annotations are evaluated on first use.
                 raise Unsupported(
                     f"an annotation cannot be resolved ({error}). Define or import it"
@@ -119,6 +129,11 @@ class Compiler:
             from servicebus.messages.codec import models
 
             return shape_of(models.STAND_INS[cls]) if cls in models.STAND_INS else models.Delegated(cls)
+        if plain := next((base.__name__ for base in cls.__mro__ if base in _PLAIN_TYPES), None):
+            raise Unsupported(
+                f"{cls.__name__} is not a type that JSON can carry: it would come back as a plain {plain}. "
+                f"Declare it as {plain}, or as a NewType of that"
+            )
         raise Unsupported(
             f"{cls.__name__} is not a type that JSON can carry. Use a dataclass or a plain type"
         )
@@ -146,14 +161,20 @@ class Compiler:
                 Wrapper.__init__(placeholder, self.shape(value, in_model))
         return self._named[hint]
 
-    def _model(self, cls: Any) -> Shape:
+    def _model(self, hint: Any) -> Shape:
         from servicebus.messages.codec import models
 
-        self.has_validators = True
-        shape_of = partial(self.shape, in_model=True)
+        self.has_validators = self.has_details = True
+        cls = get_origin(hint) or hint
+        # A model has its type variables filled in already, but a pydantic dataclass does not.
+        bindings = dict(zip(getattr(cls, "__parameters__", ()), get_args(hint), strict=False))
+
+        def shape_of(annotation: Any) -> Shape:
+            return self.shape(_substitute(annotation, bindings), in_model=True)
+
         if getattr(cls, "__pydantic_root_model__", False):
             return models.Root(cls, shape_of(cls.model_fields["root"].annotation))
-        model = self._named[cls] = models.Model(cls)
+        model = self._named[hint] = models.Model(cls)
         model.define(model.describe(shape_of, stored=self.stored))
         return model
 
@@ -260,6 +281,15 @@ def _hints(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
 def _substitute(hint: Any, bindings: dict[Any, Any]) -> Any:
     if isinstance(hint, TypeVar):
         return bindings.get(hint, hint)
-    if bindings and get_origin(hint) and (parameters := getattr(hint, "__parameters__", ())):
+    if bindings and (parameters := variables_in(hint)):
         return hint[tuple(bindings.get(parameter, parameter) for parameter in parameters)]
     return hint
+
+
+def variables_in(hint: Any) -> tuple[Any, ...]:
+    if isinstance(hint, TypeVar):
+        return (hint,)
+    if get_origin(hint):
+        return getattr(hint, "__parameters__", ())
+    # Pydantic gives the class itself for Page[T], and keeps its variables in a place of its own.
+    return tuple(getattr(hint, "__pydantic_generic_metadata__", {}).get("parameters", ()))

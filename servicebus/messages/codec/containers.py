@@ -155,8 +155,13 @@ class Anything(Shape):
     written_as = (str, int, bool, Decimal, float, list, dict)
     nullable = True
 
-    def __init__(self, shape_of: Callable[[type], Shape] | None = None) -> None:
+    def __init__(
+        self,
+        shape_of: Callable[[type], Shape] | None = None,
+        advice: str = "Declare its type in place of Any",
+    ) -> None:
         self.shape_of = shape_of
+        self.advice = advice
         array = Array(self, list)
         self.shapes: dict[type, Shape] = {
             str: Text(),
@@ -184,8 +189,7 @@ class Anything(Shape):
             raise self.wrong_type(value)
         if self.shape_of is None:
             raise Mismatch(
-                f"{type(value).__name__} {show(value)} would not be loaded as what it is. "
-                "Declare its type in place of Any"
+                f"{type(value).__name__} {show(value)} would not be loaded as what it is. {self.advice}"
             )
         return self.shape_of(type(value)).write(value)
 

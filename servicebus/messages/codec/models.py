@@ -4,11 +4,13 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime
+from enum import Enum
 from typing import Any, get_args
 
 import pydantic
 from pydantic.fields import FieldInfo
 
+from servicebus.messages.codec import details
 from servicebus.messages.codec.containers import PLAIN
 from servicebus.messages.codec.records import Field, Record, pascal_case, rejected
 from servicebus.messages.codec.shape import Mismatch, Shape, Unsupported, Wrapper
@@ -52,6 +54,8 @@ class Model(Record):
         self.arguments: dict[str, str] = {}
         self.serialized: set[str] = set()
         self.excluded: set[str] = set()
+        self.names = set(self.cls.__pydantic_fields__)
+        self.defaults: dict[str, Any] = {}
         for name, info in self.cls.__pydantic_fields__.items():
             try:
                 aliases = _aliases(info)
@@ -60,6 +64,8 @@ class Model(Record):
                 raise error.in_field(name) from None
             if isinstance(shape, Serialized):
                 self.serialized.add(name)
+            if not info.is_required() and info.default_factory is None:
+                self.defaults[name] = info.default
             if info.exclude and not stored:
                 self.excluded.add(name)
             self.arguments[name] = aliases[0] if aliases and config.get("validate_by_alias", True) else name
@@ -93,7 +99,18 @@ class Model(Record):
         validate = self.cls.__pydantic_validator__.validate_python
         if self.sees_all_keys and type(value) is not dict:
             return _validate(self.cls, validate, PLAIN.read(value))
-        return self._build(validate, self.read_fields(value), value)
+        found = self.read_fields(value)
+        if self.is_dataclass or not (keys := details.detail_of(value)):
+            return self._build(validate, found, value)
+        unset = {field.name for key in keys if (field := self.field_for(key))}
+        # Validators see the model as its sender built it. A default that the sender made has to be given.
+        for name in unset & found.keys() & self.defaults.keys():
+            if _is_same(found[name], self.defaults[name]):
+                del found[name]
+        instance = self._build(validate, found, value)
+        if isinstance(instance, pydantic.BaseModel):
+            instance.model_fields_set.difference_update(unset)
+        return instance
 
     def read_with(self, value: Any, name: str, given: Any) -> Any:
         # The validator of a pydantic dataclass would build that class, and never a subclass of it.
@@ -147,13 +164,18 @@ class Model(Record):
             result = super().write(value)
         if self.keeps_extras:
             result |= PLAIN.write(getattr(value, "__pydantic_extra__", None) or {})
+        if not (self.is_dataclass or self.names <= (given := value.__pydantic_fields_set__)):
+            details.attach(result, tuple([field.key for field in self.fields if field.name not in given]))
         return result
 
     def keep_unknown(self, new: Any, old: Any) -> Any:
         # The handler saw the extras, and may have changed them. A dataclass does not give them back.
         if self.keeps_extras and not self.is_dataclass and type(old) is dict:
             old = {key: item for key, item in old.items() if self.field_for(key)}
-        return super().keep_unknown(new, old)
+        merged = super().keep_unknown(new, old)
+        if merged is not new and (unset := details.detail_of(new)):
+            details.attach(merged, unset)
+        return merged
 
     def check_class(self, value: Any) -> None:
         generic = getattr(self.cls, "__pydantic_generic_metadata__", {}).get("origin")
@@ -205,6 +227,12 @@ class Delegated(Shape):
 
     def write(self, value: Any) -> Any:
         return PLAIN.write(_dump(self.cls, self.adapter.dump_python, value))
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    """Equal is not enough: 1.50 equals 1.5, and equal times and models may differ in their details."""
+    plain = value is None or isinstance(value, str | int | Enum) or value in ([], {}, ())
+    return plain and type(value) is type(default) and value == default
 
 
 def _mentions(parts: Iterable[Any], kinds: Any) -> bool:

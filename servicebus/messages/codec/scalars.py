@@ -138,8 +138,11 @@ class Exact(_Number):
     read = _Number.exact
 
     def write(self, value: Any) -> Decimal | str:
-        number = self.exact(value if type(value) is Decimal else self.whole(value))
+        number = self.exact(value if type(value) is Decimal else self._as_decimal(value))
         return str(number) if self.as_text else number
+
+    def _as_decimal(self, value: Any) -> Decimal:
+        return Decimal(value if isinstance(value, Decimal) else self.whole(value))
 
 
 class Guid(Shape):
@@ -152,7 +155,7 @@ class Guid(Shape):
 
     def write(self, value: Any) -> str:
         if isinstance(value, UUID):
-            return str(value)
+            return UUID.__str__(value)
         raise self.wrong_type(value)
 
 

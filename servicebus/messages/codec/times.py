@@ -4,9 +4,11 @@ import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 
+from servicebus.messages.codec import details
 from servicebus.messages.codec.shape import Mismatch, Shape
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -26,9 +28,11 @@ class Moment(Shape):
         # `fromisoformat` would read ten digits of Unix time as a date and an hour.
         if value[4:5] == "-" and value[10:11] == "T":
             try:
-                return datetime.fromisoformat(value)
+                moment = datetime.fromisoformat(value)
             except ValueError:
                 pass
+            else:
+                return _in_zone(moment, details.detail_of(value)) if details.current.get() else moment
         text = value.strip()
         with suppress(ValueError, OverflowError):
             if match := _DOTNET_DATE.fullmatch(text):
@@ -45,11 +49,31 @@ class Moment(Shape):
     def write(self, value: Any) -> str:
         if not isinstance(value, datetime):
             raise self.wrong_type(value)
+        zone = value.tzinfo
         if (offset := value.utcoffset()) and offset % _MINUTE:  # Other languages read no seconds in a zone.
             with suppress(OverflowError):
                 value = value.astimezone(UTC)
         text = datetime.isoformat(value)
-        return text if offset is None or offset else text.removesuffix("+00:00") + "Z"
+        if offset is None:
+            return text
+        if not offset:
+            text = text.removesuffix("+00:00") + "Z"
+        if zone is not UTC and isinstance(zone, ZoneInfo) and zone.key:
+            details.attach(text, zone.key)
+        return text
+
+
+def _in_zone(moment: datetime, name: str | None) -> datetime:
+    """The instant never changes. If the zone's rules have, the time on the clock does."""
+    if name is None or moment.tzinfo is None or (zone := details.zone_named(name)) is None:
+        return moment
+    # This finds the fold, and keeps a time that the clocks skip as it was written.
+    for fold in (0, 1):
+        if (local := moment.replace(tzinfo=zone, fold=fold)).utcoffset() == moment.utcoffset():
+            return local
+    with suppress(OverflowError):
+        return moment.astimezone(zone)
+    return moment
 
 
 class Day(Moment):
@@ -63,7 +87,7 @@ class Day(Moment):
 
     def write(self, value: Any) -> str:
         if isinstance(value, date) and not isinstance(value, datetime):
-            return value.isoformat()
+            return date.isoformat(value)
         raise self.wrong_type(value)
 
 
@@ -82,7 +106,7 @@ class TimeOfDay(Shape):
             raise self.wrong_type(value)
         if value.tzinfo and value.utcoffset() is None:
             raise Mismatch("a named zone has no offset without a date. Use a datetime")
-        return value.isoformat()
+        return time.isoformat(value)
 
 
 class Duration(Shape):

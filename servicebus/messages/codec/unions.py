@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
@@ -103,6 +104,9 @@ class OneOf(Shape):
             if type(written) is dict and self._member_for(written) is not member:
                 raise Mismatch(f"{type(value).__name__} would be read back as another member of the union")
             if self.must_return_equal and member in self.scalars and (read := self.read(written)) != value:
+                # In the hour that the clocks repeat, Python holds no time equal to one in another zone.
+                if isinstance(read, datetime) and isinstance(value, datetime):
+                    return written
                 raise Mismatch(f"{show(written)} would be loaded as {type(read).__name__}. Narrow the union")
             return written
         raise inner_error or self.wrong_type(value)
