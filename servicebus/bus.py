@@ -29,6 +29,7 @@ from servicebus.endpoint.worker import Worker, work
 from servicebus.engine.definition import Includable
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.messages.checks import check_count, check_duration, check_name
+from servicebus.messages.names import class_of
 from servicebus.pipeline.context import ConsumeContext
 from servicebus.pipeline.limit import Limit
 from servicebus.pipeline.middleware import IncomingMiddleware, OutgoingMiddleware
@@ -72,7 +73,10 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
             error_queue=check_name("The error_queue", error_queue),
             audit_queue=None if audit_queue is None else check_name("The audit_queue", audit_queue),
             retry=check_policy(name, retry) or RetryPolicy(),
-            routes={cls: check_name(f"The route of {cls!r}", queue) for cls, queue in (routes or {}).items()},
+            routes={
+                class_of(cls): check_name(f"The route of {cls!r}", queue)
+                for cls, queue in (routes or {}).items()
+            },
             concurrency=check_count("The concurrency", concurrency, 65_535),
             threads=check_count("The number of threads", threads, 1024),
             shutdown_timeout=check_duration("The shutdown_timeout", shutdown_timeout),

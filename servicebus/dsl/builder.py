@@ -29,6 +29,7 @@ from servicebus.errors import ConfigurationError, TerminalError
 from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.codec.compiler import is_record
+from servicebus.messages.names import class_of
 from servicebus.pipeline.functions import annotations_of, is_async
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
@@ -90,8 +91,8 @@ class SagaBuilder(Generic[State]):
     ) -> Self:
         """Add a handler. With `after_complete` it also runs on an ended saga, whose status then stays."""
         checked = self._handler("on", message, handler, self._rules.forward)
-        for other in self._rules.forward:
-            if issubclass(message, other) or issubclass(other, message):
+        for other in map(class_of, self._rules.forward):
+            if issubclass(class_of(message), other) or issubclass(other, class_of(message)):
                 raise self._error(
                     f"handles both {other.__name__} and {message.__name__}, so one message would change it "
                     "twice. Keep the handler of the parent class, and branch in it"
@@ -202,7 +203,7 @@ class SagaBuilder(Generic[State]):
             takes = next(iter(get_args(takes)), None)
         elif verb == "on_failure" and isinstance(takes, type) and is_record(takes):
             raise self._error(f"has a handler for {what} that takes {takes.__name__}. Make it Failed[{name}]")
-        if isinstance(takes, type) and is_record(takes) and takes not in message.__mro__:
+        if isinstance(takes, type) and is_record(takes) and takes not in class_of(message).__mro__:
             raise self._error(f"has a handler for {what} that takes {takes.__name__}. Make the two agree")
         own = getattr(function, "__name__", "")
         return Handler(f"{self._rules.name}.{own if own.isidentifier() else f'{verb}:{name}'}", function)

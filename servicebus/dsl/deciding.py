@@ -50,7 +50,11 @@ class Decider:
 
         # The effects are made inside the middleware, so that it wraps the sends, as for any other handler.
         function = UserFunction(handle, self.handler.name)
-        message = incoming.take() if self.failure_of is None else failed_of(incoming.peek(), self.failure_of)
+        message = (
+            incoming.take()
+            if self.failure_of is None
+            else failed_of(incoming.peek(), self.failure_of, incoming.envelope.headers)
+        )
         await function.run(runtime, incoming, builder.effects, message, outer, bare=self.is_signal)
         transition = builder.transition()
         transition.saved = partial(_report, chain, state, runtime)

@@ -28,6 +28,7 @@ from servicebus.errors import ConfigurationError, TerminalError, UsageError
 from servicebus.formats.record import Loaded
 from servicebus.messages.checks import check_name
 from servicebus.messages.identity import key_text
+from servicebus.messages.names import class_of
 from servicebus.ports.clock import from_millis
 from servicebus.processes.failures import Failed
 
@@ -127,7 +128,7 @@ class Definition(Generic[State]):
             raise self._unknown("signal", signal, list(self._rules.signals))
         takes = known[0].payload
         message = NoPayload() if payload is None else payload
-        if not isinstance(message, takes):
+        if not isinstance(message, class_of(takes)):
             wanted = "no payload" if takes is NoPayload else f"a {takes.__name__}"
             raise UsageError(f"The signal {signal.name} takes {wanted}, not a {type(payload).__name__}.")
         return self._definition.calls[known[1].name], message

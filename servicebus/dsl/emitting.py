@@ -22,6 +22,7 @@ from servicebus.formats.timers import as_timeout
 from servicebus.messages import headers as h
 from servicebus.messages.checks import check_sent_name
 from servicebus.messages.identity import effect_id, key_text
+from servicebus.messages.names import class_of
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.context import Effects
 from servicebus.pipeline.incoming import Incoming
@@ -71,7 +72,7 @@ class TransitionBuilder:
         closed, heard = last.status in TERMINAL, self._rules.failures
         if heard:
             # This comes last, since a scheduled message is given its id after it is added.
-            after_end = {cls: handler.after_complete for cls, handler in heard.items()}
+            after_end = {class_of(cls): handler.after_complete for cls, handler in heard.items()}
             self._notes = stamp_heard(self._sent, after_end, self._state.address, self._notes, closed)
         return Transition(last.fields, last.status, closed, sent, self._timeouts, self._notes, self._stages)
 

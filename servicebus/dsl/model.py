@@ -101,7 +101,7 @@ def define_signal(name: str) -> Signal[None]: ...
 def define_signal(name: str, payload: type[Payload]) -> Signal[Payload]: ...
 def define_signal(name: str, payload: type[Any] = NoPayload) -> Signal[Any]:
     """Declare a call that changes an open instance. `payload` is a class such as a message has."""
-    return Signal(trimmed("A signal's name", name), message_codec(payload).type)
+    return Signal(trimmed("A signal's name", name), message_codec(payload).hint)
 
 
 @overload

@@ -10,6 +10,7 @@ from servicebus.dsl.model import Signal
 from servicebus.dsl.state import StateForm
 from servicebus.engine.definition import Default, Upgrade
 from servicebus.formats.record import Fields
+from servicebus.messages.names import class_of
 from servicebus.pipeline.retry import RetryPolicy
 from servicebus.ports.store import ISagaStore
 from servicebus.processes.steps import Correlation
@@ -69,4 +70,5 @@ class Rules:
 
 
 def _nearest(table: Mapping[type, Handler], message: object) -> Handler | None:
-    return next((table[cls] for cls in type(message).__mro__ if cls in table), None)
+    by_class = {class_of(hint): handler for hint, handler in table.items()}
+    return next((by_class[cls] for cls in type(message).__mro__ if cls in by_class), None)

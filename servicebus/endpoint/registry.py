@@ -118,6 +118,7 @@ class Registry:
         """What can only be judged once everything is registered."""
         for codec in self._codecs():
             self._check_type(codec)
+        self._check_generics()
         for saga in self.sagas:
             if not any(step.when_missing == "start" for step in (*saga.steps, *saga.calls.values())):
                 raise ConfigurationError(f"Nothing starts {saga.name}. Give it a handler with starts_with.")
@@ -149,7 +150,7 @@ class Registry:
         return plain + [(it.name, it.codec.name) for it in steps]
 
     def message_types(self) -> dict[str, type]:
-        return {codec.name: codec.type for codec in self._codecs()}
+        return {codec.name: codec.hint for codec in self._codecs()}
 
     def subscriptions(self) -> set[str]:
         """The types that are handled whoever sends them, unlike timeouts and replies."""
@@ -172,6 +173,9 @@ class Registry:
 
     def _codecs(self) -> Iterator[MessageCodec[Any]]:
         yield from map(message_codec, self.routes)
+        yield from self._taken_codecs()
+
+    def _taken_codecs(self) -> Iterator[MessageCodec[Any]]:
         yield from (handler.codec for handler in (*self.handlers, *self.streams))
         yield from (step.codec for saga in self.sagas for step in saga.steps)
 
@@ -179,6 +183,15 @@ class Registry:
         for other in self._codecs():
             if other.name == codec.name and other.type is not codec.type:
                 raise _name_clash(other.type, codec.type)
+
+    def _check_generics(self) -> None:
+        taken: dict[type, object] = {}
+        for codec in self._taken_codecs():
+            if (other := taken.setdefault(codec.type, codec.hint)) != codec.hint:
+                raise ConfigurationError(
+                    f"Handlers take both {other} and {codec.hint}, which are both called {codec.name} on the "
+                    f"wire. Give each a class of its own, such as `class Items({codec.type.__name__}[Item])`."
+                )
 
     def _check_sent_type(self, cls: type) -> None:
         """Two classes may share a name, as two versions of a message do, only if `@message` chose it."""

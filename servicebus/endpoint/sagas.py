@@ -145,9 +145,8 @@ class SagaAccess:
         await self.storage(saga)
         runner, runtime = self.runners[saga.name], self._runtime
         message_id = str(uuid4()) if id is None else key_text(id, "The idempotency_key")
-        envelope = Envelope(
-            step.codec.encode(message).encode(), {h.MESSAGE_ID: message_id, h.TYPE_NAME: step.codec.name}
-        )
+        headers = {h.MESSAGE_ID: message_id, h.TYPE_NAME: step.codec.name}
+        envelope = Envelope(step.codec.encode(message, headers).encode(), headers)
         incoming, mark = Incoming(envelope, message_id, step.codec), mark_of(message_id, step.name)
         try:
             input = Input(step, incoming, mark, runtime, span=runtime.telemetry.current_span())

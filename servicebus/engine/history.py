@@ -14,6 +14,7 @@ from servicebus.errors import DuplicateSagaError, StoredFormatError
 from servicebus.formats import history as stored
 from servicebus.formats.history import Change, Effect, Entry
 from servicebus.formats.record import KEY, Bookkeeping, side_type
+from servicebus.messages.codec import details
 from servicebus.ports.clock import from_millis
 from servicebus.ports.store import ISagaStore
 
@@ -85,7 +86,7 @@ class History:
             ) from None
         for entry in entries:
             entry.changes = entry.shifts or entry.changes
-        states: _States = {(bookkeeping.generation, bookkeeping.revision): fields}
+        states: _States = {(bookkeeping.generation, bookkeeping.revision): details.without(fields)}
         for entry in reversed(entries):
             _work_out(states, entry, stored.before, entry.revision, entry.revision - 1)
         for entry in entries:

@@ -109,7 +109,7 @@ def _step_for(storage: Storage, entry: HistoryEntry) -> tuple[Step, MessageCodec
     if (call := definition.calls.get(entry.handler)) is not None:
         return call, call.codec
     for step in sorted(definition.steps, key=lambda step: step.name != entry.handler):
-        for cls in (step.codec.type, *descendants(step.codec.type)):
+        for cls in (step.codec.hint, *descendants(step.codec.type)):
             if type_name(cls) == entry.message_type:
                 return step, message_codec(cls)
     return None

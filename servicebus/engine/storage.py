@@ -11,6 +11,7 @@ from servicebus.engine.definition import Default, SagaDefinition
 from servicebus.errors import ConfigurationError, NewerStateError
 from servicebus.formats import record
 from servicebus.formats.record import Fields, Loaded
+from servicebus.messages.codec import details
 from servicebus.ports.store import (
     IFieldIndex,
     IHousekeeping,
@@ -134,13 +135,13 @@ class Storage:
             )
         if stored_version == version or upgrade is None:
             return fields
-        upgraded = upgrade(deepcopy(fields), stored_version)
+        upgraded = upgrade(deepcopy(details.without(fields)), stored_version)
         if not isinstance(upgraded, dict):
             raise ConfigurationError(
                 f"The upgrade function of {self.definition.name} returned {type(upgraded).__name__}. "
                 "Have it return the dict of fields."
             )
-        return upgraded
+        return upgraded | {details.FIELD: fields[details.FIELD]} if details.FIELD in fields else upgraded
 
 
 async def in_batches(work: Callable[[str], Awaitable[None]], keys: Sequence[str], size: int = _BATCH) -> None:

@@ -11,6 +11,7 @@ import msgspec
 from servicebus.formats.history import Effect, Entry, set_changes
 from servicebus.formats.record import Bookkeeping, Fields
 from servicebus.messages import headers as h
+from servicebus.messages.codec import details
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
 
@@ -69,7 +70,7 @@ def entries_of(
             follows=follows,
             error=stage.error,
         )
-        set_changes(entry, before, stage.fields)
+        set_changes(entry, details.without(before), details.without(stage.fields))
         text = _encode(entry)
         texts.append(text if len(text) <= limit else _trimmed(entry, limit))
         before = stage.fields

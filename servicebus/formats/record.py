@@ -7,6 +7,7 @@ from typing import Any, Final, TypeAlias
 import msgspec
 
 from servicebus.errors import NewerStateError, StoredFormatError
+from servicebus.messages.codec import details
 from servicebus.messages.outgoing import Outgoing
 
 Fields: TypeAlias = dict[str, Any]
@@ -17,6 +18,8 @@ KEY: Final = "correlationId"
 BOOKKEEPING: Final = "_saga"
 SIDE_ROWS: Final = "servicebus:"
 """How the data types of links, history and retention's notes begin. Their rows are no sagas."""
+_DETAILS: Final = "details"
+"""The note that holds the state's details. Among the fields, older code would show it to the user's class."""
 _INLINE_ENTRIES: Final = 16
 _INLINE_HISTORY_BYTES: Final = 16 * 1024
 
@@ -108,15 +111,22 @@ def split(data_type: str, document: dict[str, Any]) -> tuple[dict[str, Any], Boo
             f"reads format {FORMAT}. Upgrade servicebus; the saga has not been touched."
         )
     try:
-        return fields, msgspec.convert(stored, Bookkeeping)
+        kept = msgspec.convert(stored, Bookkeeping)
     except msgspec.ValidationError as error:
         raise StoredFormatError(
             f"The {BOOKKEEPING} field of saga {data_type} {key!r} is damaged: {error}. "
             "Mend or restore the row; the saga has not been touched."
         ) from None
+    if _DETAILS in kept.notes:
+        kept.notes = dict(kept.notes)
+        fields[details.FIELD] = kept.notes.pop(_DETAILS)
+    return fields, kept
 
 
 def join(key: str, fields: dict[str, Any], bookkeeping: Bookkeeping) -> dict[str, Any]:
+    if details.FIELD in fields:
+        notes = bookkeeping.notes | {_DETAILS: fields[details.FIELD]}
+        fields, bookkeeping = details.without(fields), msgspec.structs.replace(bookkeeping, notes=notes)
     return {KEY: key, **fields, BOOKKEEPING: msgspec.to_builtins(bookkeeping)}
 
 

@@ -10,6 +10,7 @@ import msgspec
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
 from servicebus.formats.scatters import scatters_in
+from servicebus.messages.codec import details
 from servicebus.operations.history import Timeline, no_saga, read_timeline
 from servicebus.operations.views import NotFoundError, from_marker, to_marker
 from servicebus.ports.clock import from_millis
@@ -182,7 +183,7 @@ def saga_in_row(key: SagaKey, document: SagaDocument) -> Saga:
         return Saga(*key, state=state)
     return Saga(
         *key,
-        state=state,
+        state=details.without(state),
         status=kept.status,
         state_version=kept.state_version,
         created_at=from_millis(kept.created_at),

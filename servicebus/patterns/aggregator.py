@@ -13,6 +13,8 @@ from functools import partial
 from typing import Any, Final, Generic, TypeVar, cast
 from uuid import uuid4
 
+from msgspec import UNSET, UnsetType
+
 from servicebus.engine.definition import (
     Decide,
     SagaDefinition,
@@ -21,6 +23,7 @@ from servicebus.engine.definition import (
 )
 from servicebus.engine.storage import KEEP_COMPLETED
 from servicebus.errors import ConfigurationError
+from servicebus.messages import headers as h
 from servicebus.messages import limits, names
 from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import message_codec
@@ -47,8 +50,8 @@ _FULL_BYTES: Final = 512 * 1024
 _MESSAGE_BYTES: Final = 1024 * 1024
 _ONLY_KEY: Final = "all"
 
-_earlier: ContextVar[list[Any]] = ContextVar("servicebus_earlier_messages")
-"""The messages that a buffer held before the step that is running. `_past_the_codec` sets it."""
+_earlier: ContextVar[dict[str, Any]] = ContextVar("servicebus_earlier_messages")
+"""The fields that a buffer had before the step that is running. `_past_the_codec` sets it."""
 
 
 @dataclass
@@ -58,6 +61,8 @@ class Buffer(ProcessData):
     bytes: int = 0
     timed: bool = False
     """Whether it has its timeout. One that began before `within` was set has none."""
+    details: dict[int, str] | UnsetType = UNSET
+    """The details of those messages that have any, by their places. A step sees only those that it adds."""
 
 
 # These two are private, or their subclasses would count as a user's types of the same names.
@@ -65,6 +70,7 @@ class Buffer(ProcessData):
 class _Batch:
     id: str
     messages: list[tuple[str, str]]
+    details: dict[int, str] | UnsetType = UNSET
 
 
 @dataclass
@@ -166,26 +172,38 @@ class Aggregator(Generic[Message]):
         steps[-1] = replace(steps[-1], decide=decide)
 
     def _read(self, batch: _Batch) -> list[Message]:
-        base = self._codec.type
+        base, details = self._codec.hint, batch.details or {}
         classes: dict[str, type[Message]] = {names.type_name(cls): cls for cls in (*descendants(base), base)}
-        return [message_codec(classes.get(name, base)).decode(body.encode()) for name, body in batch.messages]
+        return [
+            message_codec(classes.get(name, base)).decode(body.encode(), {h.DETAILS: details.get(place)})
+            for place, (name, body) in enumerate(batch.messages)
+        ]
 
     async def _gather(self, message: Message, buffer: Buffer, context: ProcessContext) -> None:
-        codec = message_codec(type(message))
-        body = codec.encode(message)
+        codec = self._codec if type(message) is self._codec.type else message_codec(type(message))
+        headers: dict[str, str] = {}
+        body, place = codec.encode(message, headers), len(_earlier.get().get("messages", ()))
         size = len((codec.name + body).encode())
         limits.check(f"A message for {self.name}", size, _MESSAGE_BYTES, "Refer to large data instead.")
         buffer.messages.append((codec.name, body))
         buffer.bytes += size
-        if len(_earlier.get()) + len(buffer.messages) >= self._size or buffer.bytes >= _FULL_BYTES:
+        if headers:
+            buffer.details = {place: headers[h.DETAILS]}
+            buffer.bytes += len(headers[h.DETAILS].encode())
+        if place + 1 >= self._size or buffer.bytes >= _FULL_BYTES:
             await self._flush(None, buffer, context)
         elif not buffer.timed and self._within is not None:
             buffer.timed = True
             context.request_timeout(self._due(), after=self._within)
 
     async def _flush(self, _: _Due | None, buffer: Buffer, context: ProcessContext) -> None:
-        context.send(self._batch(str(uuid4()), [*map(tuple, _earlier.get()), *buffer.messages]))
-        buffer.messages, buffer.bytes = [], 0
+        earlier = _earlier.get()
+        messages = [*map(tuple, earlier.get("messages", ())), *buffer.messages]
+        details = {int(place): it for place, it in earlier.get("details", {}).items()} | (
+            buffer.details or {}
+        )
+        context.send(self._batch(str(uuid4()), messages, details or UNSET))
+        buffer.messages, buffer.details, buffer.bytes = [], UNSET, 0
         context.mark_complete()
 
 
@@ -193,12 +211,14 @@ async def _past_the_codec(
     decide: Decide, message: Incoming, state: SagaState, runtime: Runtime
 ) -> Transition | None:
     """Reading and writing a whole buffer for each message would make a batch cost the square of its size."""
-    _earlier.set(earlier := state.fields.get("messages", []))
-    emptied = replace(state, fields=state.fields | {"messages": []})
+    _earlier.set(earlier := state.fields)
+    emptied = replace(state, fields=earlier | {"messages": [], "details": None})
     transition = await decide(message, emptied, runtime)
     state.now = emptied.now
     if transition is not None and not transition.closed:
-        transition.fields["messages"] = earlier + transition.fields["messages"]
+        transition.fields["messages"] = earlier.get("messages", []) + transition.fields["messages"]
+        if "details" in earlier:
+            transition.fields["details"] = earlier["details"] | transition.fields.get("details", {})
     return transition
 
 

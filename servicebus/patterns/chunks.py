@@ -50,7 +50,9 @@ def read_chunk(envelope: Envelope, codec: MessageCodec[Any]) -> Chunk:
         raise InvalidMessageError(f"The chunk's {h.STREAM_END} is {end[:40]!r}. Use true or false.")
     fault = envelope.text(h.STREAM_FAULT)
     if fault is None and end == "false":
-        return Chunk(int(number), codec.decode(envelope.body), len(envelope.body), False, None)
+        return Chunk(
+            int(number), codec.decode(envelope.body, envelope.headers), len(envelope.body), False, None
+        )
     if fault is None and envelope.body:
         raise InvalidMessageError("The stream's end marker has a body. Send that as a chunk before it.")
     return Chunk(int(number), None, len(fault or ""), True, fault)

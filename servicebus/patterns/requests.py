@@ -77,7 +77,7 @@ def reply_classes(reply: object) -> Sequence[type]:
         return ()
     union = typing.get_origin(reply) in (typing.Union, UnionType)
     classes: Sequence[Any] = typing.get_args(reply) if union else (reply,)
-    return [message_codec(cls).type for cls in classes]
+    return [message_codec(cls).hint for cls in classes]
 
 
 class Requester:
@@ -182,7 +182,7 @@ class Requester:
             )
         else:
             cls = self._class_of(question, None if echoed and name == type_name(question.asked) else name)
-            question.replies.append(message_codec(cls).decode(envelope.body))
+            question.replies.append(message_codec(cls).decode(envelope.body, envelope.headers))
 
     def _class_of(self, question: Question, name: str | None) -> type:
         if name is None:

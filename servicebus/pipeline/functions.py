@@ -14,6 +14,7 @@ from typing import Any
 
 from servicebus.errors import ConfigurationError
 from servicebus.messages.checks import check_duration
+from servicebus.messages.names import class_of
 from servicebus.pipeline.admission import Place
 from servicebus.pipeline.context import Effects, running
 from servicebus.pipeline.groups import as_failure, representative_error
@@ -201,12 +202,18 @@ def annotations_of(function: Callable[..., Any], name: str, parameters: Sequence
 def message_types_of(annotation: Any, name: str) -> Sequence[type[Any]]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     classes = typing.get_args(annotation) if is_union else (annotation,)
-    if not all(isinstance(cls, type) and cls is not Any for cls in classes):
+    if not all(map(_may_be_message, classes)):
         raise ConfigurationError(
             f"The handler {name} does not say which message it takes. Annotate its message parameter "
             "with a class that is defined or imported at the top level of the module, above the handler."
         )
     return classes
+
+
+def _may_be_message(hint: Any) -> bool:
+    # Our own generics, such as Failed[X], have registrars of their own.
+    is_generic = class_of(hint) is not hint and not hint.__module__.startswith("servicebus.")
+    return is_generic or (isinstance(hint, type) and hint is not Any)
 
 
 def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:

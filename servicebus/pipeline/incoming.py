@@ -42,7 +42,7 @@ class Incoming:
 
     def peek(self) -> Any:
         if self.untouched is None:
-            self.untouched = (self.reader or self.codec).decode(self.envelope.body)
+            self.untouched = (self.reader or self.codec).decode(self.envelope.body, self.envelope.headers)
         return self.untouched
 
     def take(self) -> Any:

@@ -16,7 +16,7 @@ from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress, request_in
 from servicebus.messages.lineage import ancestors, descendants
-from servicebus.messages.names import type_name
+from servicebus.messages.names import class_of, type_name
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.incoming import IHandler
 from servicebus.pipeline.retry import was_published
@@ -30,7 +30,7 @@ class Matcher:
         self._exact: dict[str, list[IHandler]] = {}
         for handler in handlers:
             self._exact.setdefault(handler.codec.name, []).append(handler)
-        handled = {name: found[0].codec.type for name, found in self._exact.items()}
+        handled = {name: found[0].codec.hint for name, found in self._exact.items()}
         self._classes = {type_name(it): it for cls in handled.values() for it in descendants(cls)} | handled
         self._by_exchange = {name.replace(".", ""): name for name in handled}
         self._families = {
@@ -114,7 +114,7 @@ class Matcher:
         if not self._families:
             return codec
         cls = self._classes.get(envelope.type_name or "")
-        return message_codec(cls) if cls is not None and issubclass(cls, codec.type) else codec
+        return message_codec(cls) if cls is not None and issubclass(class_of(cls), codec.type) else codec
 
 
 def _handled_by(envelope: Envelope) -> Sequence[str]:

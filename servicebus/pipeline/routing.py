@@ -10,6 +10,7 @@ from servicebus.messages import limits
 from servicebus.messages.addresses import write_slip
 from servicebus.messages.checks import check_sent_name
 from servicebus.messages.codec import MessageCodec, message_codec
+from servicebus.messages.generics import check_unambiguous
 from servicebus.messages.lineage import ancestors, message_bases
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.middleware import OutgoingMiddleware, SendContext, Withheld, chain
@@ -89,6 +90,8 @@ class Router:
         """Raises `Withheld` if middleware stops it."""
         # The trace is saved with the message, so it holds whoever sends it, and whenever.
         codec, headers = self.codec(message), with_trace(headers)
+        if codec.lacks_arguments and codec.name not in self._handled:
+            check_unambiguous(codec, message, first_publish=to is None and codec.type not in self._published)
         if to is None and codec.type not in self._published:
             # A publish also travels under the names of its base classes.
             for base in message_bases(codec.type):
@@ -118,14 +121,18 @@ class Router:
         headers: Mapping[str, str] | None,
         now: int,
     ) -> Outgoing:
+        own: dict[str, str] = {}
+        if headers:
+            own = checked_headers(headers)
+            own.pop(h.DETAILS, None)  # It was copied from another message, whose body may be the same.
         return Outgoing(
             id=id,
             type=codec.name,
-            body=codec.encode(message),
+            body=codec.encode(message, own),
             source=self.endpoint,
             created_at=now,
             to=to,
-            headers=checked_headers(headers) if headers else {},
+            headers=own,
             ancestors=list(ancestors(codec.type)) if to is None else [],
         )
 

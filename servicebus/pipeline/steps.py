@@ -104,7 +104,11 @@ class Pipeline:
     def _decode(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
         """The handlers say which class to read. A body that does not fit is no single handler's failure."""
         reader = self._matcher.reader(message.envelope, message.handlers)
-        return proceed(replace(message, reader=reader, body=reader.decode(message.envelope.body)))
+        return proceed(
+            replace(
+                message, reader=reader, body=reader.decode(message.envelope.body, message.envelope.headers)
+            )
+        )
 
     async def _settle(self, delivery: IDelivery, handled: Handled, processing: Processing) -> None:
         for failed in handled.failed:

@@ -24,7 +24,7 @@ from servicebus.messages.carried import printable_header, users_headers
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import mark_of, request_in
 from servicebus.messages.lineage import class_named
-from servicebus.messages.names import type_name
+from servicebus.messages.names import class_of, type_name
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.drops import Drop, record_drop
@@ -59,14 +59,14 @@ class _Collector:
                 f"This answers the scatter {scatter.name!r}, which has no on_gather here. Deploy one."
             )
         is_notice, codec = incoming.codec.name == NOTICE, incoming.reader or incoming.codec
-        if not (is_notice or issubclass(codec.type, tuple(gatherer.reply_types))):
+        if not (is_notice or issubclass(codec.type, tuple(map(class_of, gatherer.reply_types)))):
             return await self._pass_on(incoming, state, runtime, f"is not what {scatter.name!r} gathers")
         if scatter.has_answer(place):
             return await self._pass_on(incoming, state, runtime, "is a second answer to its request")
-        decision, changed = unchanged(state, runtime), None
+        decision, kept, changed = unchanged(state, runtime), _kept(incoming, state, runtime), None
         if runtime.middleware and not is_notice:
-            changed = await self._through_middleware(incoming, decision, runtime)
-        decision.append(scatter.answers, write_item(Item(place, _kept(incoming, state, runtime), changed)))
+            changed = await self._through_middleware(incoming, decision, runtime, kept)
+        decision.append(scatter.answers, write_item(Item(place, kept, changed)))
         what = f"With this one, the set of answers to the scatter {scatter.name!r}"
         limits.check(what, scatter.answers.bytes, limits.SCATTER_BYTES, "Refer to large data instead.")
         scatter.set_answered(place)
@@ -77,7 +77,7 @@ class _Collector:
         return decision.transition
 
     async def _through_middleware(
-        self, incoming: Incoming, decision: Decision, runtime: Runtime
+        self, incoming: Incoming, decision: Decision, runtime: Runtime, kept: Outgoing
     ) -> str | None:
         """Middleware sees each reply, as it does any other message. Give the body if it changed that."""
 
@@ -88,10 +88,16 @@ class _Collector:
             runtime.router, (data_type, key, incoming.id, incoming.codec.name), decision.state.now
         )
         context, reply = ConsumeContext(incoming, effects, runtime.router), incoming.take()
-        before = codec.encode(reply)
+        old: dict[str, str] = {}
+        new: dict[str, str] = {}
+        before = codec.encode(reply, old)
         await UserFunction(accept, self.name).run(runtime, incoming, effects, reply, context)
         decision.transition.effects += effects.messages
-        return None if (after := codec.encode(reply)) == before else after
+        if (after := codec.encode(reply, new)) == before and new == old:
+            return None
+        if new:
+            kept.headers[h.CHANGED_DETAILS] = new[h.DETAILS]
+        return after
 
     def _late_step(self, incoming: Incoming) -> Step | None:
         cls = incoming.codec.type
@@ -190,19 +196,20 @@ def scatter_steps(
         verify=verify,
     )
     for_replies = {step.codec.type: step for step in own if step.kind == "reply" and step.role is None}
-    gathered = {cls: gatherer for gatherer in gatherers.values() for cls in gatherer.reply_types}
+    gathered = {class_of(cls): gatherer for gatherer in gatherers.values() for cls in gatherer.reply_types}
     for step in own:
         if step.kind == "message" and (gatherer := gathered.get(step.codec.type)) is not None:
             raise ConfigurationError(
                 f"{step.name} would take each {step.codec.name} that {gatherer.decider.function.name} "
                 "gathers. Register it with on_reply and a correlate_by, which leaves it all the others."
             )
-    for cls in {**gathered, **for_replies}:
+    hints = {class_of(it): it for gatherer in gatherers.values() for it in gatherer.reply_types}
+    for cls, hint in (hints | {cls: step.codec.hint for cls, step in for_replies.items()}).items():
         late = _nearest(for_replies, cls)
         # They share a name, so that a reply whose type derives from another's is taken once.
         yield replace(
             answers,
-            codec=message_codec(cls),
+            codec=message_codec(hint),
             retry=retry if late is None else late.retry,
             decide=_Collector(name, gatherers, for_replies),
             transactional=late is not None and late.transactional,

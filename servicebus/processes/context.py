@@ -18,7 +18,7 @@ from servicebus.messages.carried import printable_header
 from servicebus.messages.checks import check_sent_name
 from servicebus.messages.codec.compiler import is_record
 from servicebus.messages.identity import key_text
-from servicebus.messages.names import type_name
+from servicebus.messages.names import class_of, type_name
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.incoming import Incoming
@@ -162,7 +162,7 @@ class ProcessContext(ConsumeContext):
         self._effects.check_open()
         if isinstance(which, str):
             self._transition.timeouts.cancel_all(("name", which))
-        elif isinstance(which, type):
+        elif isinstance(class_of(which), type):
             self._transition.timeouts.cancel_all(("type", type_name(which)))
         else:
             raise UsageError(f"cancel_timeout takes a name or a class, not a {type(which).__name__} object.")

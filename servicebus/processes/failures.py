@@ -95,10 +95,10 @@ def verify(incoming: Incoming, notes: Fields) -> None:
         )
 
 
-def failed_of(notice: Notice, cls: type) -> Failed[Any]:
-    """`cls` is the message's class, or one of its bases."""
+def failed_of(notice: Notice, cls: type, headers: Mapping[str, Any]) -> Failed[Any]:
+    """`cls` is the message's class, or one of its bases. A notice has the headers of its message."""
     return Failed(
-        message_codec(class_named(notice.type, cls)).decode(notice.body.encode()),
+        message_codec(class_named(notice.type, cls)).decode(notice.body.encode(), headers),
         message_id=notice.message_id,
         endpoint=notice.endpoint,
         handler=notice.handler,

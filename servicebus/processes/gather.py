@@ -20,6 +20,7 @@ from servicebus.formats.scatters import (
     with_scatter,
 )
 from servicebus.logs import get_logger
+from servicebus.messages import headers as h
 from servicebus.messages.codec import MessageCodec, message_codec
 from servicebus.messages.lineage import class_named
 from servicebus.messages.names import type_name
@@ -96,16 +97,21 @@ class Gatherer:
         codecs: dict[str, MessageCodec[Any]] = {}
         async for item in _each(scatter.answers, pages):
             name, body = item.message.type, (item.changed_body or item.message.body).encode()
+            headers = item.message.headers
+            if item.changed_body:
+                headers = {h.DETAILS: headers.get(h.CHANGED_DETAILS, "")}
             if name == NOTICE:
                 notice: Notice = notice_codec().decode(body)
-                failures[item.place] = failed_of(notice, request_class(notice.type))
+                failures[item.place] = failed_of(notice, request_class(notice.type), headers)
             else:
                 codec = codecs.get(name) or codecs.setdefault(name, self._reply_codec(name, scatter))
-                replies[item.place] = codec.decode(body)
+                replies[item.place] = codec.decode(body, headers)
         unanswered: list[Any] = []
         if scatter.unanswered:
             unanswered = [
-                message_codec(request_class(item.message.type)).decode(item.message.body.encode())
+                message_codec(request_class(item.message.type)).decode(
+                    item.message.body.encode(), item.message.headers
+                )
                 async for item in _each(scatter.requests, pages)
                 if not scatter.has_answer(item.place)
             ]

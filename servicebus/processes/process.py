@@ -25,6 +25,7 @@ from servicebus.formats.record import Fields
 from servicebus.formats.scatters import gather_codec
 from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import MessageCodec, StateCodec, message_codec
+from servicebus.messages.names import class_of
 from servicebus.pipeline.functions import UserFunction, message_types_of, name_of
 from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.ports.store import ISagaStore
@@ -171,16 +172,16 @@ class Process(Generic[Data]):
                 step = self._step(decider, notice_codec(message_codec(cls).name), options)
             step = replace(step, decide=partial(decider.on_failure, cls), verify=verify, role="failure")
             self._definition.add(step)
-            self._failure_steps[cls] = step
+            self._failure_steps[class_of(cls)] = step
             self._add_scatter_steps()
-            self._expected.failures[cls] = step.when_closed == "apply"
+            self._expected.failures[class_of(cls)] = step.when_closed == "apply"
 
     def _register_gather(self, name: str, handler: object, options: Options) -> None:
         described, decider = self._describe("on_gather", handler, options)
         replies = types_within(Gathered, described, "Resized")
         with _naming(described.name):
             step = self._step(decider, gather_codec(check_name("A scatter's name", name)), options)
-            replies = [message_codec(cls).type for cls in replies]
+            replies = [message_codec(cls).hint for cls in replies]
         gatherer = Gatherer(decider, replies, getattr(getmodule(described.function), "__dict__", {}))
         self._add(replace(step, kind="timeout", decide=gatherer, role="gathers"))
         self._gatherers[name] = gatherer

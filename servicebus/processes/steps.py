@@ -13,6 +13,7 @@ from servicebus.formats.journal import Stage
 from servicebus.formats.scatters import SCATTERS
 from servicebus.messages.codec import MessageCodec, StateCodec
 from servicebus.messages.identity import key_text
+from servicebus.messages.names import class_of
 from servicebus.pipeline.context import Effects
 from servicebus.pipeline.functions import UserFunction, annotations_of, message_types_of, name_of
 from servicebus.pipeline.incoming import Incoming
@@ -47,7 +48,7 @@ def describe(handler: object, process: str, data_class: type[ProcessData]) -> Ha
         message, data = declared_message or message, declared_data or data
         if type(handler).correlate is not ProcessHandler.correlate:
             correlate = handler.correlate
-    if isinstance(data, type) and data not in data_class.__mro__ and issubclass(data, ProcessData):
+    if isinstance(data, type) and data not in class_of(data_class).__mro__ and issubclass(data, ProcessData):
         raise ConfigurationError(
             f"{name} is written for {data.__name__}, and {process} keeps {data_class.__name__}. "
             "Register it with its own process, or change its annotation."
@@ -148,7 +149,9 @@ class Decider:
     async def on_failure(
         self, cls: type, incoming: Incoming, state: SagaState, runtime: Runtime
     ) -> Transition:
-        return await self(incoming, state, runtime, failed_of(incoming.peek(), cls))
+        return await self(
+            incoming, state, runtime, failed_of(incoming.peek(), cls, incoming.envelope.headers)
+        )
 
 
 async def cancel(

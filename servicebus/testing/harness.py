@@ -117,7 +117,8 @@ class Harness:
         assert shared is not None
         timers = self._timeouts if shared.timers is timeouts else watched(shared.timers, self._clock)
         self._shared = replace(shared, timers=cast(ISharedTimers, timers))
-        self._router = Router(_SENDER, {}, (), {})
+        handled = {name for bus in buses for name in view_of(bus).subscriptions()}
+        self._router = Router(_SENDER, {}, handled, {})
         self._stack = AsyncExitStack()
         self._workers: list[Worker] = []
         self._errors: list[BaseException] = []
@@ -180,7 +181,7 @@ class Harness:
         await self.settle()
         cls: type[Any] = to if isinstance(to, type) else type(to)
         codec = message_codec(cls)
-        matches = [e for e in self._of(cls) if to is cls or codec.decode(e.body) == to]
+        matches = [e for e in self._of(cls) if to is cls or codec.decode(e.body, e.headers) == to]
         if not matches:
             raise AssertionError(f"There is no {to!r} to reply to. These were sent: {self.sent}")
         request = next((e for e in matches if e.message_id not in self._answered), matches[-1])
@@ -262,20 +263,26 @@ class Harness:
         """All that the buses sent or published, in order. A repeat under one id counts once."""
         codecs = {codec.name: codec for bus in self._buses for codec in view_of(bus).sent_types.values()}
         known = {name: cls for bus in self._buses for name, cls in bus.message_types.items()}
+        # Only a handler's annotation has the types of a generic class.
+        codecs = {name: it for name, it in codecs.items() if isinstance(known.get(name, object), type)}
         codecs = {name: message_codec(cls) for name, cls in known.items()} | codecs
         return [
-            codecs[name].decode(e.body) if (name := e.type_name or "") in codecs else e
+            codecs[name].decode(e.body, e.headers) if (name := e.type_name or "") in codecs else e
             for e in self._sent.values()
         ]
 
     def sent_of(self, cls: type[T], *, to: str | None = None) -> list[T]:
         """Those of `sent` that have this type; with `to`, only those sent to that queue."""
         envelopes = [e for e in self._of(cls) if to is None or e.text(h.DESTINATION) == to]
-        return [message_codec(cls).decode(envelope.body) for envelope in envelopes]
+        return [message_codec(cls).decode(envelope.body, envelope.headers) for envelope in envelopes]
 
     def published_of(self, cls: type[T]) -> list[T]:
         """Those of `sent` that have this type and were published."""
-        return [message_codec(cls).decode(e.body) for e in self._of(cls) if h.DESTINATION not in e.headers]
+        return [
+            message_codec(cls).decode(e.body, e.headers)
+            for e in self._of(cls)
+            if h.DESTINATION not in e.headers
+        ]
 
     @property
     def poisoned(self) -> list[PoisonedMessage]:

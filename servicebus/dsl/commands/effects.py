@@ -45,7 +45,7 @@ class WorkerEffect(Effect):
 
 def define_worker(id: str, schema: type[Schema]) -> Worker[Schema]:
     """Declare a job or task that runs elsewhere. `schema` is its payload's class, such as a message has."""
-    return Worker(check_name("A worker's id", id), message_codec(schema).type)
+    return Worker(check_name("A worker's id", id), message_codec(schema).hint)
 
 
 def worker_job(
