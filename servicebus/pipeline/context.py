@@ -15,18 +15,20 @@ from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.middleware import Withheld
 from servicebus.pipeline.routing import Router, due_time, with_slip
+from servicebus.pipeline.units import UnitHolder
 from servicebus.ports.clock import to_millis
 
 
 class Effects:
     """What one run of a handler wants sent. A second run for the same message gives the same ids."""
 
-    __slots__ = ("_position", "_router", "_scope", "_size", "messages", "now", "open")
+    __slots__ = ("_position", "_router", "_scope", "_size", "holder", "messages", "now", "open")
 
     def __init__(self, router: Router, scope: tuple[str, str, str, str], now: datetime) -> None:
         self.messages: list[Outgoing] = []
         self.now = now
         self.open = True
+        self.holder: UnitHolder | None = None
         self._router = router
         self._scope = scope
         self._position = 0

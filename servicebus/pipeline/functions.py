@@ -21,6 +21,7 @@ from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.limit import Limit, check_limit
 from servicebus.pipeline.middleware import Filtered, IncomingMiddleware, chain
 from servicebus.pipeline.runtime import Runtime
+from servicebus.pipeline.units import UnitHolder
 
 
 class UserFunction:
@@ -58,6 +59,8 @@ class UserFunction:
 
         The run begins once it has its place, so `effects.now` moves on to then.
         """
+        if incoming.transaction is not None:
+            effects.holder = UnitHolder()
         if (admission := runtime.admission) is None:
             await self.call(runtime, effects, arguments, bare=bare)
         elif self._is_async and self.limit is None:
@@ -89,18 +92,21 @@ class UserFunction:
             call = partial(self._function, *arguments)
         else:
             call = partial(self._call_in_thread, runtime.threads, place, arguments)
+        if effects.holder is not None:
+            call = partial(effects.holder.flush_after, call)
         if self._timeout is not None:
             call = partial(self._call_in_time, call, self._timeout)
+        if runtime.middleware and not bare:
+            call = partial(_call_within, runtime.middleware, effects, arguments, call)
+        if effects.holder is not None:
+            call = partial(effects.holder.finish_after, call)
         token = running.set(effects)
         task = asyncio.current_task()
         assert task is not None
         cancellations = task.cancelling()
         failure: BaseException
         try:
-            if runtime.middleware and not bare:
-                await _call_within(runtime.middleware, effects, arguments, call)
-            else:
-                await call()
+            await call()
         except ExceptionGroup as group:
             failure = representative_error(group)
         except Exception:
