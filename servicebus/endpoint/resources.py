@@ -36,6 +36,11 @@ class Resource(Generic[T]):
             raise UsageError(f"{self!r} is not open here. Call get() inside a handler of its bus.") from None
         return value
 
+    # Nothing is kept in the handle, so a covariant parameter does no harm.
+    def replaced_by(self, stand_in: T) -> dict["Resource[Any]", object]:  # type: ignore[misc]
+        """A harness's `resources`, with a stand-in that a type checker checks. Join several with `|`."""
+        return {self: stand_in}
+
 
 async def open_all(
     resources: Iterable[Resource[Any]], stand_ins: Mapping[Resource[Any], object], stack: AsyncExitStack

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar, get_origin
 
 from servicebus.errors import InvalidMessageError, UsageError
 from servicebus.messages import headers as h
@@ -17,6 +17,8 @@ from servicebus.pipeline.middleware import Withheld
 from servicebus.pipeline.routing import Router, due_time, with_slip
 from servicebus.pipeline.units import UnitHolder
 from servicebus.ports.clock import to_millis
+
+T = TypeVar("T")
 
 
 class Effects:
@@ -114,6 +116,17 @@ class ConsumeContext:
         if self._incoming.transaction is None:
             raise UsageError("This handler runs in no transaction. Register it with transactional=True.")
         return self._incoming.transaction
+
+    def transaction_as(self, cls: type[T]) -> T:
+        """`transaction`, checked to be of this class, so that a type checker knows it."""
+        transaction: T = self.transaction
+        if not isinstance(transaction, get_origin(cls) or cls):
+            found = type(transaction)
+            raise UsageError(
+                f"context.transaction is a {found.__module__}.{found.__name__}, not a "
+                f"{cls.__module__}.{cls.__name__}. Ask for the class that this bus's store gives."
+            )
+        return transaction
 
     def send(
         self,
