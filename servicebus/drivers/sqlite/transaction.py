@@ -13,7 +13,7 @@ from servicebus.drivers.sqlite.own_thread import OwnThread
 from servicebus.errors import UsageError
 
 # The lock is held and the file takes writes, so a handler's "locked" or "readonly" is about another file.
-_NOT_THE_HANDLERS = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+NOT_THE_HANDLERS = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
 
 class Transaction:
@@ -53,7 +53,7 @@ async def transaction(database: Database) -> AsyncIterator[Transaction]:
         yield opened
         await opened.run(sqlite3.Connection.commit)
     except sqlite3.Error as error:
-        if result_code(error) in _NOT_THE_HANDLERS:
+        if result_code(error) in NOT_THE_HANDLERS:
             raise database.outage(error) from error
         if result_code(error) != sqlite3.SQLITE_AUTH:
             raise
