@@ -221,6 +221,31 @@ async def call() -> Order | None:
     await bus.signal(built, 1, place)  # wrong
     (await bus.query(built, 1, count)).upper()  # wrong
     return await bus.find(built, 1)
+
+import sqlite3
+from contextlib import nullcontext
+from psycopg import AsyncConnection
+from servicebus.contrib.sqlalchemy import session_of
+from servicebus.testing import Harness
+
+class Mailer: ...
+class FakeMailer(Mailer): ...
+
+mailer, name = bus.resource(lambda: nullcontext(Mailer())), bus.resource(lambda: nullcontext("a"))
+Harness(bus, resources={mailer: 3, name: None})
+Harness(bus, resources=mailer.replaced_by(FakeMailer()) | name.replaced_by("b"))
+Harness(bus, resources=mailer.replaced_by(3))  # wrong
+Harness(bus, resources=mailer.replaced_by(Mailer()) | name.replaced_by(Mailer()))  # wrong
+
+async def write(context: ProcessContext) -> None:
+    context.transaction.anything()
+    context.transaction_as(sqlite3.Connection).execute("SELECT 1")
+    await context.transaction_as(AsyncConnection).execute("SELECT 1")
+    await session_of(context).flush()
+    await context.transaction_as(sqlite3.Connection).execute("SELECT 1")  # wrong
+    context.transaction_as(AsyncConnection).execute("SELECT 1")  # wrong
+    session_of(context).flush()  # wrong
+    session_of(bus)  # wrong
 """
 
 
