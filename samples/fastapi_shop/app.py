@@ -5,29 +5,18 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel, Field
-from sqlalchemy import make_url
+from sqlalchemy import make_url, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from samples.fastapi_shop.orders import DATABASE_URL, OrderPlaced, bus, order
+from samples.fastapi_shop.tables import Base, Invoice, Order
 
 DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+psycopg", "postgres": "postgresql+psycopg"}
 
 url = make_url(DATABASE_URL)
 engine = create_async_engine(url.set(drivername=DRIVERS[url.drivername]))
 sessions = async_sessionmaker(engine)
-
-
-class Base(DeclarativeBase):
-    pass
-
-
-class Order(Base):
-    __tablename__ = "orders"
-
-    id: Mapped[str] = mapped_column(primary_key=True)
-    cents: Mapped[int]
 
 
 class NewOrder(BaseModel):
@@ -60,9 +49,10 @@ async def place_order(new: NewOrder) -> NewOrder:
 
 
 @app.get("/orders/{order_id}")
-async def show_order(order_id: str) -> dict[str, int | str]:
+async def show_order(order_id: str) -> dict[str, int | str | None]:
     async with sessions() as session:
         if (row := await session.get(Order, order_id)) is None:
             raise HTTPException(404, "There is no order with this id.")
+        invoice = await session.scalar(select(Invoice.number).where(Invoice.order_id == order_id))
     saga = await bus.find(order, order_id, include_completed=True)
-    return {"cents": row.cents, "status": saga.status if saga else "received"}
+    return {"cents": row.cents, "status": saga.status if saga else "received", "invoice": invoice}

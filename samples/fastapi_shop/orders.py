@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 
+from samples.fastapi_shop.tables import Invoice
 from servicebus import Bus, Process, ProcessContext, ProcessData
+from servicebus.contrib.sqlalchemy import session_of
 
 DATABASE_URL = os.environ.get("DATABASE_URL", "sqlite:///fastapi_shop.db")
 
@@ -29,9 +31,11 @@ class OrderData(ProcessData):
 order = Process("Order", OrderData, correlate_by="order_id")
 
 
-@order.starts_with
+@order.starts_with(transactional=True)
 async def placed(message: OrderPlaced, data: OrderData, context: ProcessContext) -> None:
     data.cents = message.cents
+    # The invoice commits with the saga, so a message that comes twice makes only one.
+    session_of(context).add(Invoice(order_id=message.order_id, cents=message.cents))
     context.request_timeout(PaymentOverdue(), after=timedelta(minutes=15))
 
 

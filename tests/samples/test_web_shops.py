@@ -57,7 +57,8 @@ def test_an_order_is_saved_and_its_saga_started(shop, server, tmp_path, request)
         [saga] = wait_until(lambda: column(url, "servicebus_sagas", "CAST(document AS text)"), within=60)
         assert json.loads(saga).items() >= {"correlationId": "A-17", "cents": 4200}.items()
         if shop == "fastapi_shop":
-            assert web.get("/orders/A-17").json() == {"cents": 4200, "status": "awaiting payment"}
+            shown = {"cents": 4200, "status": "awaiting payment", "invoice": 1}
+            assert web.get("/orders/A-17").json() == shown
         # The one URL holds the queues too.
         assert {file.name for file in tmp_path.glob("*.db")} <= {"shop.db"}
         if server == "postgres":
