@@ -26,6 +26,7 @@ SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = [
     "servicebus",
     *(f"servicebus.{name}" for name in "dashboard dsl ports stores testing transports workflows".split()),  # noqa: SIM905
+    "servicebus.contrib.sqlalchemy",
 ]
 _CALLED_BY_SYNTAX = ("__aenter__", "__call__")
 
