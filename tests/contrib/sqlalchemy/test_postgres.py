@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 from psycopg import ProgrammingError
@@ -75,6 +76,15 @@ async def test_a_lost_connection_spends_no_attempt(url, postgres, handler):
     await handle_all(url, lose, "a")
 
     assert runs == [1, 1]
+
+
+async def test_the_timeout_covers_a_flush_that_waits_for_a_lock(url):
+    async with Harness(books(timeout=timedelta(seconds=0.2)), store=PostgresSagaStore(url)) as harness:
+        with connected(url) as other:
+            other.execute(text("LOCK entries"))
+            with pytest.raises(TimeoutError, match="ran past its timeout"):
+                await harness.deliver(Post("a"))
+    assert names(url) == []
 
 
 async def test_behind_pgbouncer_nothing_is_prepared(url, pgbouncer):

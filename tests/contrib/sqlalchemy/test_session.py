@@ -229,6 +229,7 @@ async def test_a_misuse_is_a_clear_error_and_keeps_nothing(url, misuse, kind, wo
 
 async def test_a_caught_error_that_ended_the_transaction_lets_no_later_row_through(url):
     async def then(session, context):
+        await session.flush()
         clash = "INSERT OR ROLLBACK" if url.startswith("sqlite") else "INSERT"
         with suppress(IntegrityError):
             await session.execute(text(f"{clash} INTO tags VALUES ('taken', 0)"))
