@@ -5,19 +5,18 @@
 - A mistake is raised before any row is written, and leaves the caller's transaction usable.
 """
 
-import asyncio
 import inspect
 import re
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from servicebus.drivers.opening import ServerStore, resolved
+from servicebus.drivers.threads import in_thread, run_loop, wait_for
 from servicebus.errors import ConfigurationError, UsageError
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import ITimeoutStore, TimeoutRecord
@@ -88,8 +87,7 @@ async def aside(call: Callable[[], Coroutine[Any, Any, T]], blocking: bool) -> T
     """Run a call that needs an event loop."""
     if not blocking:
         return await call()
-    with ThreadPoolExecutor(1, thread_name_prefix="servicebus-outbox") as thread:
-        return thread.submit(lambda: asyncio.run(call())).result()
+    return wait_for(in_thread("servicebus-outbox", lambda: run_loop(call())))
 
 
 def no_transaction() -> UsageError:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from servicebus.drivers.batching import Call, Result, Verdict, resolve
 from servicebus.drivers.sqlite import connection
 from servicebus.drivers.sqlite.failures import outage_advice
+from servicebus.drivers.threads import in_thread, new_queue
 
 Operation: TypeAlias = Callable[[sqlite3.Connection, Sequence[Call]], Sequence[Result | Exception]]
 """It serves a batch's calls of one kind, in order. If it raises, it is rolled back and may run again."""
@@ -39,18 +40,16 @@ class BatchThread:
         self._version: object = None
         self._path = path
         self._writes = writes
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | None] = new_queue()
         name = f"servicebus-sqlite-{'writer' if writes else 'reader'}"
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self._thread.start()
+        self.ended = in_thread(name, self._work)
 
     def submit(self, job: Job) -> None:
         self._jobs.put(job)
 
     def finish(self) -> None:
-        """Block until the jobs submitted so far are done and the connection is closed."""
+        """End the thread, and close its connection, once the jobs submitted so far are done."""
         self._jobs.put(None)
-        self._thread.join()
 
     def _work(self) -> None:
         with closing(connection.FileConnection(self._path)) as file:

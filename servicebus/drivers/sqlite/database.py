@@ -17,6 +17,7 @@ from servicebus.drivers.sqlite.batch_thread import BatchThread, Job, Operation
 from servicebus.drivers.sqlite.failures import outage_advice
 from servicebus.drivers.sqlite.own_thread import on_own_thread
 from servicebus.drivers.sqlite.schema import Schema, refusing_for_good
+from servicebus.drivers.threads import wait_for
 from servicebus.errors import UnavailableError, UsageError
 
 _V = TypeVar("_V", bound=Verdict)
@@ -69,7 +70,8 @@ class Database:
     async def close(self) -> None:
         """The last to close waits for the calls made so far."""
         if (file := self._let_go()) is not None:
-            await on_own_thread(_finish, file)
+            # It starts no thread, which Python 3.12 would refuse at exit.
+            await asyncio.wrap_future(_finish(file))
 
     def retain(self) -> None:
         """Keep an open database open until `release`."""
@@ -80,7 +82,7 @@ class Database:
     def release(self) -> None:
         """Do as `close` does, from a thread."""
         if (file := self._let_go()) is not None:
-            _finish(file)
+            wait_for(_finish(file))
 
     def write(self, operation: Operation[Call, Result], call: Call) -> asyncio.Future[Result]:
         """The call is queued at once, in order, and is done when it is on disk."""
@@ -151,9 +153,11 @@ class Database:
             return None if file.databases else _files.pop(self.path)
 
 
-def _finish(file: _File) -> None:
+def _finish(file: _File) -> concurrent.futures.Future[None]:
+    """The writer closes last: two connections that close at once may each leave the log to the other."""
+    file.reader.ended.add_done_callback(lambda _: file.writer.finish())
     file.reader.finish()
-    file.writer.finish()
+    return file.writer.ended
 
 
 def _one_by_one(db: sqlite3.Connection, works: Sequence[Callable[[sqlite3.Connection], Any]]) -> list[Any]:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVarTuple
 
 from servicebus.drivers.batching import Result
+from servicebus.drivers.threads import in_thread
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -23,13 +24,16 @@ class OwnThread:
         self._executor.shutdown(wait=False)
 
     async def run(self, call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        outcome = asyncio.wrap_future(self._executor.submit(call, *arguments))
-        # Nobody is left to hear the error of a call whose caller was cancelled.
-        outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.wait([outcome])
-        return outcome.result()
+        return await _outcome_of(self._executor.submit(call, *arguments))
 
 
 async def on_own_thread(call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    with OwnThread() as thread:
-        return await thread.run(call, *arguments)
+    return await _outcome_of(in_thread("servicebus-sqlite-call", lambda: call(*arguments)))
+
+
+async def _outcome_of(call: Future[Result]) -> Result:
+    outcome = asyncio.wrap_future(call)
+    # Nobody is left to hear the error of a call whose caller was cancelled.
+    outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await asyncio.wait([outcome])
+    return outcome.result()

@@ -5,8 +5,10 @@ the server how the transaction ended, on a connection of its own. If that fails,
 """
 
 import asyncio
-import threading
+import atexit
+import os
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Final
@@ -18,6 +20,7 @@ from servicebus.drivers.postgres.failures import cause_of
 from servicebus.drivers.postgres.pools import ConnectionSource
 from servicebus.drivers.postgres.server import Server
 from servicebus.drivers.postgres.statements import fetch, to_json
+from servicebus.drivers.threads import in_thread, new_queue, run_loop
 from servicebus.errors import ServiceBusError
 from servicebus.logs import get_logger
 from servicebus.transports.postgres.bell import CHANNEL, QUIET_SECONDS, write_ring
@@ -35,24 +38,38 @@ _SHORTEST_PAUSE: Final = 0.002
 _LONGEST_PAUSE: Final = 0.2
 _KEPT_WHILE_IDLE: Final = 30
 _PAUSE_AFTER_FAILURE: Final = 1
+_WAIT_AT_EXIT: Final = 2
+
+_LAST: Final = ("", "")
 
 
 class CommitWatch:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._new: SimpleQueue[tuple[str, str]] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._new: SimpleQueue[tuple[str, str]] = new_queue()
+        self._thread: tuple[int, Future[None]] | None = None
+        """The process that it runs in, and its end."""
 
     def watch(self, transaction_id: str, name: str) -> None:
         """Ring `name` when the transaction commits. Any thread may call this, and it does not wait."""
-        if self._thread is None or not self._thread.is_alive():
+        if self._thread is None or self._thread[0] != os.getpid() or self._thread[1].done():
+            if self._thread is None:
+                atexit.register(self._finish)
             # A forked child must not use the queue that its parent's thread was waiting on.
-            self._new = new = SimpleQueue[tuple[str, str]]()
-            self._thread = threading.Thread(
-                target=lambda: asyncio.run(self._run(new)), name="servicebus-postgres-commits", daemon=True
-            )
-            self._thread.start()
+            self._new = new = new_queue()
+            ended = in_thread("servicebus-postgres-commits", lambda: run_loop(self._run(new)))
+            self._thread = os.getpid(), ended
         self._new.put((transaction_id, write_ring("", [name])))
+
+    def _finish(self) -> None:
+        """Look once more, for a script's last commit. Under gevent, a running thread can crash the exit."""
+        assert self._thread is not None
+        pid, ended = self._thread
+        if pid == os.getpid():
+            self._new.put(_LAST)
+            deadline = time.monotonic() + _WAIT_AT_EXIT
+            while not ended.done() and time.monotonic() < deadline:
+                time.sleep(_SHORTEST_PAUSE)
 
     async def _run(self, new: SimpleQueue[tuple[str, str]]) -> None:
         source = self._server.new_source()
@@ -77,10 +94,13 @@ async def _watch(
             time.sleep(_SHORTEST_PAUSE)
             while True:
                 rings.update([new.get_nowait()])
+        is_last = rings.pop(_LAST[0], None) is not None
         if not rings:
             return
         with source.deadline(connection):
             ended = await fetch(connection, _ENDED, [to_json(rings)])
+        if is_last:
+            return
         for transaction_id, *_ in ended:
             del rings[transaction_id]
         if ended:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 from redis.exceptions import RedisError
 
+from servicebus.drivers.threads import in_thread, new_queue
 from servicebus.errors import UsageError
 from servicebus.transports.redis.dialing import dial, explain, outage
 from servicebus.transports.redis.queues import Queues
@@ -26,13 +26,11 @@ class CallThread:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._pid = os.getpid()
-        self._calls: SimpleQueue[tuple[Callable[[Queues], Any], float, Future[Any]] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[Callable[[Queues], Any], float, Future[Any]] | None] = new_queue()
         self._queues: Queues | None = None
         self._failure: tuple[float, Exception] | None = None
         self._closed = False
-        self._ended: Future[None] = Future()
-        self._ended.set_running_or_notify_cancel()
-        threading.Thread(target=self._work, name="servicebus-redis", daemon=True).start()
+        self._ended = in_thread("servicebus-redis", self._work)
 
     @property
     def inherited(self) -> bool:
@@ -64,16 +62,13 @@ class CallThread:
             await asyncio.wrap_future(self._ended)
 
     def _work(self) -> None:
-        try:
-            with ExitStack() as stack:
-                for function, asked_at, result in iter(self._calls.get, None):
-                    if result.set_running_or_notify_cancel():
-                        try:
-                            result.set_result(self._attempt(function, asked_at, stack))
-                        except Exception as error:
-                            result.set_exception(error)
-        finally:
-            self._ended.set_result(None)
+        with ExitStack() as stack:
+            for function, asked_at, result in iter(self._calls.get, None):
+                if result.set_running_or_notify_cancel():
+                    try:
+                        result.set_result(self._attempt(function, asked_at, stack))
+                    except Exception as error:
+                        result.set_exception(error)
 
     def _attempt(self, function: Callable[[Queues], T], asked_at: float, stack: ExitStack) -> T:
         # Calls that waited behind a failure share it, or each would wait out a timeout of its own.
