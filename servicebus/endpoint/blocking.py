@@ -2,20 +2,30 @@
 
 import asyncio
 import atexit
-import contextvars
 import os
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, suppress
+from contextvars import Context
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
+from servicebus.drivers.threads import in_thread, new_queue, run_loop, wait_for
+from servicebus.endpoint.composing import compose_publish, compose_send
 from servicebus.endpoint.outbox import AT_ONCE, Caller, OutboxSender, run_here
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.shared import SharedSession
+from servicebus.errors import UnavailableError
+from servicebus.messages.envelope import Envelope
 from servicebus.pipeline.context import refuse_inside_handler
-from servicebus.telemetry.recorder import with_trace
+
+
+class _Running(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    closing: asyncio.Event
+    ended: Future[None]
 
 
 class _Background:
@@ -24,44 +34,45 @@ class _Background:
     def __init__(self, endpoint: str, connect: Callable[[], AbstractAsyncContextManager[Session]]) -> None:
         self._shared = SharedSession(endpoint, connect)
         self._lock = threading.Lock()
-        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._running: _Running | None = None
         self._calls: set[asyncio.Task[Any]] = set()
         self._held = False
 
-    def call(self, work: Callable[[Session], Coroutine[Any, Any, None]]) -> None:
+    def post(self, envelopes: list[Envelope]) -> None:
         with self._lock:
-            if self._running is None:
-                loop = asyncio.new_event_loop()
-                self._running = (
-                    loop,
-                    threading.Thread(target=loop.run_forever, name="servicebus-sender", daemon=True),
-                )
-                self._running[1].start()
+            running = self._running = self._running or self._start()
             # In a context of its own, so that the connection does not keep the first caller's.
-            result = contextvars.Context().run(
-                asyncio.run_coroutine_threadsafe, self._do(work), self._running[0]
-            )
-        result.result()
+            posted = Context().run(asyncio.run_coroutine_threadsafe, self._post(envelopes), running.loop)
+        wait_for(posted)
 
     def close(self) -> None:
         with self._lock:
-            if self._running is None:
-                return
-            (loop, thread), self._running = self._running, None
-            try:
-                asyncio.run_coroutine_threadsafe(self._disconnect(), loop).result()
-            finally:
-                loop.call_soon_threadsafe(loop.stop)
-                thread.join()
-                loop.close()
+            running, self._running = self._running, None
+            if running is not None:
+                running.loop.call_soon_threadsafe(running.closing.set)
+                wait_for(running.ended)
 
-    async def _do(self, work: Callable[[Session], Coroutine[Any, Any, None]]) -> None:
+    def _start(self) -> _Running:
+        loops, closing = new_queue(), asyncio.Event()
+
+        async def serve() -> None:
+            loops.put(asyncio.get_running_loop())
+            await closing.wait()
+            await self._disconnect()
+
+        ended = in_thread("servicebus-sender", lambda: run_loop(serve()))
+        ended.add_done_callback(lambda _: loops.put(None))
+        if (loop := loops.get()) is None:
+            ended.result()  # It raises what kept the loop from starting.
+        return _Running(loop, closing, ended)
+
+    async def _post(self, envelopes: list[Envelope]) -> None:
         if (task := asyncio.current_task()) is not None:
             self._calls.add(task)
             task.add_done_callback(self._calls.discard)
         session = await self._shared.enter()
         try:
-            await work(session)
+            await session.sender.post_each(envelopes)
         finally:
             # The first call's hold is what keeps the connection open until `close`.
             if self._held:
@@ -106,8 +117,9 @@ class BlockingSender:
             caller = Caller(transaction, blocking=True)
             run_here(self._outbox.send(caller, message, to, then, after, message_id, headers))
             return
-        headers = with_trace(headers)  # Here, since the sending thread does not see the caller's span.
-        self._background().call(lambda session: session.send(message, to, then, after, message_id, headers))
+        # It is composed here, so that outgoing middleware sees the caller's variables and span.
+        messages = self._outbox.compose(compose_send, (message, to, then, after, message_id, headers))
+        self._background().post([outgoing.envelope() for outgoing in messages])
 
     def publish(
         self,
@@ -124,16 +136,21 @@ class BlockingSender:
         if transaction is not AT_ONCE:
             run_here(self._outbox.publish(Caller(transaction, blocking=True), message, message_id, headers))
             return
-        headers = with_trace(headers)
-        self._background().call(lambda session: session.publish(message, message_id, headers))
+        for outgoing in self._outbox.compose(compose_publish, (message, message_id, headers)):
+            self._background().post(outgoing.envelopes())
 
     def close(self) -> None:
         """Disconnect, as happens by itself at exit. A later call connects again."""
         if (background := self._by_pid.get(os.getpid())) is not None:
             background.close()
 
+    def _close_at_exit(self) -> None:
+        # Each send has had its answer, so nothing is lost if the broker is gone by now.
+        with suppress(UnavailableError):
+            self.close()
+
     def _background(self) -> _Background:
         if (pid := os.getpid()) not in self._by_pid:
             self._by_pid.setdefault(pid, _Background(self._endpoint, self._connect))
-            atexit.register(self.close)
+            atexit.register(self._close_at_exit)
         return self._by_pid[pid]

@@ -54,6 +54,9 @@ class OutboxSender:
     def publish(self, caller: Caller, *arguments: Any) -> Coroutine[Any, Any, None]:
         return self._write(caller, compose_publish, arguments)
 
+    def compose(self, compose: Callable[..., list[Outgoing]], arguments: Sequence[object]) -> list[Outgoing]:
+        return compose(self._registry.router(), self._find()[1].now(), *arguments)
+
     async def _write(
         self, caller: Caller, compose: Callable[..., list[Outgoing]], arguments: Sequence[object]
     ) -> None:
@@ -62,13 +65,12 @@ class OutboxSender:
                 "transaction= is None, so the message would leave whatever became of your rows. Nothing was "
                 "sent. Pass your session or connection (with Django, django.db.connection), or leave it out."
             )
-        outbox, clock = self._find()
-        if outbox is None:
+        if (outbox := self._find()[0]) is None:
             raise ConfigurationError(
                 f"Bus {self._registry.name!r} has no outbox, so no worker would relay a message sent with "
                 "transaction=. Give the Bus outbox=True for its own store, or outbox=<your database's URL>."
             )
-        if messages := compose(self._registry.router(), clock.now(), *arguments):
+        if messages := self.compose(compose, arguments):
             await outbox.write(caller.transaction, list(map(_row, messages)), blocking=caller.blocking)
 
 
