@@ -31,6 +31,7 @@ from servicebus.pipeline.permits import PermitNeeded
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 from servicebus.telemetry import metrics
+from servicebus.telemetry.contexts import Within, branch
 from servicebus.timers.clock import clock_is_right
 
 INLINE_MARKS = 64
@@ -42,8 +43,8 @@ _LONGEST_BATCH_MS = 50
 _TIMERS_PER_MS = 20
 _STATUS = "servicebus.saga.status"
 
-unused_context: ContextVar[Runtime | None] = ContextVar("servicebus_unused_context", default=None)
-"""The runtime whose context this task began with, until a handler has run in it."""
+unused_task: ContextVar[Runtime | None] = ContextVar("servicebus_unused_task", default=None)
+"""The runtime whose lane this task serves, until a handler has run in it."""
 
 
 class Committer:
@@ -140,12 +141,12 @@ class Committer:
             if isinstance(state, Drop):
                 return InputResult(dropped=state)
             ran = True
-            if unused_context.get() is input.runtime:
-                unused_context.set(None)
-                transition = await self._run_handler(input, state)
+            # A context variable that one handler set, such as its tenant, must not reach the next.
+            context = input.incoming.context = branch(input.context)
+            if unused_task.get() is input.runtime:
+                unused_task.set(None)
+                transition = await Within(context, self._run_handler(input, state))
             else:
-                # A context variable that one handler set, such as its tenant, must not reach the next.
-                context = input.runtime.context.copy()
                 transition = await asyncio.create_task(self._run_handler(input, state), context=context)
             return draft.apply(input, state, transition)
         except Exception as error:

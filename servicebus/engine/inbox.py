@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 
 from servicebus.engine.definition import Decide, Step, Transition
@@ -128,6 +129,7 @@ class _Handle:
         try:
             return await self._inbox.step.around(self._incoming, self)
         except BaseException as error:
+            self._incoming.context = copy_context()
             return HandlerResult(as_failure(error, self._inbox.name), self.key)
 
     def pages(self) -> Pages:

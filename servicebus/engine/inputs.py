@@ -1,6 +1,7 @@
 """What goes into the engine, and what comes out."""
 
 from collections.abc import Collection, Sequence
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,8 @@ class Input(msgspec.Struct, frozen=True):
     span: Any = None
     """The span of its delivery. A lane's task serves many traces."""
     second_mark: str | None = None
+    context: Context = msgspec.field(default_factory=copy_context)
+    """The context of its delivery, or of its caller. Each run of its handler begins from this."""
 
 
 class InputResult(msgspec.Struct, frozen=True):

@@ -15,7 +15,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from servicebus.engine.commit import Committer, unused_context
+from servicebus.engine.commit import Committer, unused_task
 from servicebus.engine.definition import Transition
 from servicebus.engine.inputs import BatchResult, Input, InputResult
 from servicebus.engine.lanes import Lane, PendingInput, PendingJob
@@ -113,7 +113,7 @@ class SagaRunner:
         lane.waiting.append(pending)
 
     async def _serve(self, key: str, lanes: dict[str, Lane], runtime: Runtime) -> None:
-        unused_context.set(runtime)
+        unused_task.set(runtime)
         lane = lanes[key]
         try:
             while lane.waiting:

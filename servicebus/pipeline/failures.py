@@ -26,7 +26,7 @@ from servicebus.pipeline.retry import Retry, decide
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.waiting import MustWait
 from servicebus.ports.transport import IDelivery
-from servicebus.telemetry import metrics
+from servicebus.telemetry import metrics, sentry
 
 log = get_logger(__name__)
 
@@ -106,12 +106,10 @@ class FailureRouter:
     async def _park(self, failed: FailedCopy, copy: Envelope, attempts: int, original: IDelivery) -> None:
         send = partial(self._runtime.sender.park, copy, failed.failure, attempts)
         await self._persist(send, original, through_refusals=True)
-        log.error(
-            "Moved a message to the poison queue",
-            attempts=attempts,
-            exc_info=worth_tracing(failed.failure.error),
-            **_details(failed),
-        )
+        error, details = failed.failure.error, {"attempts": attempts, **_details(failed)}
+        sentry.report(error, **details)
+        with sentry.without_events():
+            log.error("Moved a message to the poison queue", exc_info=worth_tracing(error), **details)
 
 
 def worth_tracing(error: Exception) -> Exception | None:

@@ -21,6 +21,7 @@ from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.limit import Limit, check_limit
 from servicebus.pipeline.middleware import Filtered, IncomingMiddleware, chain
 from servicebus.pipeline.runtime import Runtime
+from servicebus.telemetry.contexts import adopt
 
 
 class UserFunction:
@@ -132,12 +133,16 @@ class UserFunction:
     async def _call_in_thread(
         self, threads: Executor, place: Place | None, arguments: Sequence[object]
     ) -> None:
-        call = partial(contextvars.copy_context().run, self._in_thread, arguments)
+        context = contextvars.copy_context()
+        call = partial(context.run, self._in_thread, arguments)
         thread = asyncio.get_running_loop().run_in_executor(threads, call)
         if place is not None:
             place.thread = thread
         # A timeout must not cancel this future, which tells when the thread is free again.
-        await asyncio.wait([thread])
+        try:
+            await asyncio.wait([thread])
+        finally:
+            adopt(context)
         # An async function under a decorator that hides the fact.
         if inspect.isawaitable(result := thread.result()):
             await result

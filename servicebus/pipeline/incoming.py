@@ -1,6 +1,7 @@
 """The values that travel through the pipeline, and what a handler or a step must offer."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -39,6 +40,8 @@ class Incoming:
     """The line of its saga's own limit, whose place it keeps while it waits for the saga."""
     put_off: bool = False
     """Whether it has gone back to its queue, although its saga's batch still lists it."""
+    context: Context | None = None
+    """The context that its handler last ran in, unless that is the delivery's own."""
 
     def peek(self) -> Any:
         if self.untouched is None:
@@ -101,6 +104,8 @@ class FailedCopy(msgspec.Struct, frozen=True):
     envelope: Envelope
     retry: RetryPolicy
     lost_saves: int = 0
+    context: Context | None = None
+    """The failure is reported in this, which has what the handler bound."""
 
 
 class Handled(msgspec.Struct, frozen=True):

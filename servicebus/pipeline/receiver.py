@@ -9,6 +9,7 @@ from servicebus.logs import get_logger
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.steps import Pipeline
 from servicebus.ports.transport import IDelivery
+from servicebus.telemetry.contexts import branch
 
 log = get_logger(__name__)
 
@@ -34,7 +35,8 @@ class Receiver:
             return None
         self.last_consumed_at = time.time()
         work = self.pipeline.process(delivery, suspect)
-        task = asyncio.get_running_loop().create_task(work, context=self._runtime.context.copy())
+        context = branch(self._runtime.context, new_unit=True)
+        task = asyncio.get_running_loop().create_task(work, context=context)
         self.in_hand[task] = delivery
         task.add_done_callback(self._finished)
         return task

@@ -6,6 +6,7 @@ confirmed copy in a queue. A crash before that costs a duplicate, and never the 
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextvars import copy_context
 from functools import partial, reduce
 
 from msgspec.structs import replace
@@ -34,6 +35,7 @@ from servicebus.pipeline.middleware import Filtered
 from servicebus.pipeline.poison import Failure
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.transport import IDelivery
+from servicebus.telemetry.contexts import Within, branch
 from servicebus.telemetry.messaging import Processing
 from servicebus.telemetry.tally import OTHER
 
@@ -78,7 +80,8 @@ class Pipeline:
         """Take a delivery through the steps, and settle it."""
         envelope, id = identified(delivery.envelope)
         type_name = (envelope.type_name or "")[:_LOGGED_CHARACTERS]
-        bind_contextvars(message_id=id[:_LOGGED_CHARACTERS], message_type=type_name)
+        names = {"message_id": id[:_LOGGED_CHARACTERS], "message_type": type_name}
+        bind_contextvars(**names)
         label = type_name if type_name in self._known_types else OTHER
         with Processing(self._runtime.telemetry, envelope, label) as processing:
             try:
@@ -86,7 +89,7 @@ class Pipeline:
             except BaseException as error:
                 failure = Failure(as_failure(error, "The code that reads or handles this message"))
                 handled = Handled([FailedCopy(failure, envelope, self._runtime.retry)])
-            await self._settle(delivery, handled, processing)
+            await self._settle(delivery, handled, processing, names)
 
     async def _resend_refused(self, _: Proceed, message: Received) -> Handled:
         """A message that the broker refused waits in its sender's queue, to be retried like any failure."""
@@ -106,19 +109,22 @@ class Pipeline:
         reader = self._matcher.reader(message.envelope, message.handlers)
         return proceed(replace(message, reader=reader, body=reader.decode(message.envelope.body)))
 
-    async def _settle(self, delivery: IDelivery, handled: Handled, processing: Processing) -> None:
+    async def _settle(
+        self, delivery: IDelivery, handled: Handled, processing: Processing, names: dict[str, str]
+    ) -> None:
         for failed in handled.failed:
             if not isinstance(failed.failure.error, PutOff | Postpone):
                 processing.failed(failed.failure.error)
             for observe in self.failure_observers:
                 observe(failed)
+            context = copy_context() if failed.context is None else failed.context
+            context.run(bind_contextvars, **names)  # The handler may have cleared them.
             if not delivery.held:
                 # The broker has the original back, and a copy would make two of it.
-                log.warning(
-                    "A message failed after it had returned to its queue", exc_info=failed.failure.error
-                )
+                event = "A message failed after it had returned to its queue"
+                context.run(log.warning, event, exc_info=failed.failure.error)
                 return
-            await self._failures.retry_or_park(failed, delivery)
+            await Within(context, self._failures.retry_or_park(failed, delivery))
         delivery.ack()
         for follow_up in handled.after_ack:
             await follow_up()
@@ -132,20 +138,27 @@ def only_with(header: str, step: PipelineStep) -> PipelineStep:
 async def run_handlers(runtime: Runtime, message: Received) -> Handled:
     """Run the message's handlers one after another. One that fails does not stop the others."""
     envelope, body = message.envelope, message.body
-    started: list[Awaitable[HandlerResult | None]] = []
+    started: list[tuple[Incoming, Awaitable[HandlerResult | None]]] = []
     assert runtime.admission is not None
     pauses = runtime.admission.pauses
     for handler in message.handlers:
+        incoming = Incoming(envelope, message.id, handler.codec, body, message.reader)
         if pauses.current and (wait := pauses.of_handler(handler.name, handler.codec.name)) is not None:
-            started.append(_held(wait))
+            started.append((incoming, _held(wait)))
             continue
-        started.append(handler.handle(Incoming(envelope, message.id, handler.codec, body, message.reader)))
+        if len(message.handlers) == 1:
+            started.append((incoming, handler.handle(incoming)))
+        else:
+            # What one handler sets, such as its tenant, must not reach the next.
+            context = incoming.context = branch(copy_context())
+            started.append((incoming, Within(context, context.run(handler.handle, incoming))))
         body = None
     failed, after_ack, filtered = [], [], 0
     try:
         for handler in message.handlers:
+            incoming, work = started.pop(0)
             try:
-                result = await started.pop(0) or _SUCCEEDED
+                result = await work or _SUCCEEDED
             except BaseException as error:
                 result = HandlerResult(as_failure(error, handler.name))
             if isinstance(result.error, Filtered):
@@ -154,13 +167,13 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
             if result.error is not None:
                 failure = Failure(result.error, handler.name, result.saga_key)
                 copy = only_for({handler.name}, message.handlers, envelope)
-                failed.append(FailedCopy(failure, copy, handler.retry, result.lost_saves))
+                failed.append(FailedCopy(failure, copy, handler.retry, result.lost_saves, incoming.context))
             elif result.after_ack is not None:
                 after_ack.append(result.after_ack)
     finally:
         # Some are left only if this delivery was cancelled.
-        for unfinished in started:
-            asyncio.ensure_future(unfinished).cancel()
+        for _, unfinished in started:
+            asyncio.ensure_future(unfinished.work if isinstance(unfinished, Within) else unfinished).cancel()
     return Handled(failed, after_ack, filtered)
 
 

@@ -38,6 +38,8 @@ from servicebus.pipeline.poison import Failure
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import ITimeoutStore
+from servicebus.telemetry import sentry
+from servicebus.telemetry.contexts import adopt, branch
 from servicebus.timers.kinds import Claim, Reschedule, TimerKind, row_of
 
 log = get_logger(__name__)
@@ -129,13 +131,13 @@ class WorkerCommands(TimerKind):
                 f"The sink {name} has {len(overrunning)} calls that ran past its timeout and will not be "
                 "cancelled. It gets no more until some end. Have it let CancelledError through."
             )
-        # The sink has its own task, so nothing that it sets or cancels reaches the pump or a command.
-        call = asyncio.create_task(
-            self._call(destination.sink, command), context=self._runtime.context.copy()
-        )
+        # The sink has its own task, so nothing that it cancels reaches the pump or a command.
+        context = branch(self._runtime.context, new_unit=True)
+        call = asyncio.create_task(self._call(destination.sink, command), context=context)
         try:
             await asyncio.wait([call], timeout=destination.timeout.total_seconds())
         finally:
+            adopt(context)  # This task ends with the command, and reports its failure.
             if late := call.cancel():
                 overrunning.add(call)
                 call.add_done_callback(overrunning.discard)
@@ -172,6 +174,7 @@ class WorkerCommands(TimerKind):
         effect.headers[_FAILURE] = failure
         if isinstance(verdict, retry.Park):
             effect.headers[h.ATTEMPTS] = str(verdict.attempts)
+            sentry.report(error, command=effect.id, sink=stored.destination, attempts=verdict.attempts)
         else:
             due_at += max(verdict.delay, _MILLISECOND)
         log.warning(
@@ -190,7 +193,8 @@ class WorkerCommands(TimerKind):
         )
         failure = Failure(CommandFailedError(reason), f"sink:{destination}", command.correlation_key)
         await self._runtime.sender.park(envelope, failure, envelope.count(h.ATTEMPTS))
-        log.error("Moved a command to the poison queue", command=command.id, reason=reason)
+        with sentry.without_events():
+            log.error("Moved a command to the poison queue", command=command.id, reason=reason)
 
 
 def _command(effect: Outgoing, stored: StoredCommand, attempt: int) -> Command:

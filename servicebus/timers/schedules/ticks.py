@@ -21,6 +21,8 @@ from servicebus.pipeline.poison import Failure, reason_of
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
+from servicebus.telemetry import sentry
+from servicebus.telemetry.contexts import Within, branch
 from servicebus.telemetry.metrics import DESTINATION, Metric
 from servicebus.timers.kinds import Claim, Reschedule, TimerKind
 from servicebus.timers.schedules.definition import Schedule, version_of
@@ -94,10 +96,12 @@ class Ticks(TimerKind):
         """Give the reason if the last one was parked."""
         runtime, messages, reason = self._runtime, [], None
         for at in ticks:
+            context = branch(runtime.context, new_unit=True)
             try:
-                messages.append(runtime.context.copy().run(schedule.compose, runtime.router, at, now))
+                messages.append(context.run(schedule.compose, runtime.router, at, now))
             except BaseException as error:
-                reason = await self._park(schedule, at, as_failure(error, "The schedule's function"))
+                failure = as_failure(error, "The schedule's function")
+                reason = await Within(context, self._park(schedule, at, failure))
             else:
                 reason = None
         await runtime.sender.deliver(messages)
@@ -114,9 +118,11 @@ class Ticks(TimerKind):
         stand_in = self._stand_in(schedule.tick_id(runtime.endpoint, at), schedule.name, at)
         await runtime.sender.park(stand_in.envelope(), Failure(error), attempts=1)
         runtime.telemetry.count(TICKS, runtime.endpoint, schedule.name, "parked")
-        log.error(
-            "Moved a tick to the poison queue", schedule=schedule.name, error=str(error), exc_info=cause
-        )
+        sentry.report(cause, schedule=schedule.name)
+        with sentry.without_events():
+            log.error(
+                "Moved a tick to the poison queue", schedule=schedule.name, error=str(error), exc_info=cause
+            )
         return reason
 
     def _note_missed(self, schedule: Schedule, first: int, until: int) -> None:
