@@ -6,8 +6,9 @@ import math
 import re
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -51,32 +52,34 @@ def configure_logging(level: LogLevel, log_format: LogFormat) -> None:
     common: list[Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.stdlib.add_log_level,
-        structlog.stdlib.add_logger_name,
         structlog.processors.TimeStamper(fmt="iso"),
     ]
+    render: list[Processor] = [
+        structlog.processors.format_exc_info,
+        lambda _, __, event: _cleaned(event, 0),
+        _TextRenderer() if as_text else lambda _, __, event: json.dumps(event),
+    ]
+    # The application may replace any one of these three, and the others must still work.
     structlog.configure(
-        processors=[
-            structlog.stdlib.filter_by_level,
-            structlog.stdlib.PositionalArgumentsFormatter(),
-            *common,
-            structlog.stdlib.ProcessorFormatter.wrap_for_formatter,
-        ],
+        processors=[structlog.stdlib.PositionalArgumentsFormatter(), partial(_pass_on, common, render)],
         logger_factory=structlog.stdlib.LoggerFactory(),
         wrapper_class=structlog.stdlib.BoundLogger,
     )
     handler = _Handler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=[structlog.stdlib.ExtraAdder(), *common],
+            foreign_pre_chain=[structlog.stdlib.ExtraAdder()],
             processors=[
+                *common,
+                structlog.stdlib.add_logger_name,
                 _add_pid,
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-                structlog.processors.format_exc_info,
-                lambda _, __, event: _cleaned(event, 0),
-                _TextRenderer() if as_text else lambda _, __, event: json.dumps(event),
+                *render,
             ],
         )
     )
+    # A configuration that sets only the root's level takes its handlers away.
+    logging.lastResort = handler
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
     logging.captureWarnings(True)
     for name in _QUIET:
@@ -85,7 +88,44 @@ def configure_logging(level: LogLevel, log_format: LogFormat) -> None:
     threading.excepthook = lambda args: _log_uncaught(args.exc_type, args.exc_value, args.exc_traceback)
 
 
+def _pass_on(
+    common: Sequence[Processor], render: Sequence[Processor], logger: Any, method: str, event: Any
+) -> Any:
+    """End structlog's processors with what its logger takes: a record for `logging`, or else a line."""
+    if not isinstance(logger, logging.Logger):
+        for process in (*common, *render):
+            event = process(logger, method, event)
+        return event
+    structlog.stdlib.filter_by_level(logger, method, event)
+    for process in common:
+        event = process(logger, method, event)
+    arguments, options = structlog.stdlib.ProcessorFormatter.wrap_for_formatter(logger, method, event)
+    # A formatter of the application's finds the traceback only on the record.
+    return arguments, {**options, "exc_info": event.get("exc_info")}
+
+
+def _path_of(logger: logging.Logger | None) -> Iterator[logging.Logger]:
+    while logger is not None:
+        yield logger
+        logger = logger.parent if logger.propagate else None
+
+
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Leave a record to a handler of the application's that prints it too."""
+        path = list(_path_of(logging.getLogger(record.name)))
+        # Of a logger that was cut off from the root, Python's own last resort shows only this much.
+        if path[-1] is not logging.root and record.levelno < logging.WARNING:
+            return False
+        return bool(super().filter(record)) and not any(
+            other is not self
+            and getattr(other, "stream", None) in (sys.stderr, sys.stdout)
+            and record.levelno >= other.level
+            and other.filter(record)
+            for logger in path
+            for other in logger.handlers
+        )
+
     def handleError(self, record: logging.LogRecord) -> None:
         # The standard report prints the call's arguments, past the redaction.
         if record.name != __name__:
@@ -123,7 +163,7 @@ class _TextRenderer:
         self._render = structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), sort_keys=False)
 
     def __call__(self, logger: object, method: str, event: EventDict) -> str:
-        del event["logger"]
+        event.pop("logger", None)
         stack = str(event.pop("exception", ""))
         fields = {
             printable(name): printable(value) if isinstance(value, str) else value

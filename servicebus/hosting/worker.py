@@ -18,6 +18,7 @@ from servicebus.bus import Bus, view_of
 from servicebus.errors import ConfigurationError, ServiceBusError, UnavailableError
 from servicebus.hosting.channel import CUT_SHORT, REPORT_SECONDS, Cause, Fault, Report, Reporter, Settings
 from servicebus.hosting.checks import Checks
+from servicebus.hosting.forks import disown_forks
 from servicebus.hosting.loading import BrokenModuleError, load_bus
 from servicebus.hosting.output import configure_logging, printable
 from servicebus.hosting.threads import LoopThreads, unfinished_handlers
@@ -43,6 +44,7 @@ def main() -> int:
     lifeline, reporter = os.fdopen(pipes[0], "rb", closefd=False), Reporter(pipes[1])
     settings = msgspec.json.decode(lifeline.readline(), type=Settings)
     _die_with_supervisor(lifeline)
+    disown_forks(pipes)
     configure_logging(settings.log_level, settings.log_format)
     if settings.workers > 1:
         label_by_process()
