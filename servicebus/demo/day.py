@@ -111,7 +111,13 @@ class _Day:
         self._sent: Counter[str] = Counter()
         self._killed = 0
         self._heard_at = time.monotonic()
-        self.outside = Bus(f"{shop.run}.outside", transport=shop.bus.transport, error_queue=shop.error_queue)
+        # It names a store, or it would look for pauses in the one that the environment names.
+        self.outside = Bus(
+            f"{shop.run}.outside",
+            transport=shop.bus.transport,
+            store="memory://",
+            error_queue=shop.error_queue,
+        )
         self.outside.handler(self._observe)
 
     async def run(self) -> Report:

@@ -103,8 +103,8 @@ def dying_bus():
     async def in_handler(message, context):
         die_once("in the handler")
 
-    async def save_and_die(*arguments):
-        await save(*arguments)
+    async def save_and_die(*arguments, **options):
+        await save(*arguments, **options)
         die_once("before the commit")
 
     async def die_and_carry_out(*arguments):
