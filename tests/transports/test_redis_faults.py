@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -396,3 +396,31 @@ async def test_a_user_with_only_its_queues_bells_works_through_a_lost_connection
         redis_server.client.execute_command("CLIENT KILL TYPE pubsub")
         await bus.send(Charge(1))
         await eventually(lambda: seen == [1] and redis_server.client.pubsub_channels() and bus.ready)
+
+
+async def test_every_consumer_comes_back_after_each_kill(start_redis):
+    """If two threads reconnected one subscription, they would wait out this long timeout."""
+    server, queues, heard = start_redis(), [f"q{number}" for number in range(8)], set()
+
+    def hear(delivery):
+        heard.add(delivery.envelope.body)
+        delivery.ack()
+
+    async def keep_sending(connection, queue):
+        while True:
+            with suppress(BrokerUnavailableError):
+                await connection.send(queue, Envelope(f"{queue} {kills}".encode(), {}))
+
+    async with AsyncExitStack() as stack:
+        relay, kills = stack.enter_context(Relay(server.url)), 0
+        for queue in queues:
+            transport = RedisTransport(relay.url, confirm_timeout=100)
+            connection = await stack.enter_async_context(transport.connect())
+            await connection.declare(queue)
+            await stack.enter_async_context(connection.consume(queue, hear, prefetch=100))
+            stack.callback(asyncio.create_task(keep_sending(connection, queue)).cancel)
+        while kills < 15:
+            await asyncio.to_thread(server.kill)
+            await asyncio.to_thread(server.start)
+            kills += 1
+            await eventually(lambda now=kills: all(f"{queue} {now}".encode() in heard for queue in queues))

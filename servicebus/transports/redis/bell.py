@@ -28,10 +28,15 @@ def _presence(queues: Queues, queue: str) -> str:
 
 
 class Bell:
-    """The driver can wait only on its own socket, so a second thread listens, and sets `news`."""
+    """The driver can wait only on its own socket, so a second thread listens, and sets `news`.
+
+    While it listens, no other thread may use the subscription. After a failure both would reconnect it, and
+    each would wait for an answer that the other had read.
+    """
 
     def __init__(self, queues: Queues, queue: str, news: threading.Event) -> None:
         self._channels = bell_of(queue), _presence(queues, queue)
+        self._client: Any = queues.client
         self._subscription: Any = queues.client.pubsub()
         self._listener: threading.Thread | None = None
         self._listening = False
@@ -41,7 +46,8 @@ class Bell:
         self._for_messages = False
 
     def wait(self, seconds: float, *, for_messages: bool) -> None:
-        if self._listener is None:
+        if not self._listening:
+            self.close()
             self._subscribe()
         self._for_messages = for_messages
         if self._failure is None and not (for_messages and self._rung):
@@ -51,13 +57,16 @@ class Bell:
         if self._failure is not None:
             raise self._failure
 
-    def close(self) -> None:
-        """The next `wait` subscribes again."""
+    def give_up(self) -> None:
+        """The listener leaves in its own time, and the next `wait` subscribes again."""
         self._listening = False
+
+    def close(self) -> None:
+        was_listening, self._listening = self._listening, False
         if self._listener is not None:
-            if self._failure is None:
+            if was_listening and self._failure is None:
                 with suppress(RedisError, OSError):
-                    self._subscription.unsubscribe()  # The answer wakes the listener.
+                    self._client.publish(self._channels[0], "")  # It wakes the listener.
             self._listener.join()
         self._listener = self._failure = None
         self._subscription.reset()

@@ -88,7 +88,7 @@ class RedisConsumer(LeasingConsumer):
         if first or reason != self._waiting_for:
             self._waiting_for = reason
             log.warning("Waiting for Redis", queue=self._queue, error=reason)
-        self._bell.close()
+        self._bell.give_up()
         self._queues.hang_up()
 
     def _declare_again(self, error: QueueNotFoundError) -> None:
