@@ -24,7 +24,7 @@ from servicebus.pipeline.limit import Limit, check_limit
 from servicebus.pipeline.middleware import Filtered, IncomingMiddleware, chain
 from servicebus.pipeline.runtime import Runtime
 from servicebus.pipeline.units import UnitHolder
-from servicebus.telemetry.contexts import adopt
+from servicebus.telemetry.contexts import adopt, run_in_thread
 
 
 class UserFunction:
@@ -137,8 +137,7 @@ class UserFunction:
         self, threads: Executor, place: Place | None, arguments: Sequence[object]
     ) -> None:
         context = contextvars.copy_context()
-        call = partial(context.run, self._in_thread, arguments)
-        thread = asyncio.get_running_loop().run_in_executor(threads, call)
+        thread = run_in_thread(threads, context, partial(self._in_thread, arguments))
         if place is not None:
             place.thread = thread
         # A timeout must not cancel this future, which tells when the thread is free again.

@@ -1,7 +1,9 @@
 """A message is a unit of work: the context variables that its code sets belong to it alone."""
 
+import asyncio
 import sys
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable, Callable, Generator
+from concurrent.futures import Executor, Future
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -25,6 +27,33 @@ def adopt(context: Context) -> None:
     for variable, value in context.items():
         if variable.get(_UNSET) is not value:
             variable.set(value)
+
+
+def run_in_thread(threads: Executor, context: Context, call: Callable[[], T]) -> asyncio.Future[T]:
+    if (asgiref := sys.modules.get("asgiref.sync")) is None or "django.conf" not in sys.modules:
+        return asyncio.get_running_loop().run_in_executor(threads, context.run, call)
+
+    # Django's language and time zone are in variables that only asgiref can move to another thread.
+    def contained() -> Future[T]:
+        result: Future[T] = Future()
+        try:
+            result.set_result(call())
+        except BaseException as error:  # A task would let SystemExit end the event loop.
+            result.set_exception(error)
+        return result
+
+    def tell(task: asyncio.Task[Future[T]]) -> None:
+        if task.cancelled():
+            ended.cancel()
+        elif error := task.exception() or task.result().exception():
+            ended.set_exception(error)
+        else:
+            ended.set_result(task.result().result())
+
+    ended: asyncio.Future[T] = asyncio.Future()
+    work = asgiref.sync_to_async(contained, thread_sensitive=False, executor=threads)()
+    asyncio.create_task(work, context=context).add_done_callback(tell)
+    return ended
 
 
 class Within(Generator[Any, Any, T]):

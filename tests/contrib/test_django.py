@@ -24,8 +24,9 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = "tests.contrib.django_project"
-Note, AsyncNote, ThreadNote, Slow, Open = (
-    make_dataclass(name, [("name", str)]) for name in ("Note", "AsyncNote", "ThreadNote", "Slow", "Open")
+Note, AsyncNote, ThreadNote, Slow, Open, Speak = (
+    make_dataclass(name, [("name", str)])
+    for name in ("Note", "AsyncNote", "ThreadNote", "Slow", "Open", "Speak")
 )
 Post = make_dataclass("Post", [("name", str), ("then", str, "")])
 
@@ -109,7 +110,7 @@ def assert_untouched(project):
 def test_djangos_runner_leaves_the_real_database_untouched(project, options):
     done = project.run("test", f"{PACKAGE}.cases", "--noinput", *options)
 
-    assert (done.returncode, "Ran 12 tests" in done.stdout, "Traceback" in done.stdout) == (0, True, False), (
+    assert (done.returncode, "Ran 14 tests" in done.stdout, "Traceback" in done.stdout) == (0, True, False), (
         done.stdout
     )
     assert_untouched(project)
@@ -123,7 +124,7 @@ def test_pytest_django_does_too(project):
         cases, "-c", os.devnull, "-p", "no:cacheprovider", "--ds", f"{PACKAGE}.settings", module="pytest"
     )
 
-    assert (done.returncode, "13 passed in" in done.stdout) == (0, True), done.stdout
+    assert (done.returncode, "15 passed in" in done.stdout) == (0, True), done.stdout
     assert_untouched(project)
 
 
@@ -186,6 +187,16 @@ async def test_a_handler_that_timed_out_commits_nothing_when_it_returns(project)
         "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%'"
     )
     await eventually(lambda: not project.query(open_ones))
+
+
+@pytest.mark.parametrize("project", ["sqlite"], indirect=True)
+async def test_djangos_language_follows_a_message_into_its_thread_and_back(project):
+    await project.start()
+
+    await project.send(Speak("a"))
+
+    await eventually(lambda: len(project.names()) == 2)
+    assert project.names() == ["handler de", "middleware fr"]
 
 
 @on_postgres

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import pytest
 from django.db import connection
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
+from django.utils import translation
 
 from servicebus import Bus, ConfigurationError, UsageError
 from servicebus.contrib.django import DjangoDatabase, DjangoHarness
-from tests.contrib.django_project.ledger import AsyncNote, Note, Open, Post, Posted, account, bus
+from tests.contrib.django_project.ledger import AsyncNote, Note, Open, Post, Posted, Speak, account, bus
 from tests.contrib.django_project.models import Entry
 
 
@@ -63,6 +64,11 @@ class WithAHarness:
             self.harness.deliver(Post("b", "catch an error"))
 
         assert (names(), self.harness.sent, len(self.harness.poisoned)) == ([], [], 2)
+
+    def test_the_language_follows_a_message_and_stays_there(self):
+        self.harness.deliver(Speak("a"))
+
+        assert (names(), translation.get_language()) == (["handler de", "middleware fr"], "en-us")
 
     def test_shared_code_may_send_in_a_handlers_transaction(self):
         self.harness.deliver(Post("a", "send in the transaction"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from django.db import DatabaseError, connection, transaction
+from django.utils import translation
 
 from servicebus import Bus, Process, ProcessData, RetryPolicy
 from servicebus.contrib.django import DjangoDatabase
@@ -40,6 +41,11 @@ class ThreadNote:
 
 @dataclass
 class Slow:
+    name: str
+
+
+@dataclass
+class Speak:
     name: str
 
 
@@ -123,6 +129,22 @@ async def async_note(message: AsyncNote, context):
 @bus.handler
 async def thread_note(message: ThreadNote, context):
     await asyncio.to_thread(Entry.objects.create, name=message.name)
+
+
+@bus.incoming
+async def in_german(message, context, proceed):
+    if not isinstance(message, Speak):
+        await proceed()
+        return
+    translation.activate("de")
+    await proceed()
+    await Entry.objects.acreate(name=f"middleware {translation.get_language()}")
+
+
+@bus.handler
+def speak(message: Speak, context):
+    Entry.objects.create(name=f"handler {translation.get_language()}")
+    translation.activate("fr")
 
 
 account = Process("Account", Account, correlate_by="name")
