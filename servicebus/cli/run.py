@@ -10,11 +10,11 @@ import typer
 
 from servicebus.cli.exits import Exit
 from servicebus.cli.options import StoreOption, TransportOption
-from servicebus.endpoint.django_connections import django_is_set_up
 from servicebus.hosting.channel import Settings
 from servicebus.hosting.host import Host
 from servicebus.hosting.output import LogFormat, LogLevel, configure_logging
 from servicebus.hosting.supervisor import Supervisor
+from servicebus.telemetry.contexts import django_is_set_up
 
 
 def run(

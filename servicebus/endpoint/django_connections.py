@@ -5,20 +5,15 @@ one in which Django's async ORM runs, since a thread for each would need hundred
 """
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from servicebus.logs import get_logger
+from servicebus.telemetry.contexts import django_is_set_up
 
 T = TypeVar("T")
 log = get_logger(__name__)
-
-
-def django_is_set_up() -> bool:
-    settings = getattr(sys.modules.get("django.conf"), "settings", None)
-    return settings is not None and bool(settings.configured)
 
 
 class HandlerThreads(ThreadPoolExecutor):

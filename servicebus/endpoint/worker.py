@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any
 
 from servicebus.endpoint import assembly, resources
-from servicebus.endpoint.django_connections import HandlerThreads, SharedConnections, django_is_set_up
+from servicebus.endpoint.django_connections import HandlerThreads, SharedConnections
 from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
@@ -24,6 +24,7 @@ from servicebus.pipeline.review import Reviewer
 from servicebus.pipeline.suspects import Suspects
 from servicebus.ports.diagnostics import IWorkerCheck
 from servicebus.ports.store import ITransactions
+from servicebus.telemetry.contexts import django_is_set_up
 from servicebus.timers.clock import clock_is_right
 from servicebus.timers.schedules.keeper import ScheduleKeeper
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Executor, Future
 from contextvars import Context
+from importlib import import_module
 from typing import Any, TypeVar
 
 from servicebus.telemetry import sentry
@@ -29,8 +30,13 @@ def adopt(context: Context) -> None:
             variable.set(value)
 
 
+def django_is_set_up() -> bool:
+    settings = getattr(sys.modules.get("django.conf"), "settings", None)
+    return settings is not None and bool(settings.configured)
+
+
 def run_in_thread(threads: Executor, context: Context, call: Callable[[], T]) -> asyncio.Future[T]:
-    if (asgiref := sys.modules.get("asgiref.sync")) is None or "django.conf" not in sys.modules:
+    if not django_is_set_up():
         return asyncio.get_running_loop().run_in_executor(threads, context.run, call)
 
     # Django's language and time zone are in variables that only asgiref can move to another thread.
@@ -51,7 +57,7 @@ def run_in_thread(threads: Executor, context: Context, call: Callable[[], T]) ->
             ended.set_result(task.result().result())
 
     ended: asyncio.Future[T] = asyncio.Future()
-    work = asgiref.sync_to_async(contained, thread_sensitive=False, executor=threads)()
+    work = import_module("asgiref.sync").sync_to_async(contained, thread_sensitive=False, executor=threads)()
     asyncio.create_task(work, context=context).add_done_callback(tell)
     return ended
 

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sqlite3
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -115,6 +115,7 @@ async def with_django(alias, url, autocommit):
     from django import db, setup
     from django.conf import settings
     from django.db.transaction import atomic
+    from django.utils.functional import empty
 
     if not settings.configured:
         settings.configure()
@@ -129,7 +130,9 @@ async def with_django(alias, url, autocommit):
             "OPTIONS": options,
         }
     db.connections[alias] = db.ConnectionHandler({"default": {}, alias: config})[alias]
-    with closing(db.connections[alias]) as it:
+    with closing(db.connections[alias]) as it, ExitStack() as stack:
+        # Left set up, Django would have every later test's worker renew its connections.
+        stack.callback(setattr, settings, "_wrapped", empty)
         block = partial(atomic, using=alias)
         yield App(db.connection if alias == "default" else it, block, lambda s: it.cursor().execute(s), block)
 
