@@ -12,6 +12,7 @@ from servicebus.messages.outgoing import Outgoing
 
 PREFIXES: Final = {"timeout": "", "delayed": "servicebus.delayed:", "command": "servicebus.commands:"}
 """The kinds of effect that wait in the timeout store. A timer queue is a prefix and an endpoint's name."""
+_NOT_OF_SAGAS: Final = ("servicebus.outbox:", "servicebus.schedules:", "servicebus.waiting:")
 
 _decode: Final = msgspec.json.Decoder(Outgoing).decode
 
@@ -56,3 +57,18 @@ def read_payload(payload: str) -> Outgoing:
     except (msgspec.DecodeError, ValueError, OverflowError, OSError, RecursionError) as error:
         raise StoredFormatError(str(error)) from None
     return message
+
+
+def saga_queue(queue: str) -> tuple[str, str] | None:
+    """Give the kind and the endpoint of a timer queue that holds what sagas have asked for."""
+    for kind in ("delayed", "command"):
+        if queue.startswith(PREFIXES[kind]):
+            return kind, queue.removeprefix(PREFIXES[kind])
+    return None if queue.startswith(_NOT_OF_SAGAS) else ("timeout", queue)
+
+
+def saga_of(timer: Outgoing) -> SagaAddress | None:
+    """Give the saga that asked for it. A command of the first release may name none."""
+    return SagaAddress.parse(
+        timer.headers.get(h.SAGA_TIMEOUT) or timer.origin or timer.headers.get(h.REQUEST_ID)
+    )

@@ -21,6 +21,14 @@ STATUSES_SQL: Final = """
         SELECT (SELECT min(status) FROM servicebus_sagas WHERE status > found.status)
         FROM found WHERE status IS NOT NULL
     ) SELECT {} FROM found WHERE status IS NOT NULL"""
+TIMER_QUEUES_SQL: Final = """
+    WITH RECURSIVE found (name) AS (
+        SELECT min(endpoint) FROM servicebus_timeouts
+        UNION ALL
+        SELECT (SELECT min(endpoint) FROM servicebus_timeouts WHERE endpoint > found.name)
+        FROM found WHERE name IS NOT NULL
+    ) SELECT name, (SELECT min(available_at) FROM servicebus_timeouts WHERE endpoint = name)
+    FROM found WHERE name IS NOT NULL"""
 
 
 class Columns(NamedTuple):

@@ -34,6 +34,7 @@ from servicebus.ports.store import (
     SagaKey,
     TimeoutRecord,
 )
+from servicebus.ports.timers import TimerPage
 from servicebus.stores.documents import Columns, backlog_of
 
 
@@ -53,6 +54,9 @@ class _TimeIndex:
             heapq.heappush(self._heap, entry)
         if len(self._heap) > 2 * len(self._live) + 64:
             self._heap = sorted(self._live.values())
+
+    def pop(self, key: str) -> int:
+        return self._live.pop(key)[0]
 
     def earliest(self, until: int, limit: int) -> list[str]:
         found: list[tuple[int, int, str]] = []
@@ -193,6 +197,31 @@ class InMemoryTimeoutStore:
                 self._timeouts[row.id] = row
                 self._available[row.endpoint].put(row.id, to_millis(due_at))
             return held
+
+    async def _queues(self) -> dict[str, datetime]:
+        async with self._lock:
+            times = {name: index.first_time() for name, index in self._available.items()}
+        return {name: from_millis(due_at) for name, due_at in times.items() if due_at is not None}
+
+    async def _first(self, queue: str, limit: int) -> Sequence[TimeoutRecord]:
+        async with self._lock:
+            return [
+                self._timeouts[id] for id in self._available[queue].earliest(END_OF_TIME.created_at, limit)
+            ]
+
+    async def _scan(self, after: str, among: int, containing: Sequence[str]) -> TimerPage:
+        async with self._lock:
+            ids = heapq.nsmallest(among, (id for id in self._timeouts if id > after))
+            rows = [self._timeouts[id] for id in ids]
+        found = [row for row in rows if any(text in row.payload for text in containing or [""])]
+        return TimerPage(found, ids[-1] if ids else None)
+
+    async def _move(self, row: TimeoutRecord, queue: str, payload: str) -> bool:
+        async with self._lock:
+            if unchanged := self._timeouts.get(row.id) == row:
+                self._timeouts[row.id] = replace(row, endpoint=queue, payload=payload)
+                self._available[queue].put(row.id, self._available[row.endpoint].pop(row.id))
+            return unchanged
 
     def _holds(self, claimed: TimeoutRecord) -> bool:
         return claimed.id in self._timeouts and self._timeouts[claimed.id].claims == claimed.claims

@@ -13,6 +13,7 @@ from servicebus.drivers.opening import resolved
 from servicebus.drivers.tokens import new_token
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
+from servicebus.ports.timers import TimerPage
 from servicebus.stores.mongodb.connector import Connector
 from servicebus.stores.mongodb.rows import Row, check_timeout, text
 
@@ -87,6 +88,38 @@ class MongoTimeoutStore:
         changes = {name: row[name] for name in ("dueAt", "availableAt", "payload")} | {"claim": new_token()}
         return bool(await self._connector.write("update_one", self._name, _held(claimed), {"$set": changes}))
 
+    async def _queues(self) -> dict[str, datetime]:
+        connection = self._connector.current()
+        with connection.settings.server.bounded():
+            names = await connection.lenient_timeouts.distinct("endpoint")
+        times = {name: await self.next_due(name) for name in names if isinstance(name, str)}
+        return {name: due_at for name, due_at in times.items() if due_at is not None}
+
+    async def _first(self, queue: str, limit: int) -> Sequence[TimeoutRecord]:
+        return list(map(_timeout, await self._find({"endpoint": text(queue)}, "availableAt", limit=limit)))
+
+    async def _scan(self, after: str, among: int, containing: Sequence[str]) -> TimerPage:
+        if not (
+            ids := await self._find({"_id": {"$gt": text(after)}}, "_id", limit=among, projection={"_id": 1})
+        ):
+            return TimerPage((), None)
+        page: Row = {"_id": {"$gt": after, "$lte": ids[-1]["_id"]}}
+        if containing:
+            page["$or"] = [{"payload": {"$regex": re.escape(it)}} for it in containing]
+        return TimerPage(list(map(_timeout, await self._find(page, "_id"))), ids[-1]["_id"])
+
+    async def _move(self, row: TimeoutRecord, queue: str, payload: str) -> bool:
+        unchanged = _held(row) | {"endpoint": text(row.endpoint), "payload": row.payload}
+        changes = {"endpoint": text(queue), "payload": payload}
+        return bool(await self._connector.write("update_one", self._name, unchanged, {"$set": changes}))
+
+    async def _find(self, which: Row, order: str, **options: Any) -> list[Row]:
+        connection = self._connector.current()
+        with connection.settings.server.bounded():
+            return list(
+                await connection.lenient_timeouts.find(which, sort=[(order, 1)], **options).to_list(None)
+            )
+
 
 async def _first(timeouts: Any, due: Row, limit: int, without: Sequence[str], among: int) -> list[Row]:
     wanted = {"availableAt": 1, "claims": 1}
@@ -151,4 +184,5 @@ def _payload(row: Row) -> str:
 
 def _timeout(row: Row) -> TimeoutRecord:
     due_at = from_millis(_millis(row.get("dueAt")) or 0)
-    return TimeoutRecord(row["_id"], row["endpoint"], due_at, _payload(row), int(row["claims"]))
+    claims = int(row["claims"]) if _is_count(row.get("claims")) else 0
+    return TimeoutRecord(row["_id"], str(row.get("endpoint")), due_at, _payload(row), claims)

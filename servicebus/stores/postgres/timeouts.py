@@ -9,6 +9,8 @@ from servicebus.drivers.postgres.parts import DURABLY
 from servicebus.drivers.postgres.statements import unescape
 from servicebus.ports.clock import due_millis, from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
+from servicebus.ports.timers import TimerPage
+from servicebus.stores.documents import TIMER_QUEUES_SQL
 from servicebus.stores.postgres.database import Database
 
 _MOST_CLAIMS: Final = 2**31 - 1
@@ -33,6 +35,19 @@ _CLAIM_OTHERS: Final = _CLAIM.format(
     ))"""
 )
 _NEXT_DUE: Final = "SELECT min(available_at) FROM servicebus_timeouts WHERE endpoint = %s"
+_COLUMNS: Final = "id, endpoint, due_at, payload, claims"
+_FIRST: Final = (
+    f"SELECT {_COLUMNS} FROM servicebus_timeouts WHERE endpoint = %s ORDER BY available_at, number LIMIT %s"
+)
+_LAST_ID: Final = (
+    "SELECT max(id) FROM (SELECT id FROM servicebus_timeouts WHERE id > %s ORDER BY id LIMIT %s) AS page"
+)
+_SCAN: Final = f"""
+    SELECT {_COLUMNS} FROM servicebus_timeouts
+    WHERE id > %s AND id <= %s AND payload LIKE ANY (%s::text[]) ORDER BY id"""
+_MOVE: Final = f"""
+    UPDATE servicebus_timeouts SET endpoint = %s, payload = %s
+    WHERE id = %s AND endpoint = %s AND claims = %s AND payload = %s RETURNING {DURABLY}"""
 
 
 class PostgresTimeoutStore:
@@ -52,7 +67,7 @@ class PostgresTimeoutStore:
     async def _claim_others(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta, without: Sequence[str], among: int
     ) -> Sequence[TimeoutRecord]:
-        due_by, patterns = to_millis(now), ["%" + re.sub(r"[\\%_]", r"\\\g<0>", it) + "%" for it in without]
+        due_by, patterns = to_millis(now), _patterns(without)
         values = (endpoint, due_by, among, patterns, limit, due_by, limit, due_millis(now + lease))
         return await self._claim(_CLAIM_OTHERS, endpoint, values)
 
@@ -76,3 +91,32 @@ class PostgresTimeoutStore:
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
         changes = {"due_at": to_millis(due_at), "payload": payload}
         return await self._database().write("release", "", claimed.id, claims=claimed.claims, **changes)
+
+    async def _queues(self) -> dict[str, datetime]:
+        found = await self._database().query(TIMER_QUEUES_SQL)
+        return {unescape(name): from_millis(due_at) for name, due_at in found}
+
+    async def _first(self, queue: str, limit: int) -> Sequence[TimeoutRecord]:
+        return await self._rows(_FIRST, queue, limit)
+
+    async def _scan(self, after: str, among: int, containing: Sequence[str]) -> TimerPage:
+        [(last_id,)] = await self._database().query(_LAST_ID, after, among)
+        if last_id is None:
+            return TimerPage((), None)
+        last_id = unescape(last_id)
+        return TimerPage(await self._rows(_SCAN, after, last_id, _patterns(containing or [""])), last_id)
+
+    async def _move(self, row: TimeoutRecord, queue: str, payload: str) -> bool:
+        return bool(
+            await self._database().query(_MOVE, queue, payload, row.id, row.endpoint, row.claims, row.payload)
+        )
+
+    async def _rows(self, sql: str, *values: object) -> list[TimeoutRecord]:
+        return [
+            TimeoutRecord(unescape(id), unescape(queue), from_millis(due_at), unescape(payload), claims)
+            for id, queue, due_at, payload, claims in await self._database().query(sql, *values)
+        ]
+
+
+def _patterns(texts: Sequence[str]) -> list[str]:
+    return ["%" + re.sub(r"[\\%_]", r"\\\g<0>", it) + "%" for it in texts]

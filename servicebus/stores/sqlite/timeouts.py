@@ -8,6 +8,8 @@ from typing import Any
 from servicebus.drivers.sqlite import Database, execute_rows, json_text, select_json, select_rows
 from servicebus.ports.clock import due_millis, from_millis, to_millis
 from servicebus.ports.store import TimeoutRecord
+from servicebus.ports.timers import TimerPage
+from servicebus.stores.documents import TIMER_QUEUES_SQL
 
 _SCHEDULE = """
     INSERT INTO servicebus_timeouts (id, endpoint, due_at, available_at, claims, payload)
@@ -49,6 +51,21 @@ _CLAIMS = """
 _RELEASE = """
     UPDATE servicebus_timeouts SET due_at = :due_at, available_at = :due_at, payload = :payload
     WHERE id = :id AND claims = :claims"""
+_LISTED = """
+    SELECT json_group_array(json_array(
+        CAST(id AS TEXT), CAST(endpoint AS TEXT), CAST(due_at AS INTEGER), hex(payload),
+        CAST(claims AS INTEGER)
+    )) FROM (SELECT * FROM servicebus_timeouts WHERE {})"""
+_FIRST = _LISTED.format("endpoint = ? ORDER BY available_at, number LIMIT ?")
+_LAST_ID = (
+    "SELECT json_quote(max(id)) FROM (SELECT id FROM servicebus_timeouts WHERE id > ? ORDER BY id LIMIT ?)"
+)
+_SCAN = _LISTED.format(
+    "id > ? AND id <= ? AND EXISTS (SELECT 1 FROM json_each(?) WHERE instr(payload, value)) ORDER BY id"
+)
+_MOVE = """
+    UPDATE servicebus_timeouts SET endpoint = ?, payload = ?
+    WHERE id = ? AND endpoint = ? AND claims = ? AND payload = ?"""
 
 
 class SqliteTimeoutStore:
@@ -103,6 +120,28 @@ class SqliteTimeoutStore:
     async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
         row = {"id": claimed.id, "claims": claimed.claims, "due_at": to_millis(due_at), "payload": payload}
         return await self._database.change(lambda db: db.execute(_RELEASE, row).rowcount > 0)
+
+    async def _queues(self) -> dict[str, datetime]:
+        found = await self._database.query(lambda db: db.execute(TIMER_QUEUES_SQL).fetchall())
+        return {name: from_millis(due_at if isinstance(due_at, int) else 0) for name, due_at in found}
+
+    async def _first(self, queue: str, limit: int) -> Sequence[TimeoutRecord]:
+        return await self._rows(_FIRST, queue, limit)
+
+    async def _scan(self, after: str, among: int, containing: Sequence[str]) -> TimerPage:
+        last_id = await self._database.query(lambda db: select_json(db, _LAST_ID, (after, among)))
+        return TimerPage(await self._rows(_SCAN, after, last_id, json_text(containing or [""])), last_id)
+
+    async def _move(self, row: TimeoutRecord, queue: str, payload: str) -> bool:
+        values = (queue, payload, row.id, row.endpoint, row.claims, row.payload)
+        return await self._database.change(lambda db: db.execute(_MOVE, values).rowcount > 0)
+
+    async def _rows(self, sql: str, *values: object) -> list[TimeoutRecord]:
+        found = await self._database.query(lambda db: select_json(db, sql, values))
+        return [
+            TimeoutRecord(id, queue, from_millis(due_at), _text(payload), claims)
+            for id, queue, due_at, payload, claims in found
+        ]
 
 
 def _lease(db: sqlite3.Connection, due: list[Any], endpoint: str, until: int) -> list[TimeoutRecord]:
