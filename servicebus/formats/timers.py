@@ -68,7 +68,7 @@ def saga_queue(queue: str) -> tuple[str, str] | None:
 
 
 def saga_of(timer: Outgoing) -> SagaAddress | None:
-    """Give the saga that asked for it. A command of the first release may name none."""
+    """Give the saga that asked for a timeout, a delayed message or a command."""
     return SagaAddress.parse(
         timer.headers.get(h.SAGA_TIMEOUT) or timer.origin or timer.headers.get(h.REQUEST_ID)
     )
