@@ -117,7 +117,10 @@ async def with_django(alias, url, autocommit):
     from django.db.transaction import atomic
     from django.utils.functional import empty
 
+    stack = ExitStack()
     if not settings.configured:
+        # Left set up, Django would have every later test's worker renew its connections.
+        stack.callback(setattr, settings, "_wrapped", empty)
         settings.configure()
         setup()
     if url.startswith("sqlite"):
@@ -130,9 +133,7 @@ async def with_django(alias, url, autocommit):
             "OPTIONS": options,
         }
     db.connections[alias] = db.ConnectionHandler({"default": {}, alias: config})[alias]
-    with closing(db.connections[alias]) as it, ExitStack() as stack:
-        # Left set up, Django would have every later test's worker renew its connections.
-        stack.callback(setattr, settings, "_wrapped", empty)
+    with stack, closing(db.connections[alias]) as it:
         block = partial(atomic, using=alias)
         yield App(db.connection if alias == "default" else it, block, lambda s: it.cursor().execute(s), block)
 
