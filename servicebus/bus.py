@@ -112,6 +112,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
         timeout: timedelta | None = None,
         transactional: bool = False,
         limit: Limit | None = None,
+        data_type: str | None = None,
     ) -> Handler: ...
     @overload
     def handler(
@@ -123,6 +124,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
         timeout: timedelta | None = None,
         transactional: bool = False,
         limit: Limit | None = None,
+        data_type: str | None = None,
     ) -> Callable[[Handler], Handler]: ...
     def handler(
         self,
@@ -134,6 +136,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
         timeout: timedelta | None = None,
         transactional: bool = False,
         limit: Limit | None = None,
+        data_type: str | None = None,
     ) -> Handler | Callable[[Handler], Handler]:
         """Register a stateless `(message, context)` function. A plain `def` runs in a pool of threads.
 
@@ -143,7 +146,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
 
         def register(function: Handler) -> Handler:
             self._check_unconnected("register a handler")
-            self._registry.add_handler(function, name, retry, timeout, transactional, limit)
+            self._registry.add_handler(function, name, retry, timeout, transactional, limit, data_type)
             return function
 
         return register if function is None else register(function)

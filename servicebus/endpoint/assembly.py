@@ -7,6 +7,7 @@ from functools import partial
 from servicebus.dsl.commands.timer import CommandInbox, WorkerCommands
 from servicebus.endpoint import stalls
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.moves import Moves
 from servicebus.endpoint.search import index_jobs
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.takeover.queued import NodeTimeoutInbox
@@ -39,7 +40,7 @@ SWEEP_SECONDS = 10.0
 RETENTION_SECONDS = (0.1, 30.0)
 
 
-def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
+def build_pipeline(session: Session, runtime: Runtime, moves: Moves) -> Pipeline:
     registry, runners = session.registry, session.sagas.runners.values()
     steps = [(step, runner) for runner in runners for step in runner.storage.definition.steps]
     handlers: list[IHandler] = [
@@ -58,8 +59,11 @@ def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
     stores = {
         it.data_type: it.timeouts for it in session.adapters.storages.values() if it.timeouts is not None
     }
-    recurring = only_with(h.RECURRENCE, partial(restore_recurring, stores))
-    return Pipeline(runtime, handlers, registry.message_types(), [chunks, recurring], around_run)
+    recurring = only_with(h.RECURRENCE, partial(restore_recurring, registry.name, stores))
+    before_match = [chunks, recurring, *moves.steps()]
+    pipeline = Pipeline(runtime, handlers, registry.message_types(), before_match, around_run)
+    pipeline.failure_observers.append(moves.hear)
+    return pipeline
 
 
 def build_pumps(session: Session, runtime: Runtime, receiver: Receiver) -> list[Pump]:

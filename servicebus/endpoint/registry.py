@@ -54,8 +54,13 @@ class Registry:
         timeout: timedelta | None,
         transactional: bool,
         limit: Limit | None,
+        data_type: str | None,
     ) -> None:
         name = name or name_of(function)
+        if data_type is not None and not transactional:
+            raise ConfigurationError(
+                f"{name} has a data_type, and stores nothing. Drop that, or add transactional=True."
+            )
         annotation, _ = annotations_of(function, name, ("message", "context"))
         call = UserFunction(function, name, timeout, plain=True, limit=limit)
         if get_origin(annotation) in (AsyncIterator, AsyncIterable):
@@ -77,7 +82,7 @@ class Registry:
                 )
             handler = PlainRegistration(call, codec, check_policy(name, retry))
             if transactional:
-                self.add_saga(as_saga(handler))
+                self.add_saga(as_saga(handler, data_type))
             else:
                 self.handlers.append(handler)
 

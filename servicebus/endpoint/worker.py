@@ -15,6 +15,7 @@ from servicebus.endpoint.django_connections import HandlerThreads, SharedConnect
 from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.moves import Moves
 from servicebus.endpoint.session import Session
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
@@ -48,7 +49,8 @@ class Worker:
         self.runtime = replace(
             session.runtime, threads=threads, context=context, admission=admission, middleware=middleware
         )
-        self.receiver = Receiver(self.runtime, assembly.build_pipeline(session, self.runtime))
+        moves = Moves(session)
+        self.receiver = Receiver(self.runtime, assembly.build_pipeline(session, self.runtime, moves))
         self._runners = session.sagas.runners.values()
         self._admission = admission
         prefetch = min(admission.slots.most, _LARGEST_PREFETCH)
@@ -64,7 +66,7 @@ class Worker:
             self.holds = Holds(session, shared, self.runtime, self.receiver, self._intake)
             self._pumps += [self.schedules.pump] if session.registry.schedules else []
         assembly.start_metrics(session, self._pumps)
-        self.jobs = list(assembly.build_jobs(session, self._pumps))
+        self.jobs = [*moves.jobs(self._pumps), *assembly.build_jobs(session, self._pumps)]
         if self.schedules is not None and self.holds is not None:
             # It is first, so that a harness finds the timers that it sets in the same round.
             keeper = BackgroundJob("schedules", self.schedules.look, self.schedules.round_seconds)

@@ -64,6 +64,7 @@ CONCURRENCY_KEY: Final = "ConcurrencyKey"
 SAGA_PARENT: Final = "SagaParent"
 # The name of the only saga of its endpoint that the message is for.
 FOR_SAGA: Final = "ForSaga"
+FORWARDED_BY: Final = "SagaForwardedBy"  # the endpoints that it came to after its saga had left them
 # The sender's `RetryPolicy`, as JSON. It stands over the handler's.
 RETRY_POLICY: Final = "RetryPolicy"
 
@@ -101,7 +102,7 @@ RESERVED: Final = frozenset(
     {
         *(TYPE_NAME, FULL_TYPE_NAME, MESSAGE_ID, OPERATION, SOURCE, DESTINATION, TIME_SENT),
         *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE),
-        *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE, RETURNED),
+        *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE, RETURNED, FORWARDED_BY),
         *(RECURRENCE, TICK_OF, TICK_CLAIMS),
         *COUNTS,
         *FAILURE,

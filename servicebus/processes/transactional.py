@@ -1,13 +1,14 @@
 """A plain handler with `transactional=True` runs as a saga of one step, whose key is the message's id."""
 
 from servicebus.engine.definition import SagaDefinition, SagaState, Step, Style, StyleDescription, Transition
+from servicebus.messages.checks import check_name
 from servicebus.pipeline.context import ConsumeContext, Effects
 from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.plain import PlainRegistration
 from servicebus.pipeline.runtime import Runtime
 
 
-def as_saga(handler: PlainRegistration) -> SagaDefinition:
+def as_saga(handler: PlainRegistration, data_type: str | None) -> SagaDefinition:
     function, codec = handler.function, handler.codec
 
     async def decide(incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
@@ -36,4 +37,5 @@ def as_saga(handler: PlainRegistration) -> SagaDefinition:
         style=Style(StyleDescription("transactional_handler", internal=True)),
         read=lambda fields, _: fields,
         steps=[step],
+        data_type=None if data_type is None else f"{check_name('A data_type', data_type)}.{codec.name}",
     )

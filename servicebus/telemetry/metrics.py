@@ -62,6 +62,13 @@ PUT_OFF: Final = Metric(
 POSTPONED: Final = Metric(
     "counter", "servicebus.postponed", "{message}", "Times that a handler raised Postpone.", (DESTINATION,)
 )
+FORWARDED: Final = Metric(
+    "counter",
+    "servicebus.forwarded",
+    "{message}",
+    "Messages sent on to a saga that has moved.",
+    (DESTINATION,),
+)
 _LIMIT = ("servicebus.limit.name",)
 _WAIT = (DESTINATION, "servicebus.wait.kind", "servicebus.wait.name")
 LIMIT_RUNS: Final = Metric(

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 from servicebus.patterns.requests import set_alarm
-from servicebus.ports.store import ITimeoutLeases, ITimeoutStore, TimeoutRecord
+from servicebus.ports.store import ITimeoutForecast, ITimeoutLeases, ITimeoutStore, TimeoutRecord
 
 
 class VirtualClock:
     def __init__(self, start: datetime) -> None:
         self.time = start
         self._alarms: list[datetime] = []
+        self._stops: set[datetime] = set()
         self._deadlines: dict[Callable[[], None], datetime] = {}
 
     def now(self) -> datetime:
@@ -22,7 +23,9 @@ class VirtualClock:
         await asyncio.sleep(0)
 
     def stop_at(self, moment: datetime) -> None:
-        heapq.heappush(self._alarms, moment)
+        if moment not in self._stops:
+            self._stops.add(moment)
+            heapq.heappush(self._alarms, moment)
 
     def set_alarm(self, after: timedelta, ring: Callable[[], None]) -> Callable[[], None]:
         """The alarm also rings in real time, so that a test that forgets to move the clock does not hang."""
@@ -47,7 +50,7 @@ class VirtualClock:
 
     def next_stop(self) -> datetime | None:
         while self._alarms and self._alarms[0] <= self.time:
-            heapq.heappop(self._alarms)
+            self._stops.remove(heapq.heappop(self._alarms))
         return self._alarms[0] if self._alarms else None
 
 
@@ -55,20 +58,25 @@ class WatchedTimeouts:
     """This tells the clock when each timeout is due, so that it is handled at its own time."""
 
     def __init__(self, store: ITimeoutStore, clock: VirtualClock) -> None:
-        self._store = store
+        self.unwatched = store
+        self._forecast = store if isinstance(store, ITimeoutForecast) else None
         self._clock = clock
 
     async def schedule(self, timeout: TimeoutRecord) -> None:
-        await self._store.schedule(timeout)
+        await self.unwatched.schedule(timeout)
         self._clock.stop_at(timeout.due_at)
 
     async def claim_due(
         self, endpoint: str, now: datetime, limit: int, lease: timedelta
     ) -> Sequence[TimeoutRecord]:
-        return await self._store.claim_due(endpoint, now, limit, lease)
+        rows = await self.unwatched.claim_due(endpoint, now, limit, lease)
+        # The store may have had rows before the harness began, or have been given some that were moved.
+        if self._forecast is not None and (due_at := await self._forecast.next_due(endpoint)) is not None:
+            self._clock.stop_at(due_at)
+        return rows
 
     async def delete(self, timeout_id: str) -> None:
-        await self._store.delete(timeout_id)
+        await self.unwatched.delete(timeout_id)
 
 
 class _WatchedLeases(WatchedTimeouts):

@@ -97,7 +97,7 @@ class Timeouts(TimerKind):
 
 
 async def restore_recurring(
-    stores: Mapping[str, ITimeoutStore], proceed: Proceed, message: Received
+    endpoint: str, stores: Mapping[str, ITimeoutStore], proceed: Proceed, message: Received
 ) -> Handled:
     """A worker of the first release moves a recurring timeout's row to the queue. This step puts it back."""
     envelope = message.envelope
@@ -106,7 +106,6 @@ async def restore_recurring(
         return await proceed(message)
     at = tick_time(envelope.text(h.TICK_TIME))
     ours = {name: envelope.text(name) or "" for name in (h.SAGA_TIMEOUT, h.RECURRENCE)}
-    endpoint = envelope.text(h.SOURCE) or ""
     row = Outgoing(
         id=message.id,
         type=envelope.type_name or "",

@@ -1,0 +1,226 @@
+"""A saga may move to another endpoint. Its timers follow it, and so do the messages that come here for it.
+
+Each endpoint says in the shared store which sagas it includes. A worker reads what the others say when it
+starts, and again when it meets a message that it has no handler for.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+import msgspec
+
+from servicebus.drivers.urls import redact
+from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.session import Session
+from servicebus.engine.storage import Storage
+from servicebus.errors import MessageRefusedError, ServiceBusError, UnhandledMessageError
+from servicebus.formats.endpoints import ENDPOINTS, EndpointState, IncludedSaga
+from servicebus.logs import get_logger
+from servicebus.messages import headers as h
+from servicebus.messages.envelope import Envelope
+from servicebus.messages.identity import SagaAddress
+from servicebus.pipeline.incoming import FailedCopy, Handled, PipelineStep, Proceed, Received
+from servicebus.pipeline.shared_store import SharedRow, SharedStore
+from servicebus.ports.clock import to_millis
+from servicebus.ports.store import SagaKey
+from servicebus.ports.timers import listing_of
+from servicebus.stores import InMemorySagaStore
+from servicebus.telemetry import metrics
+from servicebus.timers.gathering import LOOK_SECONDS, Gatherer, TimersOfSaga
+from servicebus.timers.pump import Pump
+
+log = get_logger(__name__)
+
+_ROUND_SECONDS: Final = 1.0
+_PATIENCE_SECONDS: Final = 5.0
+_ROUNDS_AFTER_FAILURE: Final = 30
+_PAGE: Final = 200
+
+
+@dataclass(frozen=True, slots=True)
+class _Home:
+    endpoint: str
+    saga: IncludedSaga
+    was_here: bool
+
+
+class Moves:
+    def __init__(self, session: Session) -> None:
+        adapters = session.adapters
+        self._session = session
+        self._endpoint = session.registry.name
+        self._included = {it.data_type: _described(it) for it in adapters.storages.values()}
+        self._gatherers = list(_gatherers(session))
+        shared = adapters.shared
+        # No other process can see a store in memory, or a harness's.
+        is_seen = (
+            shared is not None and adapters.time_passes and not isinstance(shared.rows, InMemorySagaStore)
+        )
+        self._store = shared if is_seen else None
+        self._homes: dict[str, _Home] = {}
+        """By data type, where the sagas are that this worker does not include."""
+        self._announced = False
+        self._stale = True
+        self._rest = 0
+        self._gathered: set[str] = set()
+        self._took_over_from: set[str] = set()
+        for gatherer in self._gatherers:
+            gatherer.wanted = self._store is None
+
+    def jobs(self, pumps: Sequence[Pump]) -> Iterator[BackgroundJob]:
+        def moved(endpoints: set[str]) -> None:
+            self._stale |= not endpoints <= self._took_over_from
+            self._took_over_from |= endpoints
+            for pump in pumps:
+                pump.expect(0)
+
+        if self._store is not None:
+            yield BackgroundJob("endpoints", self._keep_up, _ROUND_SECONDS)
+        for gatherer in self._gatherers:
+            gatherer.on_moved = moved
+            yield BackgroundJob("gathering timers", partial(self._gather, gatherer), _ROUND_SECONDS)
+            if self._session.adapters.time_passes:
+                yield BackgroundJob("others' overdue timers", gatherer.take_overdue, LOOK_SECONDS)
+
+    def hear(self, failed: FailedCopy) -> None:
+        self._stale |= isinstance(failed.failure.error, UnhandledMessageError)
+
+    def steps(self) -> list[PipelineStep]:
+        """Give what comes before a message's handlers are chosen."""
+        return [] if self._store is None else [self._step]
+
+    def _step(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
+        if h.FORWARDED_BY in (headers := message.envelope.headers) and h.SAGA_TIMEOUT in headers:
+            for gatherer in self._gatherers:
+                gatherer.wanted = True  # The endpoint that fired it may have more.
+        if self._homes and (homes := self._homes_for(message.envelope)):
+            return self._forward(proceed, message, homes)
+        return proceed(message)
+
+    def _homes_for(self, envelope: Envelope) -> list[_Home]:
+        address = SagaAddress.parse(envelope.text(h.SAGA_TIMEOUT) or envelope.text(h.RESPONSE_ID))
+        if address is not None and address.data_type in self._homes:
+            homes = [self._homes[address.data_type]]
+        else:
+            type_name, only_for = (
+                envelope.text(h.PUBLISHED_AS) or envelope.type_name,
+                envelope.text(h.FOR_SAGA),
+            )
+            left = (it for it in self._homes.values() if it.was_here and only_for in (None, it.saga.name))
+            homes = [
+                it for it in left if type_name in it.saga.types and h.SAGA_TIMEOUT not in envelope.headers
+            ]
+        # Two endpoints that each think that the other has the saga must not pass a message back and forth.
+        return [it for it in homes if it.endpoint not in _passed(envelope)]
+
+    async def _forward(self, proceed: Proceed, message: Received, homes: Sequence[_Home]) -> Handled:
+        session, envelope = self._session, message.envelope
+        passed = msgspec.json.encode([*_passed(envelope), self._endpoint]).decode()
+        for home in homes:
+            # Only the saga gets it there, since that endpoint's other handlers were never meant to.
+            changes = {h.FORWARDED_BY: passed, h.FOR_SAGA: home.saga.name}
+            copy = envelope.with_headers(changes, without=h.COUNTS | {h.HANDLED_BY})
+            try:
+                await session.outages.retry_during_outage(
+                    partial(session.connection.send, home.endpoint, copy)
+                )
+            except MessageRefusedError as error:
+                raise UnhandledMessageError(
+                    f"This is for the saga {home.saga.name}, which endpoint {home.endpoint!r} includes, "
+                    f"and it cannot be sent there: {error}"
+                ) from None
+            session.telemetry.count(metrics.FORWARDED, self._endpoint)
+        with suppress(UnhandledMessageError):
+            return await proceed(message)
+        return Handled()
+
+    async def _gather(self, gatherer: Gatherer) -> bool:
+        before = gatherer.readings
+        more = await gatherer.read_page()
+        if gatherer.readings > before and not self._gathered.issuperset(gatherer.sagas):
+            self._gathered.update(gatherer.sagas)
+            self._stale = True
+        return more
+
+    async def _keep_up(self) -> None:
+        """An endpoint may use its store for nothing else, and must not stop for it."""
+        if self._rest:
+            self._rest -= 1
+        elif self._stale:
+            self._stale = False
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await self._exchange()
+            except (ServiceBusError, TimeoutError) as error:
+                log.debug("The endpoints' rows are out of reach", error=redact(str(error)))
+                self._stale, self._rest = True, _ROUNDS_AFTER_FAILURE if self._announced else 1
+
+    async def _exchange(self) -> None:
+        assert self._store is not None
+        await self._session.open_shared_store()
+        own = await SharedRow(self._store, ENDPOINTS, self._endpoint, EndpointState).change(self._update)
+        for gatherer in () if self._announced else self._gatherers:
+            gatherer.wanted |= not set(own.gathered).issuperset(gatherer.sagas)
+        self._announced = True
+        endpoints = sorted((await read_endpoints(self._store)).items(), key=lambda it: it[1].changed_at)
+        self._homes = {
+            data_type: _Home(name, saga, data_type in own.had or data_type.startswith(f"{self._endpoint}."))
+            for name, state in endpoints
+            for data_type, saga in state.sagas.items()
+            if data_type not in self._included and data_type not in own.sagas
+        }
+
+    def _update(self, state: EndpointState) -> EndpointState:
+        code = sorted(self._session.registry.subscriptions()), self._included
+        if not self._announced and (code != (state.subscriptions, state.sagas) or not state.changed_at):
+            state.had = sorted({*state.had, *state.sagas} - self._included.keys())
+            state.subscriptions, state.sagas = code
+            state.changed_at = to_millis(self._session.adapters.clock.now())
+        state.gathered = sorted({*state.gathered, *self._gathered} & state.sagas.keys())
+        state.took_over_from = sorted({*state.took_over_from, *self._took_over_from})
+        return state
+
+
+async def read_endpoints(store: SharedStore) -> dict[str, EndpointState]:
+    """A damaged row is left out."""
+    found: dict[str, EndpointState] = {}
+    after: SagaKey | None = None
+    while rows := await store.rows.list_sagas(data_type=ENDPOINTS, after=after, limit=_PAGE):
+        for row in rows:
+            with suppress(msgspec.ValidationError):
+                found[row.key.correlation_id] = msgspec.convert(row.data, EndpointState)
+        if len(rows) < _PAGE:
+            break
+        after = rows[-1].key
+    return found
+
+
+def _described(storage: Storage) -> IncludedSaga:
+    definition = storage.definition
+    return IncludedSaga(definition.name, sorted({it.codec.name for it in definition.steps if it.key_of}))
+
+
+def _gatherers(session: Session) -> Iterator[Gatherer]:
+    stores, sagas = {}, defaultdict[int, dict[str, TimersOfSaga]](dict)
+    for storage in session.adapters.storages.values():
+        definition = storage.definition
+        if definition.timer_effects and (store := listing_of(storage.timeouts)) is not None:
+            stores[id(store)] = store
+            sagas[id(store)][storage.data_type] = TimersOfSaga(
+                frozenset(definition.timer_effects),
+                frozenset(step.codec.name for step in definition.steps),
+                definition.data_type is not None,
+            )
+    for key, store in stores.items():
+        yield Gatherer(store, session.registry.name, sagas[key], session.adapters.clock)
+
+
+def _passed(envelope: Envelope) -> list[str]:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(envelope.text(h.FORWARDED_BY) or "[]", type=list[str])
+    return []
