@@ -96,6 +96,7 @@ class Aggregator(Generic[Message]):
         timeout: timedelta | None = None,
         store: ISagaStore | str | None = None,
         keep_completed: timedelta | None = KEEP_COMPLETED,
+        data_type: str | None = None,
     ) -> None:
         self.name = check_name("An aggregator's name", name)
         if size is None and within is None:
@@ -111,7 +112,9 @@ class Aggregator(Generic[Message]):
         self._options = cast(Options, {"retry": check_policy(name, retry), "timeout": timeout})
         self._handler: str | None = None
         self._batch, self._due = _own_type(name, _Batch), _own_type(name, _Due)
-        self._process = Process(name, Buffer, store=store, keep_completed=keep_completed, history=False)
+        self._process = Process(
+            name, Buffer, store=store, keep_completed=keep_completed, history=False, data_type=data_type
+        )
         self._process._forbid_cancel()  # It would drop the messages in a buffer.
         self._process.starts_with(
             _step("gather", message, self._gather),

@@ -98,7 +98,7 @@ def pure_subscription(**options):
     return builder.on(Subscribe, subscribed).on(Renew, renew).build()
 
 
-def with_sink(bus, taken=None):
+def with_sink(bus, taken=None, name="jobs"):
     """With no list to put commands in, the sink is down."""
 
     async def sink(command):
@@ -109,5 +109,5 @@ def with_sink(bus, taken=None):
             kind=command.kind, worker=command.worker, run_id="1", accepted_at=bus._wiring.clock.now()
         )
 
-    bus.command_sink("jobs", sink)
+    bus.command_sink(name, sink)
     return bus

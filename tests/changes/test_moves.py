@@ -6,7 +6,8 @@ from datetime import timedelta
 
 import pytest
 
-from servicebus import Bus, ConfigurationError, RetryPolicy
+from servicebus import Aggregator, Bus, ConfigurationError, Process, RetryPolicy
+from servicebus.dsl import define_saga
 from servicebus.endpoint.moves import read_endpoints
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState, IncludedSaga
 from servicebus.pipeline.shared_store import SharedRow, SharedStore
@@ -23,6 +24,8 @@ from tests.changes.billing import (
     with_sink,
 )
 from tests.field.site import ClockAhead
+from tests.release import dumps, program
+from tests.release.test_stored import STORED, THEN
 from tests.waiting import eventually
 
 YEAR = timedelta(days=365)
@@ -64,6 +67,30 @@ async def test_other_sagas_keep_their_timers_and_so_does_one_that_lacks_the_hand
             await harness.settle()
 
         assert list(await store.timeouts._queues()) == ["billing"]
+
+
+@pytest.mark.parametrize("kind", [dumps.Sqlite, dumps.Postgres, dumps.Mongo])
+async def test_the_timers_that_the_first_release_stored_follow_too(kind, request):
+    url = {dumps.Sqlite: "sqlite_url", dumps.Postgres: "postgres_url", dumps.Mongo: "mongo_url"}[kind]
+    server = kind(request.getfixturevalue(url))
+    server.load((min(STORED.iterdir()) / server.suffix).read_text(encoding="utf-8"))
+    order = Process("Order", program.Order, data_type="shop.Order")
+    order.on_timeout(program.overdue)
+    builder = define_saga("trip", data_type="shop.trip").state(program.Trip()).correlate("trip_id")
+    trip = builder.durable_worker_commands().on(program.Departed, program.departed).build()
+    readings, batches = Aggregator("Readings", program.Reading, size=3, data_type="shop.Readings"), []
+
+    @readings.handler
+    async def summed(messages, context):
+        batches.append(len(messages))
+
+    bus = with_sink(bus_of("store", order, trip, readings), taken := [], "printer")
+    async with Harness(bus, store=store_from_url(server.url), start=THEN) as harness:
+        await harness.advance(timedelta(hours=2))
+        await harness.deliver(program.Reading(4))
+
+        assert program.Noted("overdue late") in harness.sent
+        assert ((await bus.instance(trip, "t")).result, taken, batches) == (["Zürich"], ["t"], [3])
 
 
 async def started(site, bus, customer):

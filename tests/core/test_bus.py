@@ -154,20 +154,24 @@ async def test_too_many_effects_fail_the_message_and_send_none():
 
 
 async def test_a_plain_def_runs_in_a_bounded_pool_with_its_log_context():
-    bus, seen = Bus("threads", threads=2), []
+    bus, seen, running = Bus("threads", threads=2), [], set()
     both = threading.Barrier(2, timeout=30)
 
     @bus.handler
     def block(message: Open, context):
+        running.add(context.message_id)
         both.wait()
-        seen.append((threading.current_thread(), structlog.contextvars.get_contextvars()["message_id"]))
+        seen.append((len(running), structlog.contextvars.get_contextvars()["message_id"]))
+        both.wait()
+        running.remove(context.message_id)
 
     async with Harness(bus) as harness:
         for n in range(6):
             await bus.send(Open("a"), message_id=str(n))
         await harness.settle()
 
-    assert len({thread for thread, _ in seen}) == 2
+    # Which threads they are is the pool's affair. It may start a spare one just before another is idle.
+    assert {at_once for at_once, _ in seen} == {2}
     assert sorted(id for _, id in seen) == list("012345")
 
 

@@ -112,7 +112,7 @@ async def test_a_worker_tells_its_poller_of_the_timeouts_that_its_handlers_ask_f
     # The harness hides the forecast. Not a patched method: `isinstance` would remember it after this test.
     class Forecasting(WatchedTimeouts):
         def next_due(self, endpoint):
-            return self._store.next_due(endpoint)
+            return self.unwatched.next_due(endpoint)
 
     monkeypatch.setattr("servicebus.testing.harness.watched", Forecasting)
 
