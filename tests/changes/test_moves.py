@@ -77,7 +77,8 @@ async def test_the_timers_that_the_first_release_stored_follow_too(kind, request
     order = Process("Order", program.Order, data_type="shop.Order")
     order.on_timeout(program.overdue)
     builder = define_saga("trip", data_type="shop.trip").state(program.Trip()).correlate("trip_id")
-    trip = builder.durable_worker_commands().on(program.Departed, program.departed).build()
+    builder = builder.durable_worker_commands().on(program.Booked, program.booked)
+    trip = builder.on(program.Departed, program.departed).build()
     readings, batches = Aggregator("Readings", program.Reading, size=3, data_type="shop.Readings"), []
 
     @readings.handler
