@@ -12,18 +12,18 @@ from servicebus.messages.names import has_chosen_name
 log = get_logger(__name__)
 
 
-def check_unambiguous(codec: MessageCodec[Any], message: object, *, first_publish: bool) -> None:
-    """Refuse a bare `Page(...)` if this program has a `Page[Item]`, or if its items would arrive untyped."""
+def check_unambiguous(codec: MessageCodec[Any], message: object, *, publish: bool, first: bool) -> None:
+    """Refuse a bare `Page(...)` if its items would arrive untyped, or a publish might miss `Page[Item]`."""
     cls, name = codec.type, codec.name
     if not has_chosen_name(cls):
         typed = [it.__name__ for it in descendants(cls) if _origin(it) is cls and not variables_in(it)]
-        if typed or _loses_types(codec, message):
+        if (publish and typed) or _loses_types(codec, message):
             example = typed[0] if len(typed) == 1 else f"{name}[YourType]"
             raise InvalidMessageError(
                 f"This {name} was built without its type, so no handler of {example} would get it. "
                 f'Write {example}(...). If its handlers take a bare {name}, put @message("{name}") on it.'
             )
-    if first_publish:
+    if publish and first:
         log.warning(
             "A generic model was published without its type, so it reaches only handlers of the bare class",
             message_type=codec.name,

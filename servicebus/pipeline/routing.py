@@ -91,7 +91,7 @@ class Router:
         # The trace is saved with the message, so it holds whoever sends it, and whenever.
         codec, headers = self.codec(message), with_trace(headers)
         if codec.lacks_arguments and codec.name not in self._handled:
-            check_unambiguous(codec, message, first_publish=to is None and codec.type not in self._published)
+            check_unambiguous(codec, message, publish=to is None, first=codec.type not in self._published)
         if to is None and codec.type not in self._published:
             # A publish also travels under the names of its base classes.
             for base in message_bases(codec.type):

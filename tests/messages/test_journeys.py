@@ -402,8 +402,8 @@ async def test_a_generic_model_without_its_type_is_refused_unless_that_is_meant(
     async def take(message: Handled, context):
         seen.append(message.items)
 
-    assert issubclass(ModelPage[Item], ModelPage)
-    assert issubclass(Handled[int], Handled)
+    typed = ModelPage[Item], Handled[int]  # Pydantic keeps these only while something else does.
+    assert all(map(issubclass, typed, (ModelPage, Handled)))
     async with Harness(bus) as harness:
         with pytest.raises(InvalidMessageError, match=r"Write ModelPage\[\w+\]\(\.\.\.\)"):
             await bus.publish(ModelPage(items=[]))
@@ -415,3 +415,19 @@ async def test_a_generic_model_without_its_type_is_refused_unless_that_is_meant(
         await bus.publish(Handled(items=[1]))
         await harness.deliver(Handled(items=[2]))
     assert seen == [[1], [2]]
+
+
+async def test_a_bare_generic_model_is_sent_to_its_handler_although_the_program_has_a_typed_one():
+    sender, receiver, seen = Bus("shop"), Bus("archive"), []
+
+    @receiver.handler
+    async def take(message: ModelPage, context):
+        seen.append(message.items)
+
+    @sender.handler
+    async def take_typed(message: ModelPage[Item], context): ...
+
+    async with Harness(sender, receiver) as harness:
+        await sender.send(ModelPage(items=[1]), to="archive")
+        await harness.settle()
+    assert seen == [[1]]
