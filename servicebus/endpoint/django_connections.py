@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from servicebus.errors import UsageError
 from servicebus.logs import get_logger
 
 T = TypeVar("T")
@@ -26,11 +27,31 @@ class HandlerThreads(ThreadPoolExecutor):
         def call() -> T:
             _renew()
             try:
-                return function(*arguments, **options)
+                result = function(*arguments, **options)
             finally:
+                # The thread's next handler would write inside such a block, and commit nothing.
+                for connection in (unfinished := [it for it in _connections() if it.in_atomic_block]):
+                    roll_back_blocks(connection)
                 _renew()
+            if unfinished:
+                raise left_open()
+            return result
 
         return super().submit(call)
+
+
+def roll_back_blocks(connection: Any, *, keep: int = 0) -> None:
+    from django.db.transaction import atomic
+
+    while len(connection.atomic_blocks) > keep:
+        atomic(using=connection.alias).__exit__(UsageError, None, None)
+
+
+def left_open() -> UsageError:
+    return UsageError(
+        "The handler left an atomic() block open, so its rows were rolled back. Enter the block with `with`, "
+        "and not in a generator that outlives the handler."
+    )
 
 
 class SharedConnections:
@@ -71,14 +92,22 @@ class SharedConnections:
             task.add_done_callback(self._tasks.discard)
 
 
+def _connections() -> list[Any]:
+    """Give this thread's open ones."""
+    if not django_is_set_up():
+        return []
+    from django import db
+
+    return [it for it in db.connections.all(initialized_only=True) if it.connection is not None]
+
+
 def _renew(*, in_use: bool = False) -> None:
     """One that is `in_use` may have a cursor open for another handler, so it is closed only if it is dead."""
-    if not django_is_set_up():
+    if not (connections := _connections()):
         return
     from django import db
 
     try:
-        connections = [it for it in db.connections.all(initialized_only=True) if it.connection is not None]
         if any(it.in_atomic_block for it in connections):
             return  # It is a TestCase's.
         if not in_use:

@@ -231,7 +231,8 @@ class Committer:
         assert storage.blocking_transactions is not None
         place = None if admission is None else await enter(Place(admission.threads, name, incoming))
         incoming.thread = thread = await enter(pinned(input.runtime.threads, place))
-        return await enter(storage.blocking_transactions._blocking_transaction(thread))
+        begin = storage.blocking_transactions._blocking_transaction
+        return await enter(begin(thread, lambda: incoming.context or input.context))
 
     # Save
 

@@ -5,9 +5,10 @@ still have happened; the engine finds out by loading again.
 """
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager
+from contextvars import Context
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias, runtime_checkable
@@ -157,8 +158,13 @@ class ITransactions(Protocol):
 class IBlockingTransactions(Protocol):
     """A `def` handler's writes can commit with its save, through a framework's blocking connection."""
 
-    def _blocking_transaction(self, thread: Executor) -> AbstractAsyncContextManager[Any]:
-        """As `ITransactions.transaction`. The connection is used only in `thread`, where the handler runs."""
+    def _blocking_transaction(
+        self, thread: Executor, context: Callable[[], Context]
+    ) -> AbstractAsyncContextManager[Any]:
+        """As `ITransactions.transaction`. The connection is used only in `thread`, where the handler runs.
+
+        Once the handler has returned, `context` gives the one that it ran in.
+        """
 
 
 class SagaKey(NamedTuple):

@@ -35,6 +35,8 @@ def run_in_thread(threads: Executor, context: Context, call: Callable[[], T]) ->
 
     # Django's language and time zone are in variables that only asgiref can move to another thread.
     def contained() -> Future[T]:
+        # Or else the handler's `async_to_sync` would run on our loop, where one blocking call stops all.
+        asgiref.SyncToAsync.threadlocal.main_event_loop = None
         result: Future[T] = Future()
         try:
             result.set_result(call())
@@ -43,7 +45,7 @@ def run_in_thread(threads: Executor, context: Context, call: Callable[[], T]) ->
         return result
 
     def tell(task: asyncio.Task[Future[T]]) -> None:
-        if task.cancelled():
+        if task.cancelled() or ended.cancelled():
             ended.cancel()
         elif error := task.exception() or task.result().exception():
             ended.set_exception(error)

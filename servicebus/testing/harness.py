@@ -69,7 +69,7 @@ class _StandInTransactions:
     def transaction(self) -> AbstractAsyncContextManager[object]:
         return nullcontext(self.native)
 
-    def _blocking_transaction(self, thread: object) -> AbstractAsyncContextManager[object]:
+    def _blocking_transaction(self, thread: object, context: object) -> AbstractAsyncContextManager[object]:
         return self.transaction()
 
 

@@ -98,6 +98,7 @@ def project(request, tmp_path):
 
 
 on_postgres = pytest.mark.parametrize("project", ["postgres"], indirect=True)
+on_sqlite = pytest.mark.parametrize("project", ["sqlite"], indirect=True)
 
 
 def assert_untouched(project):
@@ -162,7 +163,9 @@ async def test_a_def_handlers_rows_mark_and_sends_commit_together_or_not_at_all(
 
     await eventually(lambda: len(project.names()) >= 8 and project.is_done())
     kept = [then or "plain" for then in sound]
-    assert project.names() == sorted([*kept, *(f"posted {it}" for it in kept), "committed", "opened a"])
+    assert project.names() == sorted(
+        [*kept, *(f"posted {it}" for it in kept), "committed Post de", "opened a"]
+    )
     parked = await project.parked()
     assert {name: text for name, text in failing.items() if text in parked[name]} == failing, parked
     assert len(parked) == len(failing)
@@ -171,6 +174,50 @@ async def test_a_def_handlers_rows_mark_and_sends_commit_together_or_not_at_all(
         "servicebus", "sagas", "cancel", "a", "--reason", "closed", "--bus", f"{PACKAGE}.ledger"
     )
     assert (done.returncode, "closed" in project.names()) == (0, True), done.stdout
+
+
+async def test_a_block_that_is_left_open_fails_its_message_and_takes_no_other_with_it(project):
+    await project.start(THREADS="1")
+
+    await project.send(Note("left open"), Post("unclosed", "leave a block open"), Post("a"), Note("b"))
+
+    await eventually(project.is_done)
+    assert project.names() == ["a", "b", "posted a"]
+    parked = await project.parked()
+    assert {name for name, reason in parked.items() if "atomic() block" in reason} == {
+        "left open",
+        "unclosed",
+    }
+
+
+async def test_a_callback_that_fails_after_the_commit_is_logged_and_parks_nothing(project, capfd):
+    await project.start()
+
+    await project.send(Post("a", "fail after the commit"))
+
+    await eventually(project.is_done)
+    assert await project.parked() == {}
+    await eventually(lambda: project.names() == ["a", "posted a"])
+    assert "ZeroDivisionError" in capfd.readouterr().err
+
+
+@on_sqlite
+async def test_a_def_handlers_coroutine_cannot_hold_up_the_workers_loop(project):
+    await project.start()
+
+    await project.send(Post("a", "await"))
+
+    await eventually(lambda: len(project.names()) == 3)
+    assert project.names() == ["a", "its own loop", "posted a"]
+
+
+@on_sqlite
+def test_djangos_own_options_may_come_last(project):
+    options = ("--settings", f"{PACKAGE}.settings", f"--pythonpath={ROOT}")
+
+    done = project.run("servicebus", "doctor", f"{PACKAGE}.ledger", *options)
+
+    assert "Its handlers and sagas fit together" in done.stdout, done.stdout
 
 
 @on_postgres
@@ -189,7 +236,7 @@ async def test_a_handler_that_timed_out_commits_nothing_when_it_returns(project)
     await eventually(lambda: not project.query(open_ones))
 
 
-@pytest.mark.parametrize("project", ["sqlite"], indirect=True)
+@on_sqlite
 async def test_djangos_language_follows_a_message_into_its_thread_and_back(project):
     await project.start()
 

@@ -4,15 +4,19 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import Any, Final, Self, TypeVar
 
 from django import db
 from django.db import transaction
 
+from servicebus.endpoint.django_connections import left_open, roll_back_blocks
 from servicebus.errors import ConfigurationError, UsageError
+from servicebus.logs import get_logger
+from servicebus.telemetry.contexts import run_in_thread
 
 T = TypeVar("T")
+log = get_logger(__name__)
 
 _ROLLBACK_SECONDS: Final = 1.0
 
@@ -28,6 +32,7 @@ class Atomic:
         self._alias = alias
         self._thread = thread
         self._block = ExitStack()
+        self._depth = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -47,6 +52,8 @@ class Atomic:
             self.driver = connection.connection
             prepare(self.driver)
             self._block.enter_context(transaction.atomic(using=self._alias))
+            self._depth = len(connection.atomic_blocks)
+            self._block.callback(roll_back_blocks, connection, keep=self._depth)
             transaction.on_commit(lambda: setattr(self, "committed", True), using=self._alias)
             return connection
 
@@ -61,11 +68,24 @@ class Atomic:
 
         return self._call(run)
 
-    def commit(self) -> asyncio.Future[None]:
-        return self.run(lambda _: self._block.close())
+    def commit(self, handlers: Context) -> asyncio.Future[None]:
+        """The `on_commit` callbacks see the handler's context."""
+
+        def commit() -> None:
+            self._check_intact()
+            try:
+                self._block.close()
+            except Exception:
+                if not self.committed:
+                    raise
+                log.exception("An on_commit callback failed. Its message was handled, and is not retried")
+
+        return run_in_thread(self._thread, handlers.copy(), commit)
 
     def _check_intact(self) -> None:
-        """`atomic()` would roll back with no error, and the message would pass for handled."""
+        """`atomic()` would commit nothing and raise no error, and the message would pass for handled."""
+        if len(db.connections[self._alias].atomic_blocks) > self._depth:
+            raise left_open()
         if transaction.get_rollback(using=self._alias):
             raise UsageError(
                 "The handler's transaction is marked for rollback, by set_rollback() or by a database error "

@@ -1,8 +1,9 @@
 """In tests the sagas are in memory. The outbox and the handlers' transactions are still Django's."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager
+from contextvars import Context
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,12 @@ class MemoryStore(InMemorySagaStore):
         self._alias = alias
 
     @asynccontextmanager
-    async def _blocking_transaction(self, thread: Executor) -> AsyncIterator[Any]:
+    async def _blocking_transaction(
+        self, thread: Executor, context: Callable[[], Context]
+    ) -> AsyncIterator[Any]:
         async with Atomic(self._alias, thread) as atomic:
             yield await atomic.begin()
-            await atomic.commit()
+            await atomic.commit(context())
 
 
 class MemoryOutbox(SqliteOutbox):

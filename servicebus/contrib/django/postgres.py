@@ -1,9 +1,10 @@
 """The PostgreSQL store, which can also save on Django's connection."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -44,7 +45,9 @@ class PostgresStore(PostgresSagaStore):
         await super().check_transactions()
 
     @asynccontextmanager
-    async def _blocking_transaction(self, thread: Executor) -> AsyncIterator[Any]:
+    async def _blocking_transaction(
+        self, thread: Executor, context: Callable[[], Context]
+    ) -> AsyncIterator[Any]:
         blame, task = self._database().transactions.blame, asyncio.current_task()
         async with Atomic(self._alias, thread) as atomic:
             self._open[task] = opened = _Open(atomic)
@@ -52,11 +55,10 @@ class PostgresStore(PostgresSagaStore):
                 connection = await self._in_time(atomic, atomic.begin())
                 opened.stage = Stage.HANDLING
                 yield connection
-                await self._in_time(atomic, atomic.commit())
+                await self._in_time(atomic, atomic.commit(context()))
             except Exception as error:
-                # After the commit, it is an `on_commit` callback that failed.
                 ending = Ending.of(atomic.driver, opened.stage)
-                if not atomic.committed and (verdict := await blame.judge(drivers_error(error), ending)):
+                if verdict := await blame.judge(drivers_error(error), ending):
                     raise verdict from error
                 raise
             else:

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import Context
 from typing import Any, TypeVar
 
 from servicebus.contrib.django.atomic import Atomic, check_autocommit, drivers_error
@@ -25,7 +26,9 @@ class SqliteStore(SqliteSagaStore):
         check_autocommit(self._alias)
 
     @asynccontextmanager
-    async def _blocking_transaction(self, thread: Executor) -> AsyncIterator[Any]:
+    async def _blocking_transaction(
+        self, thread: Executor, context: Callable[[], Context]
+    ) -> AsyncIterator[Any]:
         async def save(work: Callable[[sqlite3.Connection], T]) -> T:
             with self._blaming(outage_advice):
                 if not await atomic.run(lambda driver: driver.in_transaction):
@@ -42,8 +45,8 @@ class SqliteStore(SqliteSagaStore):
                 await atomic.run(lambda driver: driver.execute(TAKE_THE_WRITE_LOCK))
             with self._saving_through(save), self._blaming(lambda it: result_code(it) in NOT_THE_HANDLERS):
                 yield connection
-            with self._blaming(lambda error: not atomic.committed and outage_advice(error)):
-                await atomic.commit()
+            with self._blaming(outage_advice):
+                await atomic.commit(context())
 
     @contextmanager
     def _blaming(self, is_outage: Callable[[Exception], object]) -> Iterator[None]:

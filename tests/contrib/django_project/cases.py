@@ -84,7 +84,7 @@ class WithRealCommits(WithAHarness, TransactionTestCase):
     def test_on_commit_callbacks_run(self):
         self.harness.deliver(Post("a", "note the commit"))
 
-        assert names() == ["a", "committed", "posted a"]
+        assert names() == ["a", "committed Post de", "posted a"]
 
 
 @dataclass

@@ -5,8 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
+from asgiref.sync import async_to_sync
 from django.db import DatabaseError, connection, transaction
 from django.utils import translation
+from structlog.contextvars import get_contextvars
 
 from servicebus import Bus, Process, ProcessData, RetryPolicy
 from servicebus.contrib.django import DjangoDatabase
@@ -70,6 +72,17 @@ bus = Bus(
 released, both_hold_a_lock, met = threading.Event(), threading.Barrier(2), set()
 
 
+def note_the_commit():
+    Entry.objects.create(
+        name=f"committed {get_contextvars().get('message_type')} {translation.get_language()}"
+    )
+
+
+async def note_the_loop():
+    is_workers = threading.current_thread() is threading.main_thread()
+    await Entry.objects.acreate(name="the worker's loop" if is_workers else "its own loop")
+
+
 @bus.handler(transactional=True)
 def post(message: Post, context):
     Entry.objects.create(name=message.name)
@@ -90,7 +103,14 @@ def post(message: Post, context):
         case "close":
             connection.close()
         case "note the commit":
-            transaction.on_commit(lambda: Entry.objects.create(name="committed"))
+            translation.activate("de")
+            transaction.on_commit(note_the_commit)
+        case "fail after the commit":
+            transaction.on_commit(lambda: 1 / 0)
+        case "leave a block open":
+            transaction.atomic().__enter__()
+        case "await":
+            async_to_sync(note_the_loop)()
         case "send in the transaction":
             bus.blocking().send(Note("sent"), transaction=context.transaction, immediate=True)
         case "lock 1 2" | "lock 2 1":
@@ -118,6 +138,8 @@ def slow(message: Slow, context):
 def note(message: Note, context):
     if message.name == "release":
         released.set()
+    if message.name == "left open":
+        transaction.atomic().__enter__()
     Entry.objects.create(name=message.name)
 
 

@@ -15,8 +15,12 @@ class Command(BaseCommand):  # type: ignore[misc]  # Django has no type annotati
         parser.add_argument("arguments", nargs=REMAINDER, help="Give none for the list of commands.")
 
     def handle(self, *_: str, arguments: list[str], **options: Any) -> None:
+        # Django has acted on these two, wherever they stand.
+        djangos = ArgumentParser(add_help=False, allow_abbrev=False)
+        djangos.add_argument("--settings")
+        djangos.add_argument("--pythonpath")
         try:
-            main(arguments, prog_name="manage.py servicebus")
+            main(djangos.parse_known_args(arguments)[1], prog_name="manage.py servicebus")
         except SystemExit as ended:
             if ended.code:  # A success must return, for `call_command`.
                 raise
