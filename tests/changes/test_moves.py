@@ -75,6 +75,7 @@ async def test_the_timers_that_the_first_release_stored_follow_too(kind, request
     server = kind(request.getfixturevalue(url))
     server.load((min(STORED.iterdir()) / server.suffix).read_text(encoding="utf-8"))
     order = Process("Order", program.Order, data_type="shop.Order")
+    order.starts_with(program.placed, correlate_by="order_id")
     order.on_timeout(program.overdue)
     builder = define_saga("trip", data_type="shop.trip").state(program.Trip()).correlate("trip_id")
     builder = builder.durable_worker_commands().on(program.Booked, program.booked)
