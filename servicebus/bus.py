@@ -328,6 +328,7 @@ class Bus(Sends, Calls, Search, Waits, Scheduling, Pausing):
 def view_of(bus: Bus) -> BusView:
     registry = bus._registry
     return BusView(
+        registry=registry,
         sagas=registry.sagas,
         orchestrators=registry.workflows.orchestrators,
         routes=registry.routes,

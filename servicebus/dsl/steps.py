@@ -77,6 +77,7 @@ def engine_definition(rules: Rules) -> SagaDefinition:
         version=rules.version,
         upgrade=rules.upgrade,
         read=lambda fields, _: rules.form.load(fields),
+        state=rules.form.codec,
         history=rules.history,
         archive=rules.archive,
         searchable=searchable_fields(rules.name, rules.searchable or (), rules.form.codec),

@@ -39,16 +39,20 @@ SWEEP_SECONDS = 10.0
 RETENTION_SECONDS = (0.1, 30.0)
 
 
-def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
+def build_handlers(session: Session, runtime: Runtime) -> list[IHandler]:
     registry, runners = session.registry, session.sagas.runners.values()
     steps = [(step, runner) for runner in runners for step in runner.storage.definition.steps]
-    handlers: list[IHandler] = [
+    return [
         *(SagaInbox(step, runner, runtime) for step, runner in steps),
         *(LinkInbox(runner.storage, runtime.retry) for runner in runners),
         *(CommandInbox(store, runtime) for store in _stores_with("command", session)[:1]),
         *(PlainHandler(registration, runtime) for registration in registry.handlers),
         *(NodeTimeoutInbox(step, runner, runtime) for step, runner in steps if step.kind == "timeout"),
     ]
+
+
+def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
+    registry, handlers = session.registry, build_handlers(session, runtime)
     handled = {handler.codec.name for handler in handlers}
     streams = StreamReceiver(registry.streams, handled, runtime, registry.concurrency)
     chunks = streams.take_chunks if registry.streams else only_with(h.STREAM_ID, streams.take_chunks)

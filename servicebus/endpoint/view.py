@@ -7,6 +7,7 @@ from typing import Any
 
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.health import Checkup
+from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.worker import Worker
 from servicebus.engine.definition import SagaDefinition
@@ -22,6 +23,7 @@ from servicebus.workflows.orchestrator import Orchestrator
 class BusView:
     """A tool asks for a view each time that it needs one, since a harness changes what a bus runs on."""
 
+    registry: Registry
     sagas: Sequence[SagaDefinition]
     orchestrators: Mapping[str, Orchestrator]
     routes: Mapping[type, str]

@@ -16,7 +16,7 @@ from servicebus.errors import ConfigurationError
 from servicebus.formats.journal import Stage
 from servicebus.formats.live_timeouts import LiveTimeouts
 from servicebus.formats.record import Fields, Loaded
-from servicebus.messages.codec import MessageCodec
+from servicebus.messages.codec import MessageCodec, StateCodec
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.incoming import HandlerResult, Incoming
@@ -212,6 +212,8 @@ class SagaDefinition:
     style: Style
     read: Callable[[Fields, str], Any]
     """Makes the user's typed data from the stored fields and the key."""
+    state: StateCodec[Any] | None = None
+    """The codec of that data, if its class is the user's."""
     data_type: str | None = None
     store: ISagaStore | str | None = None
     keep_completed: timedelta | Default | None = Default.BY_STORE

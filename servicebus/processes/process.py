@@ -108,6 +108,7 @@ class Process(Generic[Data]):
             version=version,
             upgrade=upgrade,
             read=self._state.load,
+            state=self._state,
             history=history,
             archive=archive,
             searchable=searchable_fields(name, searchable, self._state),
