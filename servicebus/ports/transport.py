@@ -124,6 +124,33 @@ class IUnsubscribingTransport(Protocol):
         """Say if it was subscribed, or None if the broker cannot tell. It raises `QueueNotFoundError`."""
 
 
+class ListedQueue(NamedTuple):
+    """What the broker cannot tell is None."""
+
+    name: str
+    subscriptions: list[str] | None
+    waiting: int
+    delayed: int | None
+    consumers: int | None
+
+
+@runtime_checkable
+class IQueueListing(IUnsubscribingTransport, Protocol):
+    """The shipped transports let tools list and delete their queues."""
+
+    async def _list_queues(
+        self, candidates: Collection[str] = (), *, roll_call: bool = False
+    ) -> list[ListedQueue]:
+        """Give the queues by name, without the temporary ones. It creates nothing.
+
+        A broker that cannot list gives those of `candidates` that exist. Where an idle consumer looks like a
+        dead one, as on SQLite, `roll_call` spends two seconds to tell them apart.
+        """
+
+    async def _delete_queue(self, queue: str) -> None:
+        """Delete it with its messages and subscriptions. A missing queue is not an error."""
+
+
 @runtime_checkable
 class IDatabaseTransport(Protocol):
     """Its queues are in a database that can hold the sagas too."""

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from servicebus.errors import QueueNotFoundError, UsageError
+from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.clock import IClock, SystemClock
-from servicebus.ports.transport import IConnection, IConsumer, IDelivery
+from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.deliveries import BaseConsumer, Delivery, Message
 
 _SHORTEST_WAIT = 0.001
@@ -114,6 +115,30 @@ class InMemoryTransport:
             if queue not in self._queues:
                 raise QueueNotFoundError.of(queue)
             return self._subscribers.get(type_name, {}).pop(queue, None) is not None
+
+    async def _list_queues(
+        self, candidates: Collection[str] = (), *, roll_call: bool = False
+    ) -> list[ListedQueue]:
+        with self._lock:
+            self.release_due()
+            return [
+                ListedQueue(
+                    name,
+                    sorted(type_name for type_name, queues in self._subscribers.items() if name in queues),
+                    len(queue.waiting),
+                    sum(it[2] is queue for it in self._delayed),
+                    len(queue.consumers),
+                )
+                for name, queue in sorted(self._queues.items())
+                if not is_reply_queue(name)
+            ]
+
+    async def _delete_queue(self, queue: str) -> None:
+        with self._lock:
+            deleted = self._queues.pop(queue, None)
+            self._delayed = sorted(it for it in self._delayed if it[2] is not deleted)
+            for queues in self._subscribers.values():
+                queues.pop(queue, None)
 
     def _queue(self, name: str, *, create: bool = False) -> _Queue:
         if name not in self._queues:

@@ -38,6 +38,11 @@ _EXISTS: Final = f"SELECT true FROM servicebus_queues WHERE name = %s AND {LIVE_
 _UNSUBSCRIBE: Final = (
     f"DELETE FROM servicebus_subscriptions WHERE queue = %s AND type = %s RETURNING {DURABLY}"
 )
+_DELETE_QUEUE: Final = f"""
+    WITH queue AS (DELETE FROM servicebus_queues WHERE name = %s),
+        subscriptions AS (DELETE FROM servicebus_subscriptions WHERE queue = %s),
+        messages AS (DELETE FROM servicebus_messages WHERE queue = %s)
+    SELECT {DURABLY}"""
 _LEASE_QUEUE: Final = f"""
     INSERT INTO servicebus_queues VALUES (%s, {NOW} + %s)
     ON CONFLICT (name) DO UPDATE SET expires_at = excluded.expires_at RETURNING {DURABLY}"""
@@ -113,6 +118,9 @@ class Tables:
     async def unsubscribe(self, queue: str, type_name: str) -> bool:
         await self.require(queue)
         return bool(await self.run(_UNSUBSCRIBE, [escape(queue), escape(type_name)]))
+
+    async def delete_queue(self, queue: str) -> None:
+        await self.run(_DELETE_QUEUE, [escape(queue)] * 3)
 
     async def keep_temporary(self, queue: str) -> None:
         await self.run(_LEASE_QUEUE, [escape(queue), TEMPORARY_MILLISECONDS])

@@ -11,12 +11,12 @@ from servicebus.drivers.postgres.server import TIMEOUT, Server
 from servicebus.errors import ConfigurationError
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.store import ISagaStore
-from servicebus.ports.transport import IConnection
+from servicebus.ports.transport import IConnection, ListedQueue
 from servicebus.stores.postgres import PostgresSagaStore
 from servicebus.transports.options import Option, read_options, seconds
 from servicebus.transports.postgres.commits import CommitWatch
 from servicebus.transports.postgres.connection import Connection
-from servicebus.transports.postgres.diagnostics import examine
+from servicebus.transports.postgres.diagnostics import examine, list_queues
 from servicebus.transports.postgres.tables import Tables
 
 _LEASE: Final = timedelta(seconds=5)
@@ -87,6 +87,15 @@ class PostgresTransport:
     async def _unsubscribe(self, queue: str, type_name: str) -> bool:
         async with Tables.opened(self._database) as tables:
             return await tables.unsubscribe(queue, type_name)
+
+    async def _list_queues(
+        self, candidates: Collection[str] = (), *, roll_call: bool = False
+    ) -> list[ListedQueue]:
+        return await list_queues(self._database.new_source())
+
+    async def _delete_queue(self, queue: str) -> None:
+        async with Tables.opened(self._database) as tables:
+            await tables.delete_queue(queue)
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         return await examine(self._database.new_source(), queues)

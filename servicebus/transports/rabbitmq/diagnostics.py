@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from amqp.exceptions import AccessRefused, PreconditionFailed
 
 from servicebus.errors import QueueNotFoundError
 from servicebus.ports.diagnostics import Examination, QueueFacts, Remark
+from servicebus.ports.transport import ListedQueue
 from servicebus.transports.rabbitmq import canary, delays, topology
 from servicebus.transports.rabbitmq.connection import AmqpConnection
 from servicebus.transports.rabbitmq.dialing import reason_of
@@ -117,6 +119,16 @@ def examine(broker: AmqpConnection, settings: Settings, queues: Mapping[str, Col
         "A max-length drops a queue's oldest messages unless its overflow is reject-publish."
     )
     found.remarks.append(Remark("note", "AMQP shows neither policies nor bindings.", advice))
+    return found
+
+
+def list_queues(broker: AmqpConnection, candidates: Collection[str]) -> list[ListedQueue]:
+    """AMQP shows no bindings, and the delay queues are shared."""
+    found = []
+    for name in candidates:
+        with suppress(QueueNotFoundError):
+            waiting, consumers = topology.counts(broker, name)
+            found.append(ListedQueue(name, None, waiting, None, consumers))
     return found
 
 

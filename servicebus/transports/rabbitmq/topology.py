@@ -56,6 +56,12 @@ def unsubscribe(broker: AmqpConnection, queue: str, exchange: str) -> bool | Non
     return None
 
 
+def delete_queue(broker: AmqpConnection, queue: str) -> None:
+    """Its bindings go with it. What is still on the delay ladder will end among the undeliverable."""
+    for name in (delays.exit_of(queue), queue):
+        broker.spare.queue_delete(name)
+
+
 def declare_error_queue(broker: AmqpConnection, name: str, queue_type: str) -> None:
     declare_queue(broker, name, arguments_for(broker, queue_type))
     # The exchange is for ServiceConnect's endpoints, which insist that it is not durable. We send straight to

@@ -8,13 +8,14 @@ from datetime import timedelta
 from typing import Literal
 
 from servicebus.errors import BrokerUnavailableError, ConfigurationError
+from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
-from servicebus.ports.transport import IConnection, IConsumer, IDelivery
+from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.rabbitmq import topology
 from servicebus.transports.rabbitmq.browsing import Browser
 from servicebus.transports.rabbitmq.consuming import RabbitMqConsumer
-from servicebus.transports.rabbitmq.diagnostics import examine
+from servicebus.transports.rabbitmq.diagnostics import examine, list_queues
 from servicebus.transports.rabbitmq.io_thread import IoThread
 from servicebus.transports.rabbitmq.keeping import QueueKeeper
 from servicebus.transports.rabbitmq.probing import probe_delays
@@ -96,6 +97,18 @@ class RabbitMqTransport:
         async with aclosing(IoThread(self._settings, "unsubscribing")) as io:
             return await io.call(lambda broker: topology.unsubscribe(broker, queue, exchange))
 
+    async def _list_queues(
+        self, candidates: Collection[str] = (), *, roll_call: bool = False
+    ) -> list[ListedQueue]:
+        names = sorted(name for name in set(candidates) if _is_a_name(name) and not is_reply_queue(name))
+        async with aclosing(IoThread(self._settings, "listing")) as io:
+            return await io.call(lambda broker: list_queues(broker, names))
+
+    async def _delete_queue(self, queue: str) -> None:
+        _check_names(queue)
+        async with aclosing(IoThread(self._settings, "deleting")) as io:
+            await io.call(lambda broker: topology.delete_queue(broker, queue))
+
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         _check_names(*queues)
         async with aclosing(IoThread(self._settings, "examining")) as io:
@@ -165,10 +178,14 @@ class _Connection:
         return await self._consuming.call(lambda broker: topology.depth(broker, queue))
 
 
+def _is_a_name(name: str) -> bool:
+    # The broker makes up a name for an empty one, and silently removes line breaks.
+    return name.isprintable() and 0 < len(name.encode()) < 256
+
+
 def _check_names(*names: str) -> None:
     for name in names:
-        # The broker makes up a name for an empty one, and silently removes line breaks.
-        if not (name.isprintable() and 0 < len(name.encode()) < 256):
+        if not _is_a_name(name):
             raise ConfigurationError(
                 f"RabbitMQ cannot take the name {name[:60]!r}. Use 1 to 255 bytes of printable text."
             )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from servicebus.ports.diagnostics import Examination, QueueFacts, Remark
+from servicebus.ports.transport import ListedQueue
 from servicebus.transports.redis.bell import count_consumers
 from servicebus.transports.redis.queues import Queues
 from servicebus.transports.redis.safety import unsafe_settings
@@ -26,4 +27,20 @@ def examine(queues: Queues, wanted: Mapping[str, Collection[str]]) -> Examinatio
             consumers = count_consumers(queues, queue)
             missing = [name for name in types if name.encode() not in subscribed]
             found.queues[queue] = QueueFacts(client.zcard(f"servicebus:ready:{queue}"), consumers, missing)
+    return found
+
+
+def list_queues(queues: Queues) -> list[ListedQueue]:
+    client: Any = queues.client
+    seconds, microseconds = client.time()
+    now, found = seconds * 1000 + microseconds // 1000, []
+    for name in map(bytes.decode, client.zrangebyscore("servicebus:queues", "inf", "inf")):
+        types = sorted(map(bytes.decode, client.smembers(f"servicebus:subscriptions:{name}")))
+        delayed = client.zcount(f"servicebus:delayed:{name}", f"({now}", "inf")
+        # What is due, and what a dead consumer holds, stays where it is until another consumer comes.
+        waiting = client.zcard(f"servicebus:ready:{name}")
+        waiting += client.zcount(f"servicebus:delayed:{name}", "-inf", now)
+        for holder in client.zrangebyscore(f"servicebus:leases:{name}", "-inf", now):
+            waiting += client.scard(b"servicebus:held:" + holder)
+        found.append(ListedQueue(name, types, waiting, delayed, count_consumers(queues, name)))
     return found

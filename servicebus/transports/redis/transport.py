@@ -14,12 +14,12 @@ from servicebus.errors import BrokerUnavailableError, MessageRefusedError, Usage
 from servicebus.logs import get_logger
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
-from servicebus.ports.transport import IConnection, IConsumer, IDelivery
+from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
 from servicebus.transports.packing import delay_milliseconds
 from servicebus.transports.redis.call_thread import CallThread
 from servicebus.transports.redis.consumer import RedisConsumer
-from servicebus.transports.redis.diagnostics import examine
+from servicebus.transports.redis.diagnostics import examine, list_queues
 from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
 from servicebus.transports.redis.rights import check_rights
 from servicebus.transports.redis.safety import unsafe_settings
@@ -94,6 +94,16 @@ class RedisTransport:
     async def _unsubscribe(self, queue: str, type_name: str) -> bool:
         async with open_thread(self._settings) as thread:
             return await thread.call(lambda queues: queues.unsubscribe(queue, type_name), starting=True)
+
+    async def _list_queues(
+        self, candidates: Collection[str] = (), *, roll_call: bool = False
+    ) -> list[ListedQueue]:
+        async with open_thread(self._settings) as thread:
+            return await thread.call(list_queues, starting=True)
+
+    async def _delete_queue(self, queue: str) -> None:
+        async with open_thread(self._settings) as thread:
+            await thread.call(lambda queues: queues.remove(queue), starting=True)
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         async with open_thread(self._settings) as thread:

@@ -102,6 +102,11 @@ def unsubscribe(db: sqlite3.Connection, queue: str, type_name: str) -> bool:
     return db.execute(sql, (type_name, queue)).rowcount > 0
 
 
+def remove(db: sqlite3.Connection, queue: str) -> None:
+    for table in ("servicebus_routes", "servicebus_messages", "servicebus_consumers"):
+        db.execute(f"DELETE FROM {table} WHERE queue = ?", (queue,))
+
+
 def require(db: sqlite3.Connection, queue: str) -> None:
     if not select_rows(db, _ROUTES, [(0, "queue", queue)]):
         raise QueueNotFoundError.of(queue)

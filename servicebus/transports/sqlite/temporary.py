@@ -32,20 +32,15 @@ async def temporary_queue(database: Database, queue: str) -> AsyncIterator[None]
     finally:
         renewing.cancel()
         with suppress(BrokerUnavailableError):
-            await database.change(partial(_remove, queue=queue))
+            await database.change(partial(tables.remove, queue=queue))
 
 
 def remove_lapsed(db: sqlite3.Connection) -> None:
     for (queue,) in db.execute(_LAPSED, (tables.now(),)).fetchall():
-        _remove(db, queue)
+        tables.remove(db, queue)
 
 
 def _renew(db: sqlite3.Connection, queue: str) -> None:
     db.execute(_FORGET_EXPIRY, (queue,))
     tables.declare(db, [("queue", queue, queue), ("expiry", str(tables.now() + LIFE_MILLISECONDS), queue)])
     remove_lapsed(db)
-
-
-def _remove(db: sqlite3.Connection, queue: str) -> None:
-    for table in ("servicebus_routes", "servicebus_messages", "servicebus_consumers"):
-        db.execute(f"DELETE FROM {table} WHERE queue = ?", (queue,))

@@ -14,10 +14,10 @@ from servicebus.drivers.sqlite.own_thread import on_own_thread
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.diagnostics import Examination
-from servicebus.ports.transport import IConnection, IConsumer, IDelivery
+from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
 from servicebus.transports.packing import delay_milliseconds, pack_fields
-from servicebus.transports.sqlite import tables, temporary
+from servicebus.transports.sqlite import listing, tables, temporary
 from servicebus.transports.sqlite.consumer import SqliteConsumer
 
 
@@ -58,6 +58,22 @@ class SqliteTransport:
         async with self._opened() as database:
             await database.check_writable()
             return await database.change(partial(tables.unsubscribe, queue=queue, type_name=type_name))
+
+    async def _list_queues(
+        self, candidates: Collection[str] = (), *, roll_call: bool = False
+    ) -> list[ListedQueue]:
+        found = await on_own_thread(listing.read, self.path)
+        if roll_call and any(it.unsure for it in found):
+            async with self._opened() as database:
+                await database.change(listing.forget_idle_consumers)
+            await asyncio.sleep(listing.ROLL_CALL_SECONDS)
+            found = await on_own_thread(listing.read, self.path)
+        return [it.queue for it in found]
+
+    async def _delete_queue(self, queue: str) -> None:
+        async with self._opened() as database:
+            await database.check_writable()
+            await database.change(partial(tables.remove, queue=queue))
 
     async def _examine_queues(self, queues: Mapping[str, Collection[str]]) -> Examination:
         return await on_own_thread(examine, self.path, tables.SCHEMA, partial(tables.survey, queues))
