@@ -7,6 +7,7 @@ from functools import partial
 from servicebus.dsl.commands.timer import CommandInbox, WorkerCommands
 from servicebus.endpoint import stalls
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.moves import Moves
 from servicebus.endpoint.search import index_jobs
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.takeover.queued import NodeTimeoutInbox
@@ -51,7 +52,7 @@ def build_handlers(session: Session, runtime: Runtime) -> list[IHandler]:
     ]
 
 
-def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
+def build_pipeline(session: Session, runtime: Runtime, moves: Moves) -> Pipeline:
     registry, handlers = session.registry, build_handlers(session, runtime)
     handled = {handler.codec.name for handler in handlers}
     streams = StreamReceiver(registry.streams, handled, runtime, registry.concurrency)
@@ -62,8 +63,11 @@ def build_pipeline(session: Session, runtime: Runtime) -> Pipeline:
     stores = {
         it.data_type: it.timeouts for it in session.adapters.storages.values() if it.timeouts is not None
     }
-    recurring = only_with(h.RECURRENCE, partial(restore_recurring, stores))
-    return Pipeline(runtime, handlers, registry.message_types(), [chunks, recurring], around_run)
+    recurring = only_with(h.RECURRENCE, partial(restore_recurring, registry.name, stores))
+    before_match = [chunks, recurring, *moves.steps()]
+    pipeline = Pipeline(runtime, handlers, registry.message_types(), before_match, around_run)
+    pipeline.failure_observers.append(moves.hear)
+    return pipeline
 
 
 def build_pumps(session: Session, runtime: Runtime, receiver: Receiver) -> list[Pump]:
