@@ -61,7 +61,7 @@ class Gatherer:
         if (scatter := scatter_in(state.notes, id)) is None or state.pages is None:
             return None
         try:
-            gathered = await self._read(scatter, state.pages, runtime)
+            gathered = await self.read(scatter, state.pages, runtime)
         except InvalidMessageError as error:
             raise InvalidMessageError(
                 f"The scatter {scatter.name!r} holds a request or a reply that no longer fits its class. "
@@ -84,7 +84,7 @@ class Gatherer:
         state.now = after.now
         return transition
 
-    async def _read(self, scatter: Scatter, pages: Pages, runtime: Runtime) -> Gathered[Any]:
+    async def read(self, scatter: Scatter, pages: Pages, runtime: Runtime) -> Gathered[Any]:
         replies: dict[int, Any] = {}
         failures: dict[int, Failed[Any]] = {}
         classes: dict[str, type] = {}

@@ -222,7 +222,7 @@ class Orchestrator(Style):
 
     def _moves(self, state: SagaState) -> Moves:
         instance = read(WorkflowInstance, state.fields, state.address.key)
-        if (fault := self._pin_fault(state.address.key, instance.version, instance.digest)) is not None:
+        if (fault := self.pin_fault(state.address.key, instance.version, instance.digest)) is not None:
             if instance.status.terminal:
                 raise InvalidMessageError(f"{fault} It has ended as {instance.status}, and stays so.")
             # Another worker may have that definition, as during a deploy.
@@ -244,7 +244,7 @@ class Orchestrator(Style):
             log.warning("A workflow needs a person", **about, failure_code=now.failure_code)
         self.waiters.tell(now)
 
-    def _pin_fault(self, key: str, version: int, digest: str) -> str | None:
+    def pin_fault(self, key: str, version: int, digest: str) -> str | None:
         known = self.versions.get(version)
         if known is not None and known.digest == digest:
             return None
@@ -260,7 +260,7 @@ class Orchestrator(Style):
             # A damaged row stops its own messages, and should not stop the worker.
             if not isinstance(version, int) or not isinstance(digest, str):
                 continue
-            if (fault := self._pin_fault(row.key.correlation_id, version, digest)) is not None:
+            if (fault := self.pin_fault(row.key.correlation_id, version, digest)) is not None:
                 raise DefinitionError("definition_pin_broken", f"{fault} {_KEEP_THE_VERSION}")
 
 

@@ -34,12 +34,15 @@ class Workflows:
             raise UsageError(f"{definition!r} is not orchestrated by this bus. Call bus.include first.")
         return orchestrator
 
+    def participating_in(self) -> list[WorkflowDefinition]:
+        return [part._workflow for part in self._participants.values()]
+
     def check(self, endpoint: str) -> None:
         for part in self._participants.values():
             if part._step.owner != endpoint:
                 text = f"{part!r} is owned by {part._step.owner!r}, and is included in {endpoint!r}. Move it."
                 raise DefinitionError("handler_mismatch", text, part._step.name)
-        known = [part._workflow for part in self._participants.values()]
+        known = self.participating_in()
         known += [it for orchestrator in self.orchestrators.values() for it in orchestrator.versions.values()]
         for workflow in known:
             for step in (step for step in workflow.steps if step.owner == endpoint):
