@@ -11,6 +11,7 @@ from servicebus.cli.options import JsonOption, grouped
 from servicebus.cli.printing import note, print_json, say
 from servicebus.cli.target import Where
 from servicebus.errors import ConfigurationError, UsageError
+from servicebus.operations.subscriptions import forget_subscription
 from servicebus.ports.transport import IUnsubscribingTransport
 
 app = typer.Typer(no_args_is_help=True, help="Look after endpoints' subscriptions.")
@@ -47,6 +48,8 @@ def unsubscribe(
                 )
 
     removed = asyncio.run(broker._unsubscribe(endpoint, type_name))
+    if removed is not True and target.bus:
+        asyncio.run(forget_subscription(target.bus, endpoint, type_name, broker))
 
     if as_json:
         print_json({"endpoint": endpoint, "type": type_name, "removed": removed})
