@@ -55,6 +55,8 @@ class Matcher:
                 "Deploy one, or unsubscribe: `servicebus endpoints unsubscribe "
                 f"{shlex.join([self._endpoint, topic])}`."
             )
+        if (owner := SagaAddress.parse(envelope.text(h.SAGA_TIMEOUT))) is not None:
+            raise self._not_taken("timeout", type_name, owner)
         answers = envelope.text(h.RESPONSE_ID)
         if answers is not None and SagaAddress.parse(answers) is None:
             record_drop(self._telemetry, Drop.REQUEST_OVER)
@@ -69,6 +71,8 @@ class Matcher:
                 f"This {type_name!r} is for {saga!r:.400}, and endpoint {self._endpoint!r} has no saga or "
                 "workflow step of that name that takes it. Include one, or correct the sender."
             )
+        if (owner := SagaAddress.parse(answers)) is not None:
+            raise self._not_taken("reply", type_name, owner)
         if type_name in self._exact:
             raise UnhandledMessageError(
                 f"Endpoint {self._endpoint!r} takes {type_name} only as a reply to a saga or as its timeout, "
@@ -78,6 +82,22 @@ class Matcher:
         raise UnhandledMessageError(
             f"Endpoint {self._endpoint!r} has no handler for {type_name!r}. "
             "Deploy one, or correct the sender's route or type name."
+        )
+
+    def _not_taken(self, what: str, type_name: str, saga: SagaAddress) -> UnhandledMessageError:
+        if type_name in self._exact:
+            advice = (
+                f"Give that saga a handler for this {what}. If it or its endpoint was renamed, pass it "
+                f"data_type={saga.data_type!r:.400}."
+            )
+        else:
+            advice = (
+                f"If its class was renamed, put @message({type_name!r}) on the new one. If not, deploy a "
+                f"handler for this {what}."
+            )
+        return UnhandledMessageError(
+            f"Endpoint {self._endpoint!r} has no handler for the {what} {type_name!r} of saga "
+            f"{saga.data_type!r:.400}. {advice}"
         )
 
     def _yet_to_run(
