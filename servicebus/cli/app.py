@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from servicebus.cli import endpoints, errors, sagas, schedules, workflows
+from servicebus.cli.check import check
 from servicebus.cli.dashboard import dashboard
 from servicebus.cli.demo import demo
 from servicebus.cli.diagram import diagram
@@ -24,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
+app.command()(check)
 app.command()(dashboard)
 app.command()(demo)
 app.command()(diagram)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -15,10 +16,12 @@ from servicebus.cli.options import JsonOption, NewerThan, OlderThan, SagaKey, Sa
 from servicebus.cli.printing import count, say
 from servicebus.cli.target import Target, Where, with_bus
 from servicebus.endpoint.takeover import NODE_TIMEOUTS
+from servicebus.errors import UsageError
 from servicebus.operations.connections import Connections
 from servicebus.operations.history import StateChange, Transition
 from servicebus.operations.sagas import Backlog, Page, Saga, Sagas
 from servicebus.operations.search import Search, Summary, search
+from servicebus.operations.statuses import CLOSED, OPEN
 from servicebus.operations.views import NotFoundError
 
 app = typer.Typer(
@@ -35,7 +38,7 @@ app.command()(grouped(saga_calls.replay))
 def list_(
     data_type: SagaType = None,
     status: Annotated[
-        str | None, typer.Option(help="Only this status, such as running or completed.")
+        str | None, typer.Option(help="Only this status, such as running. For your own field, see --where.")
     ] = None,
     key: Annotated[str | None, filter_option("--key", "Only keys that begin so.", metavar="PREFIX")] = None,
     where: Annotated[
@@ -74,6 +77,12 @@ def list_(
                 where=tuple(where or ()),
             )
             page = await _searched(target.needed_bus("This search"), sagas, wanted, after, limit)
+        if not page.sagas and status is not None and status not in (*OPEN, *CLOSED, "open", "paused"):
+            raise UsageError(
+                f"{status!r} is no status that the bus gives a saga, as running and completed are. For a "
+                f"field of the saga's own, make it searchable, and pass --bus MODULE:BUS and --where "
+                f"{shlex.quote(f'status={status}')}."
+            )
         return page, await sagas.backlog(datetime.now(UTC), data_type=data_type), sagas.types
 
     page, backlog, types = target.read_sagas(read)

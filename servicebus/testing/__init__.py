@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from servicebus.operations.check import DeployReport, check_deploy
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.testing.harness import Harness
 
 __all__ = [
+    "DeployReport",
     "FieldIndexContract",
     "Harness",
     "HousekeepingContract",
@@ -16,6 +18,7 @@ __all__ = [
     "SagaStoreContract",
     "TimeoutStoreContract",
     "TransportContract",
+    "check_deploy",
 ]
 
 if TYPE_CHECKING:
