@@ -6,6 +6,7 @@ import asyncio
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import pairwise
 
 import pytest
 
@@ -96,10 +97,11 @@ def release(number):
 
 async def test_the_manuals_two_deploys_survive_old_code_and_rollbacks(memory):
     order = [0, 1, 0, 1, 2, 1, 2]
-    for step, (number, following) in enumerate(zip(order, order[1:], strict=False)):
+    for step, (number, following) in enumerate(pairwise(order)):
         await memory.fill(release(number), Move("ann", f"A{step}"), Move(f"idle{step}", "B1"))
 
-        assert (await memory.check(process := release(following))).breaks == []
+        process = release(following)
+        assert (await memory.check(process)).breaks == []
         async with memory.bus(process) as web:
             assert (await web.find(process, "ann")).all_seats() == [f"A{step}"]
             assert (await web.find(process, "idle0")).all_seats() == ["B1"]
@@ -117,7 +119,7 @@ def billing(cli, tmp_path, monkeypatch):
             await saga(bus, process, "ann")
 
     def write(arguments):
-        monkeypatch.delitem(sys.modules, "billing", raising=False)
+        sys.modules.pop("billing", None)
         (tmp_path / "billing.py").write_text(
             f"from tests.changes.test_check import *\nbus = Bus('billing')\nbus.include(plans({arguments}))\n"
         )

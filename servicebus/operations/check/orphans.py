@@ -54,7 +54,7 @@ async def _check_for_a_renamed_endpoint(site: Site, store: ListedStore, data_typ
         other = site.taken_by(data_type)
         if other is None or takes.issuperset(site.others[other].sagas[data_type].types):
             old = data_type.removesuffix(f".{definition.name}")
-            text = f"This code would keep {definition.name} as {storage.data_type}, and not see these open sagas."
+            text = f"This code would look under {storage.data_type}, and not see these open sagas."
             remedy = (
                 f"If {old!r} was renamed, or its saga moves here, pass data_type={data_type!r}. "
                 f"If it is another saga, say so with data_type={storage.data_type!r}."
