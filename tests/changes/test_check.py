@@ -1,5 +1,6 @@
 """Old code stores things, and new code is checked against them."""
 
+import asyncio
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass, field, make_dataclass
@@ -265,15 +266,20 @@ async def test_a_rename_in_a_nested_class_is_found(memory):
     assert found.text.startswith("Line lacks the stored field 'cents'")
 
 
-async def test_the_sample_sees_each_age_and_all_sees_everything(memory):
-    await memory.fill(plans(), Join("model"))
-    model = (await memory.store.find_by_correlation_id("billing.Plan", "model")).data
-    for n in range(1500):
-        kept = model["_saga"] | {"createdAt": model["_saga"]["createdAt"] - 60_000 * n}
-        state = {"cents": "dear"} if n == 1499 else {"price": 1} if 700 <= n < 800 else {"cents": 1}
-        await memory.store.insert("billing.Plan", {"correlationId": f"k{n:04}", **state, "_saga": kept})
+async def test_the_sample_sees_each_age_and_all_sees_everything(store_site):
+    await run(store_site, plans(), Join("ann"))
+    async with (bus := store_site.bus(process := plans(), name="billing")):
+        await bus.find(process, "ann")  # This opens the store.
+        model = (await bus.store.find_by_correlation_id("billing.Plan", "ann")).data["_saga"]
 
-    sample, whole = await memory.check(plans()), await memory.check(plans(), everything=True)
+        def insert(n):
+            kept = model | {"createdAt": model["createdAt"] - 60_000 * n, "effects": []}
+            state = {"cents": "dear"} if n == 1499 else {"price": 1} if 700 <= n < 800 else {"cents": 1}
+            return bus.store.insert("billing.Plan", {"correlationId": f"k{n:04}", **state, "_saga": kept})
+
+        await asyncio.gather(*map(insert, range(1500)))
+
+    sample, whole = await check_deploy(bus), await check_deploy(bus, everything=True)
 
     assert (sample.sampled, whole.sampled) == (True, False)
     assert {it.kind for it in sample.breaks} == {"state", "field"}

@@ -12,7 +12,6 @@ from servicebus.errors import (
     NewerStateError,
     StoredFormatError,
     UnavailableError,
-    UsageError,
 )
 from servicebus.formats import record
 from servicebus.formats.record import Bookkeeping, Fields
@@ -129,7 +128,9 @@ class StoredSagas:
         try:
             history = await History(self._storage.store, self._type).read(key, stored, kept, None)
             difference = await replay(self._storage, history, self._site.session.runtime)
-        except (UsageError, StoredFormatError, InvalidMessageError, LookupError):
+        except UnavailableError:
+            raise
+        except Exception:  # An upgrade function may not take the earliest states of a history.
             text = "These were not replayed, since their history is off, partial or unreadable."
             self._add("note", "unread", self._type, key, text, "A saga needs its history from its start.")
             return
