@@ -39,6 +39,8 @@ def run_in_thread(threads: Executor, context: Context, call: Callable[[], T]) ->
     if not django_is_set_up():
         return asyncio.get_running_loop().run_in_executor(threads, context.run, call)
 
+    asgiref = import_module("asgiref.sync")
+
     # Django's language and time zone are in variables that only asgiref can move to another thread.
     def contained() -> Future[T]:
         # Or else the handler's `async_to_sync` would run on our loop, where one blocking call stops all.
@@ -59,7 +61,7 @@ def run_in_thread(threads: Executor, context: Context, call: Callable[[], T]) ->
             ended.set_result(task.result().result())
 
     ended: asyncio.Future[T] = asyncio.Future()
-    work = import_module("asgiref.sync").sync_to_async(contained, thread_sensitive=False, executor=threads)()
+    work = asgiref.sync_to_async(contained, thread_sensitive=False, executor=threads)()
     asyncio.create_task(work, context=context).add_done_callback(tell)
     return ended
 
