@@ -91,15 +91,7 @@ class Sagas:
 
     @classmethod
     async def in_store(cls, store: ISagaStore) -> Self:
-        """Find every data type that has a row, with one query for each."""
-        stores: dict[str, ISagaStore] = {}
-        after = None
-        while rows := await listing_of(store).list_sagas(after=after, limit=1):
-            data_type, key = rows[0].key
-            if not data_type.startswith(record.SIDE_ROWS):
-                stores[data_type] = store
-            after = SagaKey(data_type, max(key, LAST_CHARACTER))
-        return cls(stores)
+        return cls(dict.fromkeys(await data_types_in(listing_of(store)), store))
 
     async def page(
         self, *, data_type: str | None = None, status: str | None = None, after: str | None = None, limit: int
@@ -206,3 +198,14 @@ def saga_in_row(key: SagaKey, document: SagaDocument) -> Saga:
         result=json.loads(kept.notes.get("result", "null")),
         compensation_error=kept.notes.get("compensationError"),
     )
+
+
+async def data_types_in(store: ISagaListing) -> list[str]:
+    """Find every data type that has a saga, with one query for each."""
+    found, after = [], None
+    while rows := await store.list_sagas(after=after, limit=1):
+        data_type, key = rows[0].key
+        if not data_type.startswith(record.SIDE_ROWS):
+            found.append(data_type)
+        after = SagaKey(data_type, max(key, LAST_CHARACTER))
+    return found

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Final, NamedTuple, Protocol, runtime_checkable
 
-from servicebus.ports.store import TimeoutRecord
+from servicebus.ports.store import ITimeoutStore, TimeoutRecord
 
 _PAGE: Final = 1000
 _PAGE_TO_SEARCH: Final = 10_000
@@ -17,7 +17,7 @@ class TimerPage(NamedTuple):
 
 
 @runtime_checkable
-class ITimerListing(Protocol):
+class ITimerListing(ITimeoutStore, Protocol):
     async def _queues(self) -> dict[str, datetime]:
         """Give each timer queue that has rows, and its `next_due`. The cost follows the number of queues."""
 
