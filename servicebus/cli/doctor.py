@@ -15,6 +15,7 @@ from servicebus.cli.target import Target
 from servicebus.operations.doctor import (
     Finding,
     examine_bus,
+    examine_endpoints,
     examine_shared_store,
     examine_store,
     examine_transport,
@@ -62,7 +63,8 @@ def doctor(
 async def _examine(target: Target, error_queue: str) -> list[Finding]:
     transport, store = target.wiring.transport, target.wiring.store
     findings = await examine_transport(transport, error_queue) + await examine_store(store, {})
-    return findings + await examine_shared_store(SharedStore.of(store), None)
+    findings += await examine_shared_store(SharedStore.of(store), None)
+    return findings + await examine_endpoints(transport, store, None, findings)
 
 
 def _print(findings: list[Finding]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from servicebus.endpoint import assembly, resources
 from servicebus.endpoint.django_connections import HandlerThreads, SharedConnections
+from servicebus.endpoint.former import FormerEndpoints
 from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
@@ -73,9 +74,12 @@ class Worker:
             self.jobs = [keeper, *self.jobs, *self.holds.jobs()]
             self.schedules.start_metrics()
             session.telemetry.watch(self.holds.gauges)
+        former = FormerEndpoints(session)
+        self.jobs += former.jobs()
         watched = [*self._pumps, self.holds.pump] if self.holds and session.registry.limits() else self._pumps
         self.watchdog = assembly.build_watchdog(session, self.receiver, self.reviewer, watched, self.jobs)
         self.watchdog.sources += [] if self.schedules is None else [self.schedules.stalls]
+        self.watchdog.sources.append(former.stalls)
         self._background: list[asyncio.Task[None]] = []
         self._stopping = False
 

@@ -29,3 +29,5 @@ class EndpointState(msgspec.Struct, rename="camel", omit_defaults=True):
     """The data types whose timers it has looked for under all other endpoints."""
     took_over_from: list[str] = []
     """The endpoints under which it found some."""
+    forwarded_from: list[str] = []
+    """The endpoints that were retired into it. Its workers take what arrives in their queues."""

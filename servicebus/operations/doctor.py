@@ -1,7 +1,7 @@
 """Checking connections, topology and durability settings. No message or saga is changed."""
 
 from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -11,11 +11,14 @@ from servicebus.engine.search import Index, indexes_of
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConfigurationError, ServiceBusError, StoredFormatError, UnavailableError
 from servicebus.formats import record
+from servicebus.operations.abandoned import examine_abandoned
 from servicebus.operations.connections import Connections
+from servicebus.operations.endpoints import Survey, opened
 from servicebus.operations.pauses import examine_holds
 from servicebus.operations.schedules import Schedules
 from servicebus.pipeline.shared_store import SharedStore
 from servicebus.pipeline.suspects import suspects_queue
+from servicebus.ports.clock import SystemClock
 from servicebus.ports.diagnostics import (
     Examination,
     IExaminedStore,
@@ -62,7 +65,29 @@ async def examine_bus(bus: Bus) -> list[Finding]:
         # Opening a store that no worker has used would make its tables.
         if indexes and any(it.check == "format" and it.level == "ok" for it in found):
             findings += (await _ask(found[0].subject, _examine_indexes(bus, indexes)))[1]
-    return findings + await examine_shared_store(adapters.shared, bus)
+    findings += await examine_shared_store(adapters.shared, bus)
+    return findings + await examine_endpoints(adapters.transport, None, bus, findings)
+
+
+async def examine_endpoints(
+    transport: ITransport, store: object, bus: Bus | None, so_far: Sequence[Finding]
+) -> list[Finding]:
+    """Tell of timers that nothing takes and queues that nothing reads. A bus brings its own stores."""
+    unusable = any(it.level == "error" and it.check in ("connection", "settings", "format") for it in so_far)
+    if not isinstance(transport, IExaminedTransport) or any(it.check == "connection" for it in so_far):
+        return []
+
+    async def examine() -> Examination:
+        now = (view_of(bus).clock if bus else SystemClock()).now()
+        async with opened(transport, store, bus) as system:
+            return await examine_abandoned(
+                system, now, [bus.name, *view_of(bus).routes.values()] if bus else []
+            )
+
+    found, failures = await _ask("Endpoints", examine())
+    if found is None:
+        return [] if unusable else failures  # The same fault is not told twice.
+    return [Finding(it.level, "topology", "Endpoints", *it[1:]) for it in found.remarks]
 
 
 async def examine_shared_store(store: SharedStore | None, bus: Bus | None) -> list[Finding]:
@@ -105,7 +130,8 @@ async def examine_transport(transport: ITransport, error_queue: str, bus: Bus | 
         queues[bus.name] = sorted(view_of(bus).subscriptions())
     found, findings = await _ask(subject, transport._examine_queues(queues))
     if found:
-        remarks = [*(_endpoint(bus, found.queues) if bus else ()), *_parked(error_queue, found.queues)]
+        own = _endpoint(bus, found.queues, await _successors(bus, found.queues)) if bus else ()
+        remarks = [*own, *_parked(error_queue, found.queues)]
         findings += (Finding(it.level, "topology", subject, *it[1:]) for it in remarks)
     return findings
 
@@ -155,7 +181,20 @@ def _retention(storages: Collection[Storage]) -> Iterator[Remark]:
             )
 
 
-def _endpoint(bus: Bus, queues: Mapping[str, QueueFacts]) -> Iterator[Remark]:
+async def _successors(bus: Bus, queues: Mapping[str, QueueFacts]) -> dict[str, str | None]:
+    """A route's queue may have no consumer because it is a forwarding address."""
+    unread = [it for it in view_of(bus).routes.values() if it in queues and not queues[it].consumers]
+    if unread:
+        with suppress(ServiceBusError):  # The store has findings of its own.
+            async with opened(bus.transport, None, bus) as system:
+                survey = await Survey.of(system)
+                return {name: survey.successor_of(name) for name in unread}
+    return {}
+
+
+def _endpoint(
+    bus: Bus, queues: Mapping[str, QueueFacts], successors: Mapping[str, str | None]
+) -> Iterator[Remark]:
     start = "Start a worker with servicebus run."
     if (own := queues.get(bus.name)) is None:
         yield Remark("warning", f"Queue {bus.name!r} does not exist, so messages cannot reach it.", start)
@@ -176,6 +215,9 @@ def _endpoint(bus: Bus, queues: Mapping[str, QueueFacts]) -> Iterator[Remark]:
         if (facts := queues.get(queue)) is None:
             text = f"The route of {types} leads to {queue!r}, which does not exist, so a send fails."
             yield Remark("error", text, "Start that endpoint once, or correct the name in routes=.")
+        elif successor := successors.get(queue):
+            text = f"{types} goes to {queue!r}, which forwards to {successor!r}."
+            yield Remark("note", text, "Put the new name in routes= before you retire the old one for good.")
         elif facts.consumers == 0:
             text = f"{types} goes to {queue!r}, which has no consumer and {facts.waiting:,} waiting."
             yield Remark("warning", text, "Start that endpoint's workers.")

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Stall(NamedTuple):
-    kind: Literal["work", "rows", "put_back", "put_off", "pool", "job", "schedule"]
+    kind: Literal["work", "rows", "put_back", "put_off", "pool", "job", "schedule", "queue"]
     name: str
     """A saga's data type, a handler, a timer queue, a pool or a job. It is a label, so it is no key."""
     seconds: float
