@@ -128,6 +128,8 @@ def test_doctors_exit_code_tells_the_worst_finding(cli, start_redis, postgres_ur
     )
     assert cli("sagas", "list", "--store", postgres_url).returncode == 0
     well = ("doctor", "--transport", server.url, "--store", postgres_url)
+    assert "Nothing reads the queue" in cli(*well).stdout
+    assert cli("endpoints", "retire", shop.bus.name, "--yes", *well[1:]).returncode == 0
 
     assert (cli(*well).returncode, cli.json(*well)["warnings"]) == (0, 0)
     server.client.config_set("appendfsync", "no")
