@@ -1,7 +1,7 @@
 """The PostgreSQL transport's settings."""
 
 from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from datetime import timedelta
 from typing import Any, Final
 
@@ -9,6 +9,8 @@ from psycopg_pool import AsyncConnectionPool
 
 from servicebus.drivers.postgres.server import TIMEOUT, Server
 from servicebus.errors import ConfigurationError
+from servicebus.transports.postgres.contents import Contents
+from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.store import ISagaStore
 from servicebus.ports.transport import IConnection, ListedQueue
@@ -80,6 +82,9 @@ class PostgresTransport:
         if store._outbox.on_written is None:
             # The ring goes to the outbox's database. Workers hear it only if their queues are there too.
             store._outbox.on_written = CommitWatch(store._server).watch
+
+    def _contents(self) -> AbstractAsyncContextManager[IContents]:
+        return aclosing(Contents(self._database))
 
     def _topic_of(self, type_name: str) -> str:
         return type_name

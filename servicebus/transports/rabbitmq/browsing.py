@@ -1,7 +1,7 @@
 """A browser holds what it has read of a queue, so that nothing is seen twice."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
@@ -25,8 +25,10 @@ class Browser:
     What one browser holds, another would miss. So connections take turns, by owning an exclusive queue.
     """
 
-    def __init__(self, io: IoThread, queue: str) -> None:
+    def __init__(self, io: IoThread, queue: str, subscribed: Collection[str] = ()) -> None:
+        """A copy that came through an exchange in `subscribed` is labelled as a consumer would label it."""
         self._io = io
+        self._subscribed = subscribed
         self._queue = queue
         self._deliveries: DeliveryChannel | None = None
         self._arrived: list[Delivery] = []
@@ -92,7 +94,7 @@ class Browser:
             self._io,
             broker,
             self._queue,
-            subscribed=(),
+            subscribed=self._subscribed,
             on_delivery=self._arrived.append,
             on_lost=lambda _: None,
         )

@@ -223,7 +223,7 @@ class _ConfirmedChannel:
         return self._channel.error is None
 
     def publish(self, message: _Publication) -> None:
-        method = _publish_method(message.exchange, message.queue)
+        method = publish_method(message.exchange, message.queue)
         size = len(message.envelope.body)
         if message.queue is not None and message.rungs:
             self.ladder.prepare(message.queue, message.rungs)
@@ -324,7 +324,7 @@ class _ConfirmedChannel:
 
 
 @lru_cache(maxsize=1024)
-def _publish_method(exchange: str, queue: str | None) -> bytes:
+def publish_method(exchange: str, queue: str | None) -> bytes:
     """A send is mandatory, so that the broker returns it if the queue is missing."""
     try:
         if not (exchange or queue):

@@ -10,6 +10,8 @@ from typing import Literal
 from servicebus.errors import BrokerUnavailableError, ConfigurationError
 from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
+from servicebus.transports.rabbitmq.contents import Contents
+from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.rabbitmq import topology
@@ -87,6 +89,11 @@ class RabbitMqTransport:
         async with aclosing(_Connection(self._settings)) as connection:
             await connection.open()
             yield connection
+
+    @asynccontextmanager
+    async def _contents(self) -> AsyncIterator[IContents]:
+        async with aclosing(IoThread(self._settings, "migrating")) as io:
+            yield Contents(io)
 
     def _topic_of(self, type_name: str) -> str:
         return topology.exchange_of(type_name)

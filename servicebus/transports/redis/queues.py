@@ -80,7 +80,7 @@ def pack(envelope: Envelope, *, published: bool) -> bytes:
     return pack_fields(envelope, published, envelope.body)
 
 
-def _unpack(message_id: bytes, redelivered: int, packed: bytes) -> Message:
+def unpack(message_id: bytes, redelivered: int, packed: bytes) -> Message:
     try:
         found = _stored.decode(packed)
         envelope = Envelope(found.body, found.headers, found.content_type, found.content_encoding)
@@ -174,7 +174,7 @@ class Queues:
         )
         match answer:
             case [b"done", rows, more_in_ms]:
-                return Claimed([_unpack(*row) for row in rows], more_in_ms / 1000)
+                return Claimed([unpack(*row) for row in rows], more_in_ms / 1000)
             case [b"out of step", held]:
                 return OutOfStep(set(held))
         raise QueueNotFoundError.of(turn.queue)
@@ -186,7 +186,7 @@ class Queues:
         return answer[0], answer[1]
 
     def browse(self, queue: str, after: bytes, last: bytes, limit: int) -> list[Message]:
-        return [_unpack(*row) for row in self._run("browse", queue, after, last, limit)]
+        return [unpack(*row) for row in self._run("browse", queue, after, last, limit)]
 
     def discard(self, queue: str, ids: Sequence[bytes]) -> None:
         self._run("discard", queue, len(ids), *ids)

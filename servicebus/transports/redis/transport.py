@@ -13,6 +13,8 @@ from servicebus.drivers.batching import Batcher
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError, UsageError
 from servicebus.logs import get_logger
 from servicebus.messages.envelope import Envelope
+from servicebus.transports.redis.contents import Contents
+from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
@@ -87,6 +89,11 @@ class RedisTransport:
         """Ask the server how it is set up. Each sentence names a way in which it can lose a message."""
         async with open_thread(self._settings) as thread:
             return await thread.call(lambda queues: unsafe_settings(queues.client))
+
+    @asynccontextmanager
+    async def _contents(self) -> AsyncIterator[IContents]:
+        async with open_thread(self._settings) as thread:
+            yield Contents(thread)
 
     def _topic_of(self, type_name: str) -> str:
         return type_name

@@ -112,6 +112,10 @@ def require(db: sqlite3.Connection, queue: str) -> None:
         raise QueueNotFoundError.of(queue)
 
 
+def insert(db: sqlite3.Connection, rows: Sequence[tuple[str, int, int, bytes, bytes]]) -> None:
+    execute_rows(db, _ENQUEUE, rows)
+
+
 def enqueue(db: sqlite3.Connection, posts: Sequence[Post]) -> list[Exception | None]:
     routes = list({post.route for post in posts})
     queues = defaultdict(list)
@@ -122,7 +126,7 @@ def enqueue(db: sqlite3.Connection, posts: Sequence[Post]) -> list[Exception | N
         for route, due_at, properties, body in posts
         for queue in queues[route]
     ]
-    execute_rows(db, _ENQUEUE, copies)
+    insert(db, copies)
     return [
         QueueNotFoundError.of(post.route[1]) if post.route[0] == "queue" and not queues[post.route] else None
         for post in posts

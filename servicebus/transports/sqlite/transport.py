@@ -4,7 +4,7 @@ import asyncio
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 
@@ -13,6 +13,8 @@ from servicebus.drivers.sqlite.diagnostics import examine
 from servicebus.drivers.sqlite.own_thread import on_own_thread
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError
 from servicebus.messages.envelope import Envelope
+from servicebus.transports.sqlite.contents import Contents
+from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
@@ -50,6 +52,9 @@ class SqliteTransport:
             yield database
         finally:
             await database.close()
+
+    def _contents(self) -> AbstractAsyncContextManager[IContents]:
+        return aclosing(Contents(Database(self.path, tables.SCHEMA, BrokerUnavailableError)))
 
     def _topic_of(self, type_name: str) -> str:
         return type_name

@@ -1,0 +1,1 @@
+"""Copying a bus to another store or transport."""
