@@ -21,6 +21,9 @@ STATUSES_SQL: Final = """
         SELECT (SELECT min(status) FROM servicebus_sagas WHERE status > found.status)
         FROM found WHERE status IS NOT NULL
     ) SELECT {} FROM found WHERE status IS NOT NULL"""
+MARKS_SQL: Final = (
+    "SELECT mark FROM servicebus_marks WHERE record_id = ? AND mark > ? ORDER BY mark LIMIT 1000"
+)
 TIMER_QUEUES_SQL: Final = """
     WITH RECURSIVE found (name) AS (
         SELECT min(endpoint) FROM servicebus_timeouts
@@ -63,13 +66,17 @@ def page_filter(data_type: str | None, status: str | None, after: SagaKey | None
     return " AND ".join(conditions), [value for values in conditions.values() for value in values]
 
 
+class Unreadable(dict[str, Any]):
+    """A listing gives this, with the key alone, in place of a document that it cannot read."""
+
+
 def listed(key: SagaKey, decode: Callable[..., SagaDocument], *texts: Any) -> ListedSaga:
     try:
         return ListedSaga(key, decode(key, *texts))
     except StoredFormatError as error:
         # Raising would hide the rest of the page, and every page behind it.
         log.warning("Listed a saga by its key alone", reason=str(error))
-        return ListedSaga(key, {record.KEY: key.correlation_id})
+        return ListedSaga(key, Unreadable({record.KEY: key.correlation_id}))
 
 
 def damaged(key: tuple[str, str], error: Exception) -> StoredFormatError:

@@ -20,8 +20,17 @@ _IN_A_QUERY: Final = 2000
 
 def entries(record_id: str, marks: Collection[str]) -> dict[str, str]:
     """Key the marks by the text that is indexed. The id's length keeps ("a:b", "c") from ("a", "b:c")."""
-    prefix = f"{len(text(record_id))}:{record_id}:"
+    prefix = _prefix(record_id)
     return {prefix + text(mark): mark for mark in marks}
+
+
+def marks_in(record_id: str, rows: Sequence[Row]) -> list[str]:
+    prefix = _prefix(record_id)
+    return [entry.removeprefix(prefix) for row in rows for entry in row[FIELD]]
+
+
+def _prefix(record_id: str) -> str:
+    return f"{len(text(record_id))}:{record_id}:"
 
 
 def rows_of(record_id: str, marks: Collection[str]) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """Each of the saga store's ports is a MongoDB query here."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from typing import Any, Final
@@ -45,7 +45,7 @@ from servicebus.stores.mongodb.connection import (
 from servicebus.stores.mongodb.connector import Connector, server_name, shown
 from servicebus.stores.mongodb.diagnostics import examine
 from servicebus.stores.mongodb.failures import Server
-from servicebus.stores.mongodb.marks import entries, rows_of
+from servicebus.stores.mongodb.marks import entries, marks_in, rows_of
 from servicebus.stores.mongodb.outbox import MongoOutbox
 from servicebus.stores.mongodb.rows import Row, document_of, encode_saga, holding, saga_id, text, token_of
 from servicebus.stores.mongodb.timeouts import MongoTimeoutStore
@@ -156,6 +156,16 @@ class MongoSagaStore(ServerStore):
     async def find_marks(self, record_id: str, marks: Collection[str]) -> Collection[str]:
         wanted = entries(record_id, marks)
         return {wanted[entry] for entry in await self._connector.current().mark_lookups.submit(wanted)}
+
+    async def _spilled_marks(self, record_id: str) -> AsyncIterator[Sequence[str]]:
+        marks, ids = self._connector.current().marks, _starting_with("record", record_id, "batch")
+        while True:
+            with self._settings.server.bounded():
+                rows = await marks.find({"_id": ids}, sort=[("_id", 1)], limit=16).to_list(None)
+            if not rows:
+                return
+            yield marks_in(record_id, rows)
+            ids["$gt"] = rows[-1]["_id"]
 
     async def list_sagas(
         self,

@@ -1,6 +1,6 @@
 """Each of the saga store's ports is a PostgreSQL statement here."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from functools import partial
@@ -30,7 +30,7 @@ from servicebus.ports.store import (
     SagaDocument,
     SagaKey,
 )
-from servicebus.stores.documents import STATUSES_SQL, backlog_of, listed, page_filter
+from servicebus.stores.documents import MARKS_SQL, STATUSES_SQL, backlog_of, listed, page_filter
 from servicebus.stores.postgres import rows
 from servicebus.stores.postgres.database import Database
 from servicebus.stores.postgres.diagnostics import examine
@@ -152,6 +152,11 @@ class PostgresSagaStore(ServerStore):
         wanted = list(marks)
         row = await self._database().mark_lookups.submit(to_json((record_id, wanted)))
         return set() if row is None else {wanted[place] for place in from_json(row[0])}
+
+    async def _spilled_marks(self, record_id: str) -> AsyncIterator[Sequence[str]]:
+        sql, page = MARKS_SQL.replace("?", "%s"), [""]
+        while page := [unescape(it) for (it,) in await self._database().query(sql, record_id, page[-1])]:
+            yield page
 
     async def check_transactions(self) -> None:
         await self._database().transactions.check()

@@ -88,10 +88,10 @@ class _Row:
         self.document_with_effects = content.document if content.columns.effects else None
 
 
-def decode(key: Key, text: str) -> SagaDocument:
+def decode(key: Key, text: str | bytes) -> SagaDocument:
     try:
         return _decoder.decode(text)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise damaged(key, error) from None
 
 

@@ -40,7 +40,7 @@ from servicebus.ports.store import (
     SagaDocument,
     SagaKey,
 )
-from servicebus.stores.documents import STATUSES_SQL, backlog_of, listed, page_filter
+from servicebus.stores.documents import MARKS_SQL, STATUSES_SQL, backlog_of, listed, page_filter
 from servicebus.stores.sqlite import fields, rows
 from servicebus.stores.sqlite.outbox import SqliteOutbox
 from servicebus.stores.sqlite.schema import SCHEMA
@@ -163,6 +163,14 @@ class SqliteSagaStore:
     async def find_marks(self, record_id: str, marks: Collection[str]) -> Collection[str]:
         return await self._database.read(_find_marks, (record_id, tuple(marks)))
 
+    async def _spilled_marks(self, record_id: str) -> AsyncIterator[Sequence[str]]:
+        def read(after: str, db: sqlite3.Connection) -> list[str]:
+            return [mark for (mark,) in db.execute(MARKS_SQL, (record_id, after))]
+
+        page = [""]
+        while page := await self._database.query(partial(read, page[-1])):
+            yield page
+
     async def list_sagas(
         self,
         *,
@@ -177,7 +185,7 @@ class SqliteSagaStore:
             after = None
         condition, parameters = page_filter(data_type, status, after)
         sql = f"""
-            SELECT data_type, correlation_id, document FROM servicebus_sagas
+            SELECT data_type, correlation_id, CAST(document AS BLOB) FROM servicebus_sagas
             INDEXED BY servicebus_sagas_by_{"key" if status is None else "status"}
             WHERE {condition} ORDER BY data_type, correlation_id LIMIT ?"""
         page = await self._database.query(lambda db: db.execute(sql, [*parameters, max(limit, 0)]).fetchall())
