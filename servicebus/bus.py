@@ -336,6 +336,7 @@ def view_of(bus: Bus) -> BusView:
         limits=registry.limits,
         sent_types=registry.sent,
         has_outbox=bus._wiring.has_outbox,
+        store_is_named=bus._wiring.store_is_named,
         clock=(bus._test_adapters or bus._wiring).clock,
         adapters=bus._adapters,
         session=bus._shared.get,

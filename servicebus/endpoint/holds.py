@@ -11,6 +11,7 @@ import msgspec
 from servicebus.drivers.urls import redact
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.moving import show_life
 from servicebus.endpoint.session import Session
 from servicebus.engine.paging import Pager
 from servicebus.errors import ServiceBusError
@@ -89,6 +90,8 @@ class Holds:
             await self._intake.pause()
             # A broker may delete a queue that nobody uses.
             await self._session.declare_for_worker()
+        if self._session.adapters.time_passes:
+            await self._tolerantly(partial(show_life, self._store, self._session.registry.name))
 
     def health(self) -> Iterator[tuple[str, Health]]:
         if pauses := self._admission.pauses.current:

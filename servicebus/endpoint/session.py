@@ -11,6 +11,7 @@ from uuid import UUID, uuid4
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.composing import compose_publish, compose_send
 from servicebus.endpoint.django_connections import HandlerThreads
+from servicebus.endpoint.moving import refuse_half_copied
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.sagas import SagaAccess
 from servicebus.errors import RequestTimeoutError
@@ -91,6 +92,9 @@ class Session:
                 for store in self.adapters.openable:
                     if isinstance(store, AbstractAsyncContextManager):
                         await self._stack.enter_async_context(store)
+                shared = self.adapters.shared
+                if shared is not None and any(it is shared.rows for it in self.adapters.openable):
+                    await refuse_half_copied(shared, self.registry.name)
                 self._stack.callback(self.sagas.close)
                 self._stores_open = True
 

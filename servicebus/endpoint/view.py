@@ -30,6 +30,8 @@ class BusView:
     limits: Callable[[], Mapping[str, Limit]]
     sent_types: Mapping[type, MessageCodec[Any]]
     has_outbox: bool
+    store_is_named: Callable[[], bool]
+    """If it is not, the store may follow the transport."""
     clock: IClock
     adapters: Callable[[], Adapters]
     session: Callable[[], Session]

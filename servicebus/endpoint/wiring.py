@@ -83,6 +83,9 @@ class Wiring:
                 self._store, self._store_is_named = self._as_store(url or DEFAULT_URL), bool(url)
         return self._store._as_store() if isinstance(self._store, AppDatabase) else self._store
 
+    def store_is_named(self) -> bool:
+        return self._store_is_named or bool(os.environ.get(STORE_VARIABLE))
+
     @property
     def has_outbox(self) -> bool:
         return self._outbox_store is not False
