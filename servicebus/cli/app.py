@@ -12,6 +12,7 @@ from servicebus.cli.demo import demo
 from servicebus.cli.diagram import diagram
 from servicebus.cli.doctor import doctor
 from servicebus.cli.exits import exit_code
+from servicebus.cli.migrate import migrate
 from servicebus.cli.pauses import pause, resume
 from servicebus.cli.printing import note
 from servicebus.cli.run import run
@@ -28,6 +29,7 @@ app.command()(dashboard)
 app.command()(demo)
 app.command()(diagram)
 app.command()(doctor)
+app.command()(migrate)
 app.command()(pause)
 app.command()(resume)
 app.command()(run)
