@@ -15,6 +15,7 @@ from benchmarks.scenarios import (
     idle,
     latency,
     limit,
+    migrate,
     plain,
     postgres,
     scale,
@@ -28,7 +29,7 @@ SCENARIOS = {
     module.__name__.rpartition(".")[2]: module.run
     for module in (
         *(chain, postgres, plain, churn, sqlite, history, latency),
-        *(hot, hung, timeouts, idle, footprint, scale, scatter, search, limit),
+        *(hot, hung, timeouts, idle, footprint, scale, scatter, search, limit, migrate),
     )
 }
 
