@@ -6,7 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from servicebus.errors import ConfigurationError
 from servicebus.messages.envelope import Envelope
+from servicebus.ports.transport import ITransport
 
 
 class Queued(NamedTuple):
@@ -66,3 +68,12 @@ class IContents(Protocol):
 @runtime_checkable
 class IMovableTransport(Protocol):
     def _contents(self) -> AbstractAsyncContextManager[IContents]: ...
+
+
+def contents_of(transport: ITransport) -> AbstractAsyncContextManager[IContents]:
+    if not isinstance(transport, IMovableTransport):
+        raise ConfigurationError(
+            f"Queues cannot be copied to or from a {type(transport).__name__}. "
+            "Use SQLite, PostgreSQL, Redis or RabbitMQ on both sides."
+        )
+    return transport._contents()

@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -47,6 +47,11 @@ asyncio.run(main())
 @dataclass
 class Order:
     number: int
+
+
+@dataclass
+class RushOrder(Order):
+    pass
 
 
 @pytest.fixture(params=RING, ids="-".join)
@@ -128,8 +133,11 @@ async def test_every_kind_of_message_is_copied_once_and_the_source_keeps_it(urls
 
         readable = not source.startswith("amqp")
         assert survey.counts == {
-            **{"queued messages": 4, "suspect messages": 1, "parked messages": 1},
-            **{"delayed messages": int(readable), "subscriptions": int(readable)},
+            "queued messages": 4,
+            "suspect messages": 1,
+            "parked messages": 1,
+            "delayed messages": int(readable),
+            "subscriptions": int(readable),
         }
         assert any("hold 1 messages" in note for note in survey.notes) != readable
         assert [(it.envelope, it.published, it.redelivered) for it in await waiting(new)] == [
@@ -155,19 +163,23 @@ async def test_a_worker_on_the_target_handles_what_was_moved_and_nothing_early(u
         async def take(order: Order, context):
             handled.setdefault(order.number, []).append(time.time())
 
+        @bus.handler
+        async def hurry(order: RushOrder, context):
+            handled.setdefault("rush", []).append(time.time())
+
         return bus
 
     delayed = not source.startswith("amqp")
     async with shop(source) as old:
         await old.send(Order(1), to="shop")
-        await old.publish(Order(2))
+        await old.publish(RushOrder(2))
         due = time.time() + 2.5
         if delayed:
             await old.send(Order(3), to="shop", after=timedelta(seconds=2.5))
     await migrate(QueueMigration(shop(source), transport_from_url(target)))
 
-    async with shop(target).running():
-        await eventually(lambda: len(handled) == 2 + delayed)
+    async with shop(target).consuming():
+        await eventually(lambda: len(handled) == 3 + delayed)
     assert all(len(times) == 1 for times in handled.values())
     assert not delayed or handled[3][0] >= due
 
@@ -282,7 +294,7 @@ async def test_verifying_finds_a_copy_that_differs(files, tmp_path, damage, comp
 
 async def test_headers_that_the_target_cannot_hold_are_named(amqp_url, files):
     async with connected(amqp_url) as rabbit:
-        await rabbit.send("shop", Envelope(b"{}", {"Seen": datetime(2030, 1, 1)}))
+        await rabbit.send("shop", Envelope(b"{}", {"Seen": datetime(2030, 1, 1, tzinfo=UTC)}))
     assert any("such as 'Seen'" in note for note in (await migrate(migration(amqp_url, files[1]))).notes)
 
     async with connected(files[0]) as old:

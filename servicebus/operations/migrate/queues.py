@@ -18,11 +18,11 @@ from servicebus.messages.envelope import Envelope
 from servicebus.operations.migrate.fingerprints import Fingerprints, fingerprint
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.suspects import suspects_queue
-from servicebus.ports.contents import IContents, IMovableTransport, Queued
+from servicebus.ports.contents import IContents, Queued, contents_of
 from servicebus.ports.transport import ITransport, broker_of
 
 _BATCH: Final = 500
-_BATCH_BYTES: Final = 4 * 1024 * 1024
+_BATCH_BYTES: Final = 1024 * 1024
 _SLACK_SECONDS: Final = 15
 """A due time is read late by as long as its server took to answer."""
 _MOST_NAMED: Final = 10
@@ -118,16 +118,14 @@ class QueueMigration:
                     )
             made = await sides.target.subscriptions(self._bus.name)
             if made is not None and (lacking := await self._subscriptions(sides) - made):
-                raise UsageError(
-                    f"On the target, {self._bus.name!r} does not subscribe to {sorted(lacking)}. Migrate again."
-                )
+                raise UsageError(f"The target lacks the subscriptions to {sorted(lacking)}. Migrate again.")
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[_Sides]:
         source, target = self._bus.transport, self._target
         if broker_of(source) == broker_of(target):
             raise _same(target)
-        async with _movable(source)._contents() as here, _movable(target)._contents() as there:
+        async with contents_of(source) as here, contents_of(target) as there:
             for side, contents in (("source", here), ("target", there)):
                 for queue in self._own:
                     if count := await contents.consumers(queue):
@@ -140,7 +138,9 @@ class QueueMigration:
             yield _Sides(here, there)
 
     async def _subscriptions(self, sides: _Sides) -> set[str]:
-        return view_of(self._bus).subscriptions() | (await sides.source.subscriptions(self._bus.name) or set())
+        return view_of(self._bus).subscriptions() | (
+            await sides.source.subscriptions(self._bus.name) or set()
+        )
 
     async def _copy_queue(self, sides: _Sides, queue: str, progress: Callable[[int], None]) -> None:
         parked = queue not in self._own
@@ -203,15 +203,6 @@ class QueueMigration:
 
     def _is_ours(self, queue: str, message: Queued) -> bool:
         return queue in self._own or PoisonedMessage(message.envelope).queue in self._own
-
-
-def _movable(transport: ITransport) -> IMovableTransport:
-    if not isinstance(transport, IMovableTransport):
-        raise ConfigurationError(
-            f"Queues cannot be copied to or from a {type(transport).__name__}. "
-            "Use SQLite, PostgreSQL, Redis or RabbitMQ on both sides."
-        )
-    return transport
 
 
 def _same(target: ITransport) -> ConfigurationError:

@@ -57,7 +57,9 @@ class Contents(PackedContents):
     async def subscriptions(self, queue: str) -> set[str]:
         if (tables := await self._having(queue)) is None:
             return set()
-        found = await tables.run("SELECT type FROM servicebus_subscriptions WHERE queue = %s", [escape(queue)])
+        found = await tables.run(
+            "SELECT type FROM servicebus_subscriptions WHERE queue = %s", [escape(queue)]
+        )
         return {unescape(name) for (name,) in found}
 
     async def read(self, queue: str, types: Collection[str] = ()) -> AsyncGenerator[Queued, None]:

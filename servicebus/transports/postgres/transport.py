@@ -9,7 +9,6 @@ from psycopg_pool import AsyncConnectionPool
 
 from servicebus.drivers.postgres.server import TIMEOUT, Server
 from servicebus.errors import ConfigurationError
-from servicebus.transports.postgres.contents import Contents
 from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.store import ISagaStore
@@ -18,6 +17,7 @@ from servicebus.stores.postgres import PostgresSagaStore
 from servicebus.transports.options import Option, read_options, seconds
 from servicebus.transports.postgres.commits import CommitWatch
 from servicebus.transports.postgres.connection import Connection
+from servicebus.transports.postgres.contents import Contents
 from servicebus.transports.postgres.diagnostics import examine, list_queues
 from servicebus.transports.postgres.tables import Tables
 

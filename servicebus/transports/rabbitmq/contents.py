@@ -61,14 +61,13 @@ class Contents:
         notes = [
             f"RabbitMQ's delay queues, which all endpoints share, hold {delayed:,} messages. They cannot be "
             "read, so this bus's retries and delayed messages among them are not copied until they come due. "
-            f"Keep the workers stopped until `rabbitmqctl list_queues` shows the {delays.PREFIX}* queues "
-            "empty but for the canary, and migrate again. Or leave one worker on RabbitMQ, with the new store, "
-            "until then."
+            "Start no worker on the target until this bus's longest delay has passed, or those queues are "
+            "empty, and then migrate again."
         ] * bool(delayed)
         if stranded := await self._depth(delays.UNDELIVERABLE):
             notes.append(
-                f"{stranded:,} messages in {delays.UNDELIVERABLE!r} are not copied. Their queues were deleted "
-                "while they waited, so shovel them to where they belong."
+                f"{stranded:,} messages in {delays.UNDELIVERABLE!r} are not copied. Their queues were "
+                "deleted while they waited, so shovel them to where they belong."
             )
         notes.append(
             "RabbitMQ marks what is read as redelivered, so a worker that goes back to the source counts "
@@ -93,7 +92,9 @@ class Contents:
                 at_once, copies = at_once + (not due), copies + 1
                 yield Queued(envelope.with_headers({}, without={_DUE}), published, due)
         if not parked and not at_once <= (waiting := await self._depth(queue)) <= copies:
-            again = f"purge it and delete {_twin_of(queue)!r}, which records the copies" if copies else "purge it"
+            again = (
+                f"purge it and delete {_twin_of(queue)!r}, which records the copies" if copies else "purge it"
+            )
             raise UsageError(
                 f"Queue {queue!r} on the target has {waiting:,} messages, and {copies:,} were copied to it. "
                 f"If workers or senders already use it, keep it as it is. To start over, {again}."
@@ -151,7 +152,8 @@ def _commit(broker: AmqpConnection, queue: str, twin: str | None, messages: Sequ
         envelope, exchange = message.envelope, _AS_PUBLISHED if message.published else ""
         if delay := message.delay:
             rungs = delays.rungs_for(delay)
-            ladder.prepare(queue, rungs)
+            # The delay shrinks while new rungs are waited for, and then takes other rungs below.
+            ladder.prepare(queue, delays.RUNGS[: delays.RUNGS.index(rungs[0]) + 1])
             frames.append((delays.name_of(rungs[0]), queue, envelope, delays.headers_for(queue, rungs)))
         else:
             frames.append((exchange, queue, envelope, {}))
@@ -165,8 +167,8 @@ def _commit(broker: AmqpConnection, queue: str, twin: str | None, messages: Sequ
         for exchange, name, envelope, more in frames:
             if len(header := properties.encode(envelope, more)) > broker.frame_size:
                 raise MessageRefusedError(
-                    f"The headers of message {envelope.message_id!r} take {len(header):,} bytes, and RabbitMQ "
-                    f"allows {broker.frame_size:,}. Raise its frame_max, or have a worker handle the message."
+                    f"The headers of message {envelope.message_id!r} take {len(header):,} bytes, and "
+                    f"RabbitMQ allows {broker.frame_size:,}. Raise its frame_max, or handle it on the source."
                 )
             channel.write_message(publish_method(exchange, name), header, envelope.body)
         channel.tx_commit()

@@ -10,13 +10,13 @@ from typing import Literal
 from servicebus.errors import BrokerUnavailableError, ConfigurationError
 from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
-from servicebus.transports.rabbitmq.contents import Contents
 from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.rabbitmq import topology
 from servicebus.transports.rabbitmq.browsing import Browser
 from servicebus.transports.rabbitmq.consuming import RabbitMqConsumer
+from servicebus.transports.rabbitmq.contents import Contents
 from servicebus.transports.rabbitmq.diagnostics import examine, list_queues
 from servicebus.transports.rabbitmq.io_thread import IoThread
 from servicebus.transports.rabbitmq.keeping import QueueKeeper

@@ -34,7 +34,9 @@ class Contents(PackedContents):
         after = 0
         while ids := await self._call(partial(_ids, queue=queue, after=after)):
             for start in range(0, len(ids), PAGE_SIZE):
-                for message in await self._call(partial(_page, queue=queue, ids=ids[start : start + PAGE_SIZE])):
+                for message in await self._call(
+                    partial(_page, queue=queue, ids=ids[start : start + PAGE_SIZE])
+                ):
                     yield message
             after = ids[-1]
 
@@ -43,7 +45,12 @@ class Contents(PackedContents):
 
     async def append(self, queue: str, messages: Sequence[Queued], *, parked: bool) -> None:
         posts = [
-            Post("queue", queue.encode(), delay_milliseconds(it.delay), pack(it.envelope, published=it.published))
+            Post(
+                "queue",
+                queue.encode(),
+                delay_milliseconds(it.delay),
+                pack(it.envelope, published=it.published),
+            )
             for it in messages
         ]
         for refusal in await self._call(lambda queues: queues.post(posts)):

@@ -13,7 +13,6 @@ from servicebus.drivers.batching import Batcher
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError, UsageError
 from servicebus.logs import get_logger
 from servicebus.messages.envelope import Envelope
-from servicebus.transports.redis.contents import Contents
 from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
@@ -21,6 +20,7 @@ from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
 from servicebus.transports.packing import delay_milliseconds
 from servicebus.transports.redis.call_thread import CallThread
 from servicebus.transports.redis.consumer import RedisConsumer
+from servicebus.transports.redis.contents import Contents
 from servicebus.transports.redis.diagnostics import examine, list_queues
 from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
 from servicebus.transports.redis.rights import check_rights

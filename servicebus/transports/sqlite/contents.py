@@ -51,7 +51,9 @@ class Contents(PackedContents):
     async def subscriptions(self, queue: str) -> set[str]:
         if not await self._has(queue):
             return set()
-        return await self._database.query(lambda db: {name for (name,) in db.execute(_SUBSCRIPTIONS, [queue])})
+        return await self._database.query(
+            lambda db: {name for (name,) in db.execute(_SUBSCRIPTIONS, [queue])}
+        )
 
     async def read(self, queue: str, types: Collection[str] = ()) -> AsyncGenerator[Queued, None]:
         if await self._has(queue):

@@ -13,7 +13,6 @@ from servicebus.drivers.sqlite.diagnostics import examine
 from servicebus.drivers.sqlite.own_thread import on_own_thread
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError
 from servicebus.messages.envelope import Envelope
-from servicebus.transports.sqlite.contents import Contents
 from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
@@ -21,6 +20,7 @@ from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
 from servicebus.transports.packing import delay_milliseconds, pack_fields
 from servicebus.transports.sqlite import listing, tables, temporary
 from servicebus.transports.sqlite.consumer import SqliteConsumer
+from servicebus.transports.sqlite.contents import Contents
 
 
 class SqliteTransport:
