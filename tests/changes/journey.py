@@ -74,7 +74,9 @@ async def travel(size, folder, postgres_url, mongo_url):
             await _move(transport, postgres_url, mongo_url, middle),
         ]
         moved, stayed = await aside(_end, mongo_url), await expected
-        assert moved == stayed, f"These came to another end: {[it for it in moved if moved[it] != stayed[it]]}"
+        assert moved == stayed, (
+            f"These came to another end: {[it for it in moved if moved[it] != stayed[it]]}"
+        )
     return peaks
 
 
