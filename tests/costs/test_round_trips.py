@@ -36,5 +36,6 @@ async def test_a_backlog_shares_its_round_trips_and_writes_once_for_each_message
     assert kinds == {"insert": 1000, "save": 1000, "clear": 1000}
     loaded = Counter(id["dataType"] for it in loads for id in it["filter"]["_id"]["$in"])
     del loaded["servicebus:pauses:endpoints"], loaded["servicebus:schedules:counting"]  # These are polls.
-    assert loaded == {"counting.Tally": 2000, "servicebus:retention:counting.Tally": 1}
+    at_start = {"servicebus:retention:counting.Tally": 1, "servicebus:migrations:unfinished": 1}
+    assert loaded == {"counting.Tally": 2000, **at_start}
     assert len(loads) + names.count("delete") + names.count("bulkWrite") <= 2000 / 20
