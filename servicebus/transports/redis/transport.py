@@ -13,12 +13,14 @@ from servicebus.drivers.batching import Batcher
 from servicebus.errors import BrokerUnavailableError, MessageRefusedError, UsageError
 from servicebus.logs import get_logger
 from servicebus.messages.envelope import Envelope
+from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.deliveries import PAGE_SIZE, Browser, Message
 from servicebus.transports.packing import delay_milliseconds
 from servicebus.transports.redis.call_thread import CallThread
 from servicebus.transports.redis.consumer import RedisConsumer
+from servicebus.transports.redis.contents import Contents
 from servicebus.transports.redis.diagnostics import examine, list_queues
 from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
 from servicebus.transports.redis.rights import check_rights
@@ -87,6 +89,11 @@ class RedisTransport:
         """Ask the server how it is set up. Each sentence names a way in which it can lose a message."""
         async with open_thread(self._settings) as thread:
             return await thread.call(lambda queues: unsafe_settings(queues.client))
+
+    @asynccontextmanager
+    async def _contents(self) -> AsyncIterator[IContents]:
+        async with open_thread(self._settings) as thread:
+            yield Contents(thread)
 
     def _topic_of(self, type_name: str) -> str:
         return type_name
