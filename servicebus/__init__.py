@@ -2,6 +2,7 @@
 
 from servicebus.bus import Bus
 from servicebus.endpoint.blocking import BlockingSender
+from servicebus.endpoint.erasing import Erased
 from servicebus.endpoint.resources import Resource
 from servicebus.endpoint.search import SagaPage
 from servicebus.engine.history import HistoryEntry
@@ -64,6 +65,7 @@ __all__ = [
     "ConsumeContext",
     "Difference",
     "DuplicateSagaError",
+    "Erased",
     "Failed",
     "FoundSaga",
     "Gathered",

@@ -10,6 +10,7 @@ import typer
 
 from servicebus.bus import Bus, view_of
 from servicebus.cli import printing, saga_calls
+from servicebus.cli.erase import erase
 from servicebus.cli.exits import Exit
 from servicebus.cli.options import JsonOption, NewerThan, OlderThan, SagaKey, SagaType, filter_option, grouped
 from servicebus.cli.printing import count, say
@@ -22,12 +23,13 @@ from servicebus.operations.search import Search, Summary, search
 from servicebus.operations.views import NotFoundError
 
 app = typer.Typer(
-    no_args_is_help=True, help="Read, signal, cancel and replay sagas, or take over a Node service's."
+    no_args_is_help=True, help="Read, signal, cancel, replay and erase sagas, or take over a Node service's."
 )
 
 app.command()(grouped(saga_calls.signal))
 app.command()(grouped(saga_calls.cancel))
 app.command()(grouped(saga_calls.replay))
+app.command()(grouped(erase))
 
 
 @app.command("list")

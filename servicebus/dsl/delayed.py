@@ -16,6 +16,7 @@ from servicebus.errors import SagaNotFoundError, StoredFormatError
 from servicebus.formats.timers import text_for, timer_queue
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import ITimeoutStore
@@ -24,7 +25,7 @@ from servicebus.timers.kinds import Claim, Reschedule, TimerKind
 _WAIT_FOR_RETENTION = timedelta(seconds=30)
 _MANY = 100
 _LONGEST_REUSE_MS = 5000
-_Standing: TypeAlias = Literal["in time", "too late", "saga deleted"]
+_Standing: TypeAlias = Literal["in time", "too late", "saga deleted", "erased"]
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ class _Reading:
     error: BaseException | None = None
     instance: str | None = None
     expires_at: int | None = None
+    erased: bool = False
     reusable: range = range(0)
     """The milliseconds in which it may still let messages go."""
 
@@ -64,6 +66,8 @@ class DelayedMessages(TimerKind):
                 "lost in a restore. Retry it if it should still leave, or else discard it."
             )
             await self._runtime.sender.park_unsent(message.envelope(), error, origin.key)
+        elif origin is not None and standing == "erased":
+            record_drop(self._runtime.telemetry, Drop.SAGA_ENDED, saga=origin.data_type, saga_key=origin.key)
         else:
             await self._runtime.sender.deliver([message])
         return None
@@ -86,6 +90,8 @@ class DelayedMessages(TimerKind):
                 if reading.turn > turn:
                     overdue = self._now() - due_at
                     return "saga deleted" if 0 <= overdue < storage.grace_for_delayed_ms else "in time"
+            elif reading.erased:
+                return "erased"
             elif reading.expires_at is None or due_at <= reading.expires_at:
                 return "in time"
             elif reading.turn > turn:
@@ -97,6 +103,7 @@ class DelayedMessages(TimerKind):
         try:
             if (loaded := await storage.load(saga[1])) is not None and (kept := loaded.bookkeeping):
                 reading.instance, reading.expires_at = kept.instance, kept.expires_at
+                reading.erased = loaded.erased
                 if len(kept.delayed) >= _MANY:
                     self._keep(reading, min(len(kept.delayed) // 4, _LONGEST_REUSE_MS))
         except BaseException as error:

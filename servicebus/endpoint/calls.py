@@ -5,6 +5,7 @@ from typing import Any, overload
 
 from servicebus.dsl.definition import Definition
 from servicebus.dsl.model import Answer, Instance, Payload, Query, Signal, State
+from servicebus.endpoint.erasing import Erased
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.shared import SharedSession
 from servicebus.engine.definition import Includable
@@ -15,7 +16,7 @@ from servicebus.messages.checks import check_count
 from servicebus.messages.identity import key_text
 from servicebus.processes.data import Data, Key
 from servicebus.processes.process import Process
-from servicebus.workflows import WorkflowClient, WorkflowDefinition
+from servicebus.workflows import Participant, WorkflowClient, WorkflowDefinition
 
 
 class Calls:
@@ -73,6 +74,16 @@ class Calls:
                 f"bus.cancel is for a Process, or what define_saga(...).build() gives, not {saga!r}."
             )
         return await self._shared.get().sagas.cancel(saga._definition, key, reason)
+
+    async def erase(self, saga: Includable | WorkflowDefinition | Participant, key: Key) -> Erased:
+        """Remove the saga's data from its stores and the poison queue. An open one ends, and no handler runs.
+
+        If this raises, call it again.
+        """
+        if not isinstance(saga, Includable | WorkflowDefinition):
+            raise UsageError(f"bus.erase takes what was given to bus.include, not {saga!r:.100}.")
+        text = key_text(key, "The saga key")
+        return await (await self._shared.get().sagas.eraser(self._registry.definition_of(saga))).erase(text)
 
     # For sagas that `define_saga` made.
 

@@ -10,6 +10,7 @@ from uuid import uuid4
 from servicebus.dsl.effects import short_text
 from servicebus.endpoint import resources
 from servicebus.endpoint.adapters import Adapters
+from servicebus.endpoint.erasing import Eraser
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.resources import Resource
 from servicebus.engine.definition import SagaDefinition, SagaState, Step, Transition
@@ -36,6 +37,7 @@ class SagaAccess:
         adapters: Adapters,
         runtime: Runtime,
         open_stores: Callable[[], Awaitable[None]],
+        eraser_of: Callable[[SagaRunner], Eraser],
     ) -> None:
         self._registry = registry
         self._adapters = adapters
@@ -43,9 +45,16 @@ class SagaAccess:
         self._open_stores = open_stores
         self._workers_resources: dict[int, Mapping[Resource[Any], object]] = {}
         self.runners = {name: SagaRunner(storage, runtime) for name, storage in adapters.storages.items()}
+        self._erasers = {name: eraser_of(runner) for name, runner in self.runners.items()}
+        for name, runner in self.runners.items():
+            runner.retention.look_again = self._erasers[name].look_again
         self.watchers = {
             name: Watcher(
-                it.data_type, open_stores, partial(self.load, it.definition), adapters.clock, adapters.alarm
+                it.data_type,
+                open_stores,
+                partial(self._load_even_if_erased, it.definition),
+                adapters.clock,
+                adapters.alarm,
             )
             for name, it in adapters.storages.items()
         }
@@ -78,13 +87,24 @@ class SagaAccess:
         await self._open_stores()
         return storage
 
+    async def eraser(self, saga: SagaDefinition) -> Eraser:
+        try:
+            await self.storage(saga)
+        except UnavailableError as error:
+            raise type(error)(f"{error} Nothing was erased.") from error
+        return self._erasers[saga.name]
+
     def watcher(self, saga: SagaDefinition) -> Watcher:
         return self.watchers[self.included(saga).definition.name]
 
     async def load(self, saga: SagaDefinition, key: str) -> Loaded | None:
         """Load the saga, with its fields in the shape that this code expects."""
+        loaded = await self._load_even_if_erased(saga, key)
+        return None if loaded is None or loaded.erased else loaded
+
+    async def _load_even_if_erased(self, saga: SagaDefinition, key: str) -> Loaded | None:
         storage = await self.storage(saga)
-        if (loaded := await storage.load(key)) is not None:
+        if (loaded := await storage.load(key)) is not None and not loaded.erased:
             version = loaded.bookkeeping.state_version if loaded.bookkeeping else 1
             loaded.fields = storage.upgraded(key, loaded.fields, version)
         return loaded

@@ -11,8 +11,10 @@ from uuid import UUID, uuid4
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.composing import compose_publish, compose_send
 from servicebus.endpoint.django_connections import HandlerThreads
+from servicebus.endpoint.erasing import Eraser
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.sagas import SagaAccess
+from servicebus.engine.runner import SagaRunner
 from servicebus.errors import RequestTimeoutError
 from servicebus.messages.checks import check_count, check_duration, check_sent_name
 from servicebus.messages.codec import MessageCodec, message_codec
@@ -66,9 +68,13 @@ class Session:
             middleware=tuple(registry.incoming),
         )
         """What direct calls run on. A worker has a copy, with its own threads and context."""
-        self.sagas = SagaAccess(registry, adapters, self.runtime, self.open_stores)
+        self.sagas = SagaAccess(registry, adapters, self.runtime, self.open_stores, self._eraser_of)
         # A wait must end with the connection even if the stores never opened.
         stack.callback(self.sagas.close)
+
+    def _eraser_of(self, runner: SagaRunner) -> Eraser:
+        queue = self.registry.error_queue
+        return Eraser(runner, self.runtime, self.adapters, self.connection, queue, self.open_shared_store)
 
     async def declare(self) -> None:
         registry = self.registry

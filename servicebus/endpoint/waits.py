@@ -10,6 +10,7 @@ from servicebus.dsl.definition import Definition
 from servicebus.dsl.model import State
 from servicebus.endpoint.shared import SharedSession
 from servicebus.engine.definition import Includable
+from servicebus.engine.draft import erased
 from servicebus.engine.storage import Storage
 from servicebus.engine.watching import NotYet
 from servicebus.errors import SagaNotFoundError, UsageError
@@ -109,6 +110,10 @@ class _Judge:
         if self.first_read and ended and any(step.when_closed == "restart" for step in definition.steps):
             self.earlier = instance
         self.first_read = False
+        if loaded is not None and loaded.erased:
+            if instance != self.earlier:
+                raise erased(self.storage.data_type, self.key)
+            return self._not_yet("was erased, and has not started again", "Check the key.")
         if instance != self.earlier:
             self.following = instance
         if loaded is None:

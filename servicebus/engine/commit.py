@@ -18,13 +18,13 @@ from structlog.contextvars import bind_contextvars
 
 from servicebus.engine.definition import SagaState, Transition
 from servicebus.engine.draft import Draft
-from servicebus.engine.history import History
+from servicebus.engine.history import History, was_erased
 from servicebus.engine.inputs import BatchResult, Input, InputResult
 from servicebus.engine.outbox import STRANDED_AFTER_MS, Outbox
 from servicebus.engine.pages import page_deadline
 from servicebus.engine.retention import Retention
 from servicebus.engine.storage import Storage
-from servicebus.errors import ConcurrencyError, UnavailableError
+from servicebus.errors import SagaNotFoundError, UnavailableError
 from servicebus.pipeline.admission import Place
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.groups import as_failure
@@ -70,6 +70,8 @@ class Committer:
         else:
             results = await self._decide_each(draft, inputs)
             failure = await self._try_to_save(draft)
+        if failure is not None and draft.saved_history:
+            failure = await self._remove_lost_page(draft, failure)
         if failure is None and draft.changed:
             self._outbox.cleared(key, draft.shed_effects)
         if failure is None and draft.closed and self._storage.deletes_on_completion:
@@ -152,7 +154,21 @@ class Committer:
                 transition = await asyncio.create_task(self._run_handler(input, state), context=context)
             return draft.apply(input, state, transition)
         except Exception as error:
+            if not ran and isinstance(error, SagaNotFoundError):
+                return await self._drop_if_erased(draft, input, error)
             return InputResult(ran=ran, error=error)
+
+    async def _drop_if_erased(self, draft: Draft, input: Input, error: Exception) -> InputResult:
+        """A reply to an instance that was erased before its key was reused must not be parked."""
+        id, _, generation = (input.instance or "").rpartition("-")
+        try:
+            if id == draft.bookkeeping.id and generation.isdecimal():
+                number = int(generation[:18])
+                if await was_erased(self._storage, draft.bookkeeping, "generation", number):
+                    return InputResult(dropped=Drop.SAGA_ENDED)
+        except Exception as failure:
+            error = failure
+        return InputResult(error=error)
 
     async def _run_handler(self, input: Input, state: SagaState) -> Transition | None:
         incoming, (_, data_type, key) = input.incoming, state.address
@@ -269,12 +285,16 @@ class Committer:
         if draft.token is None:
             await storage.store.insert(storage.data_type, draft.document())
             return
+        await storage.store.update(storage.data_type, draft.document(), draft.token)
+
+    async def _remove_lost_page(self, draft: Draft, failure: Exception) -> Exception:
+        """Give the batch's failure. This runs outside any transaction, which on SQLite it would wait for."""
         try:
-            await storage.store.update(storage.data_type, draft.document(), draft.token)
-        except ConcurrencyError:
-            if draft.saved_history and draft.may_expire:
+            if not isinstance(failure, UnavailableError):
                 await self._retention.remove_orphans(draft.key, draft.bookkeeping)
-            raise
+        except Exception as error:
+            return error
+        return failure
 
     # Send
 

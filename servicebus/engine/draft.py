@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from random import Random
 
 from servicebus.engine.definition import SagaState, Step, Transition
-from servicebus.engine.inputs import Input, InputResult
+from servicebus.engine.inputs import Cancel, Input, InputResult
 from servicebus.engine.pages import Pages
 from servicebus.engine.storage import Storage
 from servicebus.errors import SagaNotFoundError
@@ -52,7 +52,6 @@ class Draft:
         self.saved_marks = len(kept.marks)
         self.saved_history = len(kept.history) if kept.history_is_full() else 0
         """How many entries are due to move to a page."""
-        self.may_expire = kept.expires_at is not None
         self.key_reused = False
         self.pages = (
             Pages(storage.store, storage.data_type, key) if storage.definition.style.has_pages else None
@@ -70,7 +69,12 @@ class Draft:
     def state_for(self, input: Input, now: datetime) -> SagaState | Drop:
         """Give the state that the input's handler runs on, or the reason not to run it. It may raise."""
         step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
-        if step.verify is not None and self.exists and input.instance == kept.instance:
+        if (
+            step.verify is not None
+            and self.exists
+            and input.instance == kept.instance
+            and kept.status != record.ERASED
+        ):
             step.verify(input.incoming, kept.notes)
         tick_of = None
         if step.kind == "timeout":
@@ -87,6 +91,10 @@ class Draft:
                 address, {}, None, False, LiveTimeouts(), now, key_reused=self.key_reused, pages=self.pages
             )
         elif self.closed and step.when_closed == "skip":
+            return Drop.SAGA_ENDED
+        elif kept.status == record.ERASED:
+            if step.kind == "call" and step.codec.type is not Cancel:
+                raise erased(data_type, self.key)
             return Drop.SAGA_ENDED
         timeouts = LiveTimeouts(over=self.timeouts)
         timeouts.cancel(input.incoming.id)
@@ -108,6 +116,8 @@ class Draft:
     def _instance_is_gone(self, input: Input, instance: str) -> Drop:
         """A reply is let go only if its saga is known to have ended. A restore loses open sagas too."""
         step, kept, data_type = input.step, self.bookkeeping, self._storage.data_type
+        if kept.status == record.ERASED:
+            return Drop.SAGA_ENDED
         if step.linked_by is not None and step.key_of is not None:
             return missing(step, data_type, step.key_of(input.incoming))
         if step.when_closed != "apply":
@@ -243,6 +253,13 @@ def missing(step: Step, data_type: str, key: str) -> Drop:
         else f"No saga {data_type} is linked to {step.linked_by} {key!r}. "
         "Check the value, and that a handler gives it to context.link.",
         may_be_early=step.when_missing == "retry",
+    )
+
+
+def erased(data_type: str, key: str) -> SagaNotFoundError:
+    return SagaNotFoundError(
+        f"Saga {data_type} {key!r} was erased, and nothing of it can be read or changed. Use another key.",
+        may_be_early=False,
     )
 
 

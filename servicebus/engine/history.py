@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 import msgspec
 
-from servicebus.engine.storage import in_batches
+from servicebus.engine.storage import Storage, in_batches
 from servicebus.errors import DuplicateSagaError, StoredFormatError
 from servicebus.formats import history as stored
+from servicebus.formats.erasure import erased_mark
 from servicebus.formats.history import Change, Effect, Entry
 from servicebus.formats.record import KEY, Bookkeeping, side_type
 from servicebus.messages.codec import details
@@ -19,6 +20,7 @@ from servicebus.ports.clock import from_millis
 from servicebus.ports.store import ISagaStore
 
 _decode: Final = msgspec.json.Decoder(Entry).decode
+_ERASED_AHEAD: Final = 100
 _States: TypeAlias = dict[tuple[int, int], dict[str, Any]]
 """A saga's states, by generation and revision."""
 
@@ -63,6 +65,17 @@ class History:
             keys = [*self.page_keys(bookkeeping), _key(bookkeeping, bookkeeping.history_pages)]
             await in_batches(partial(self._store.delete, self.data_type), keys)
 
+    async def remove_last_page(self, bookkeeping: Bookkeeping) -> None:
+        await self._store.delete(self.data_type, _key(bookkeeping, bookkeeping.history_pages - 1))
+
+    async def effect_ids(self, bookkeeping: Bookkeeping) -> list[str]:
+        """Give the ids of all that the saga has sent, oldest first. A damaged entry has none."""
+        ids: list[str] = []
+        for text in await self._texts(bookkeeping, None):
+            with suppress(msgspec.DecodeError):
+                ids += (effect.id for effect in _decode(text).effects)
+        return ids
+
     async def write_page(self, bookkeeping: Bookkeeping, entries: list[str]) -> int:
         """Give how many of the entries, which must be saved ones, the next page now holds."""
         key = _key(bookkeeping, bookkeeping.history_pages)
@@ -104,6 +117,22 @@ class History:
             if (found := await self._store.find_by_correlation_id(self.data_type, page)) is not None:
                 texts += reversed(found.data["entries"])
         return texts[:last][::-1]
+
+
+async def was_erased(
+    storage: Storage, kept: Bookkeeping, what: Literal["generation", "page"], number: int
+) -> bool:
+    """Whether this generation or history page is erased, even if the key has had a new saga since."""
+    latest = min(kept.generation if what == "generation" else kept.history_pages, number + _ERASED_AHEAD)
+    marks = {erased_mark(what, last) for last in range(number, latest + 1)}
+    if (
+        marks
+        and kept.spilled
+        and storage.housekeeping
+        and await storage.housekeeping.find_marks(kept.id, list(marks))
+    ):
+        return True
+    return not marks.isdisjoint(kept.marks)
 
 
 def _key(bookkeeping: Bookkeeping, page: int) -> str:

@@ -10,14 +10,16 @@ from servicebus.engine.draft import missing
 from servicebus.engine.inputs import Input
 from servicebus.engine.pages import Pages
 from servicebus.engine.runner import SagaRunner
+from servicebus.errors import SagaNotFoundError
 from servicebus.formats.record import Fields
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress, key_text, mark_of, request_in
-from servicebus.pipeline.drops import record_drop
+from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.groups import as_failure
 from servicebus.pipeline.incoming import HandlerResult, Incoming
+from servicebus.pipeline.retry import Retry, decide
 from servicebus.pipeline.runtime import Runtime
 
 log = get_logger(__name__)
@@ -42,7 +44,7 @@ class SagaInbox:
             return False
         if envelope.headers.get(h.FOR_SAGA, self._saga) != self._saga:
             return False
-        if (address := self._address(envelope)) is not None:
+        if (address := self.address_on(envelope)) is not None:
             is_answer = self.step.kind == "reply" and bool(request_in(envelope.text(h.RESPONSE_ID)))
             return address.data_type == self.runner.storage.data_type and is_answer == self.step.takes_answers
         return self.step.key_of is not None
@@ -51,7 +53,7 @@ class SagaInbox:
         """What must wait begins as a task, or the message would lose its place while another handler runs."""
         step, runner = self.step, self.runner
         try:
-            if (address := self._address(incoming.envelope)) is not None:
+            if (address := self.address_on(incoming.envelope)) is not None:
                 key, instance = key_text(address.key, "The key in the saga's address"), address.instance
             else:
                 assert step.key_of is not None
@@ -102,10 +104,18 @@ class SagaInbox:
         if link is None:
             return await self.submit(incoming, key, instance)
         data_type = runner.storage.data_type
-        record_drop(self.runtime.telemetry, missing(self.step, data_type, key), saga=data_type)
+        try:
+            drop = missing(self.step, data_type, key)
+        except SagaNotFoundError as error:
+            # It waits as any other does, since a new saga may be about to take an erased link.
+            is_last_try = not isinstance(decide(self.retry, error, incoming.envelope), Retry)
+            if not (is_last_try and await runner.outbox.links.was_erased(link, key)):
+                raise
+            drop = Drop.SAGA_ENDED
+        record_drop(self.runtime.telemetry, drop, saga=data_type)
         return None
 
-    def _address(self, envelope: Envelope) -> SagaAddress | None:
+    def address_on(self, envelope: Envelope) -> SagaAddress | None:
         if self.step.kind == "message":
             return None
         return SagaAddress.parse(

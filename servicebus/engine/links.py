@@ -5,6 +5,7 @@ from functools import partial
 
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, LinkTakenError
+from servicebus.formats.erasure import erasures_type, link_digest
 from servicebus.formats.links import CODEC, Link
 from servicebus.formats.record import KEY, side_type
 from servicebus.messages import headers as h
@@ -29,6 +30,10 @@ class Links:
 
     def follow(self, name: str, value: str, outages: Outages) -> Awaitable[SagaAddress | None]:
         return outages.retry_during_outage(partial(self.find, name, value))
+
+    async def was_erased(self, name: str, value: str) -> bool:
+        data_type = erasures_type(self._storage.data_type)
+        return await self._store.find_by_correlation_id(data_type, link_digest(name, value)) is not None
 
     async def claim(self, link: Link) -> None:
         """Raises `LinkTakenError` if it leads to another saga."""
@@ -58,6 +63,8 @@ class Links:
     async def _may_replace(self, link: Link, found: FoundSaga) -> bool:
         key = found.data["key"]
         holder = await self._storage.load(key)
+        if holder is not None and holder.erased:
+            return True
         if not (holder and holder.bookkeeping and holder.bookkeeping.instance == found.data["instance"]):
             return True
         if key == link.key:  # A repeat, from before the key was reused.

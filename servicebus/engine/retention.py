@@ -5,22 +5,26 @@
 - All progress is in the store, so any worker can finish what another began.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, Final
 
+import msgspec
+
 from servicebus.drivers.urls import redact
 from servicebus.engine.archive import ArchiveUnavailableError, archive
-from servicebus.engine.history import History
+from servicebus.engine.history import History, was_erased
 from servicebus.engine.links import Links
 from servicebus.engine.outbox import Outbox
 from servicebus.engine.pages import page_deadline
 from servicebus.engine.paging import PAGE, Pager, each_saga
 from servicebus.engine.storage import KEEP_COMPLETED, Storage, in_batches
-from servicebus.errors import ConcurrencyError, DuplicateSagaError
+from servicebus.errors import ConcurrencyError, DuplicateSagaError, UnavailableError
 from servicebus.formats import record
+from servicebus.formats.erasure import FIRST_LOOK_MS, LAST_LOOK_MS, Erasure, erasures_type
 from servicebus.formats.links import links_of
 from servicebus.formats.record import BOOKKEEPING, KEY, Bookkeeping, Loaded
 from servicebus.logs import get_logger
@@ -49,6 +53,11 @@ class Retention:
         self._pager = Pager(storage.data_type)
         self._page_type = record.side_type("page", storage.data_type)
         self._pages_pager = Pager(self._page_type)
+        self._erasures_type = erasures_type(storage.data_type)
+        self._erasures_pager = Pager(self._erasures_type)
+        self._one_look = asyncio.Lock()
+        self.look_again: Callable[[Erasure], Awaitable[None]] | None = None
+        """Removes what is left of an erased saga. The endpoint sets it, since it needs the poison queue."""
 
     async def any_expired(self) -> bool:
         """Whether a key with no record may have had one. Ask after the load that found none."""
@@ -69,6 +78,9 @@ class Retention:
         more = self._storage.definition.style.has_pages and await self._pages_pager.work_on_page(
             partial(housekeeping.find_expired, self._page_type, now),
             partial(self._expire_page, to_millis(now)),
+        )
+        more |= await self._erasures_pager.work_on_page(
+            partial(housekeeping.find_expired, self._erasures_type, now), self._follow_erasure
         )
         find = partial(housekeeping.find_expired, self._storage.data_type, now)
         try:
@@ -120,11 +132,40 @@ class Retention:
             record_drop(telemetry, Drop.PAST_RETENTION, count, saga=data_type, saga_key=key)
 
     async def remove_orphans(self, key: str, bookkeeping: Bookkeeping) -> None:
-        """Remove the history page of a save that lost to expiry. Nothing else leads to that page."""
+        """Remove the history page of a save that lost to expiry or an erasure. Nothing else leads to it."""
         loaded = await self._storage.load(key)
         kept = loaded.bookkeeping if loaded else None
         if kept is None or kept.id != bookkeeping.id or kept.expired:
             await self._history.remove(bookkeeping)
+        elif await was_erased(self._storage, kept, "page", bookkeeping.history_pages - 1):
+            await self._history.remove_last_page(bookkeeping)
+
+    async def _follow_erasure(self, id: str) -> None:
+        """Look again for the parts of an erased saga. After the last look, its row goes too."""
+        store, housekeeping = self._storage.store, self._storage.housekeeping
+        assert housekeeping is not None
+        # Each look walks the poison queue, and hides from others what it holds.
+        async with self._one_look:
+            found = await store.find_by_correlation_id(self._erasures_type, id)
+            now = to_millis(self._runtime.clock.now())
+            if found is None or record.bookkeeping_of(found.data)["expiresAt"] > now:
+                return
+            token = found.concurrency_token
+            if "key" in found.data and self.look_again is not None:  # Any other row stands for a link.
+                erasure = msgspec.convert(found.data, Erasure)
+                try:
+                    # This keeps other workers off it, and brings it back if this look fails.
+                    token = await store.update(self._erasures_type, erasure.row(now + FIRST_LOOK_MS), token)
+                    await self.look_again(erasure)
+                    if now < (last := erasure.at + LAST_LOOK_MS):
+                        await store.update(self._erasures_type, erasure.row(last), token)
+                        return
+                except ConcurrencyError:
+                    return
+                except UnavailableError as error:
+                    log.warning("An erasure waits for a server", error=redact(str(error)))
+                    return
+            await housekeeping.delete_if_unchanged(self._erasures_type, id, token)
 
     async def _expire(self, now: int, key: str) -> None:
         # Judged again on the very version whose token guards the delete: the key may have been reused.
@@ -139,7 +180,8 @@ class Retention:
             grace = self._storage.grace_for_delayed_ms
             if any(now - grace < due_at <= deadline for _, due_at in bookkeeping.delayed):
                 return
-            await archive(self._storage, key, loaded.fields, bookkeeping)
+            if not loaded.erased:
+                await archive(self._storage, key, loaded.fields, bookkeeping)
             bookkeeping.expires_at = deadline
             if bookkeeping.links or bookkeeping.has_pages() or _due_too_late(bookkeeping):
                 # First, or a message could keep the record alive after its parts had gone.

@@ -174,7 +174,7 @@ class FieldSearch:
             if (found := await storage.store.find_by_correlation_id(storage.data_type, key)) is None:
                 return None
             fields, kept = record.split(storage.data_type, found.data)
-            if kept is not None and kept.expired:
+            if kept is not None and (kept.expired or kept.status == record.ERASED):
                 return None
             state = storage.definition.read(
                 storage.upgraded(key, fields, kept.state_version if kept else 1), key

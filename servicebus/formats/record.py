@@ -18,6 +18,8 @@ KEY: Final = "correlationId"
 BOOKKEEPING: Final = "_saga"
 SIDE_ROWS: Final = "servicebus:"
 """How the data types of links, history and retention's notes begin. Their rows are no sagas."""
+ERASED: Final = "erased"
+"""The status of a record that has nothing left but its marks."""
 _DETAILS: Final = "details"
 """The note that holds the state's details. Among the fields, older code would show it to the user's class."""
 _INLINE_ENTRIES: Final = 16
@@ -91,6 +93,10 @@ class Loaded:
     bookkeeping: Bookkeeping | None
     """A row that another program wrote has None."""
     token: str
+
+    @property
+    def erased(self) -> bool:
+        return self.bookkeeping is not None and self.bookkeeping.status == ERASED
 
 
 def side_type(kind: str, data_type: str) -> str:

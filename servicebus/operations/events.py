@@ -225,7 +225,7 @@ class _Watch:
             return
         if step.status == "compensating":
             yield "saga:compensating"
-        elif step.status not in self.saga.definition.style.open_statuses:
+        elif step.status not in (*self.saga.definition.style.open_statuses, record.ERASED):
             yield "saga:completed" if step.status == "completed" else "saga:failed"
 
 

@@ -73,7 +73,8 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
             raise no_saga(saga.data_type, key)
         summary, view, described = summary_of(row), saga_in_row(row.key, row.data), saga.describe()
         bookkeeping = None if summary.problem else record.split(saga.data_type, row.data)[1]
-        workflow = await _workflow(saga, key) if bookkeeping and saga.style.plans else None
+        has_steps = bookkeeping and bookkeeping.status != record.ERASED and saga.style.plans
+        workflow = await _workflow(saga, key) if has_steps else None
         related: dict[tuple[str, str], Related] = {}
         async for it in _related(connections, saga, key, bookkeeping):
             if (it.saga, it.key) != row.key and len(related) < _RELATED:

@@ -27,6 +27,7 @@ from servicebus.messages import headers as h
 from servicebus.messages import limits, names
 from servicebus.messages.checks import check_count, check_duration, check_name
 from servicebus.messages.codec import message_codec
+from servicebus.messages.envelope import Envelope
 from servicebus.messages.lineage import descendants
 from servicebus.pipeline.context import ConsumeContext
 from servicebus.pipeline.functions import annotations_of, is_async, name_of
@@ -220,6 +221,12 @@ async def _past_the_codec(
         if "details" in earlier:
             transition.fields["details"] = earlier["details"] | transition.fields.get("details", {})
     return transition
+
+
+def batched_in(message: object) -> list[Envelope]:
+    """Give the messages in an aggregator's batch. Any other message has none."""
+    gathered = message.messages if isinstance(message, _Batch) else ()
+    return [Envelope(body.encode(), {h.TYPE_NAME: name}) for name, body in gathered]
 
 
 def _own_type(aggregator: str, base: type) -> Any:

@@ -80,6 +80,11 @@ class Matcher:
             "Deploy one, or correct the sender's route or type name."
         )
 
+    def yet_to_take(self, envelope: Envelope) -> Sequence[IHandler]:
+        """Give the handlers that would run, for a caller that only looks. There may be none."""
+        handlers = self._match(envelope.type_name or "", envelope) or ()
+        return [handler for handler in handlers if handler.name not in _handled_by(envelope)]
+
     def _yet_to_run(
         self, type_name: str, handlers: Sequence[IHandler], done: Sequence[str]
     ) -> list[IHandler]:

@@ -7,6 +7,7 @@ from typing import Final
 
 from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
+from servicebus.formats.erasure import is_erased
 from servicebus.logs import get_logger
 from servicebus.messages.checks import check_count
 from servicebus.ports.store import ISagaListing, ISagaStore, ListedSaga, SagaDocument, SagaKey
@@ -69,6 +70,8 @@ class WorkflowReader:
 
     def instance_of(self, row: ListedSaga) -> WorkflowInstance | None:
         """Give None if the row is unreadable, since raising would hide every row behind it."""
+        if is_erased(row.data):
+            return None
         try:
             return self._read(row.key.correlation_id, row.data)
         except StoredFormatError as error:

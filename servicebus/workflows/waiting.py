@@ -3,6 +3,7 @@
 from datetime import timedelta
 from functools import partial
 
+from servicebus.engine.draft import erased
 from servicebus.engine.watching import NotYet, Watcher
 from servicebus.errors import SagaNotFoundError
 from servicebus.formats.record import Loaded
@@ -29,6 +30,8 @@ class Waiters:
 def _judge(workflow: str, key: str, loaded: Loaded | None) -> WorkflowInstance | NotYet:
     if loaded is None:
         raise SagaNotFoundError.of(workflow, key)
+    if loaded.erased:
+        raise erased(workflow, key)
     if _at_rest(instance := read(WorkflowInstance, loaded.fields, key)):
         return instance
     status = "paused" if instance.paused else instance.status

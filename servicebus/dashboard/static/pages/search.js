@@ -6,7 +6,7 @@ import { ago, words } from "../lib/format.js";
 import { badge, empty, field, heading, rowLink, select, table } from "../lib/parts.js";
 import { go, links } from "../lib/routes.js";
 
-const ENDINGS = ["completed", "failed", "compensated", "cancelled", "manually_closed"];
+const ENDINGS = ["completed", "failed", "compensated", "cancelled", "manually_closed", "erased"];
 const SPANS = [[300, "5 minutes"], [3600, "an hour"], [86_400, "a day"], [604_800, "a week"]];
 const AGES = [
   ...SPANS.map(([seconds, span]) => [`newer_than-${seconds}`, `Under ${span}`]),

@@ -1,0 +1,174 @@
+"""Erasing one saga from the stores, the waiting lists and the poison queue."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+from servicebus.drivers.urls import redact
+from servicebus.endpoint.adapters import Adapters
+from servicebus.endpoint.erased_messages import OwnMessages
+from servicebus.engine.erasure import Part, Remains
+from servicebus.engine.runner import SagaRunner
+from servicebus.errors import QueueNotFoundError, StoredFormatError, UnavailableError
+from servicebus.formats.erasure import Erasure
+from servicebus.formats.record import ERASED
+from servicebus.formats.timers import read_payload
+from servicebus.formats.waiting import lists_queue, unpacked
+from servicebus.logs import get_logger
+from servicebus.pipeline.poison import PoisonedMessage
+from servicebus.pipeline.runtime import Runtime
+from servicebus.ports.clock import to_millis
+from servicebus.ports.timers import all_timers, listing_of
+from servicebus.ports.transport import IConnection
+
+log = get_logger(__name__)
+
+_BUSY_MS: Final = 5000
+_SETTLE_SECONDS: Final = 0.25
+"""A worker that has just saved the saga gets this long to write the timers and links that it asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Erased:
+    """What `bus.erase` removed."""
+
+    saga: str
+    key: str
+    removed: dict[str, int]
+    """How many of each kind of thing. It is empty if nothing was found."""
+    not_reached: list[str]
+    """A sentence for each place that could not be searched, and may still hold something."""
+
+
+@dataclass(slots=True)
+class Eraser:
+    runner: SagaRunner
+    runtime: Runtime
+    adapters: Adapters
+    connection: IConnection
+    error_queue: str
+    open_shared_store: Callable[[], Awaitable[None]]
+
+    async def preview(self, key: str) -> Erased:
+        """Count what `erase` would remove, and change nothing."""
+        remains = await self._read(key)
+        return await _Sweep(self, remains, removes=False).run(_in_record(remains))
+
+    async def erase(self, key: str) -> Erased:
+        remains = await self._read(key)
+        kept = remains.loaded.bookkeeping if remains.loaded else None
+        await remains.empty_record()
+        await remains.remember_links()
+        now = to_millis(self.runtime.clock.now())
+        if kept and kept.status != ERASED and self.adapters.time_passes and now - kept.updated_at < _BUSY_MS:
+            await asyncio.sleep(_SETTLE_SECONDS)
+        sweep = _Sweep(self, remains, only_earlier=await remains.has_new_saga())
+        erased = await sweep.run(_in_record(remains))
+        await remains.finish()
+        log.warning("Erased a saga", saga=erased.saga, saga_key=key, **erased.removed)
+        return erased
+
+    async def look_again(self, erasure: Erasure) -> None:
+        """Remove what was written just after the erasure, or what a crash left of it."""
+        remains = Remains(self.runner.storage, self.runtime, erasure)
+        if await remains.took_effect():
+            await remains.remember_links()
+            erased = await _Sweep(self, remains, only_earlier=True).run(Counter(), orphans=False)
+            if erased.removed:
+                log.warning("Erased more of a saga", saga=erased.saga, saga_key=erased.key, **erased.removed)
+
+    async def _read(self, key: str) -> Remains:
+        remains = Remains(self.runner.storage, self.runtime, Erasure(key, 0))
+        await remains.read()
+        return remains
+
+
+class _Sweep:
+    """One pass over every place. A server that is down holds up none of the others."""
+
+    def __init__(
+        self, eraser: Eraser, remains: Remains, removes: bool = True, only_earlier: bool = False
+    ) -> None:
+        self._eraser = eraser
+        self._remains = remains
+        self._removes = removes
+        self._messages = OwnMessages(remains, eraser.runner, eraser.runtime, only_earlier=only_earlier)
+        self._left: dict[str, UnavailableError] = {}
+
+    async def run(self, counts: Counter[str], *, orphans: bool = True) -> Erased:
+        remains, data_type = self._remains, self._eraser.runner.storage.data_type
+        places: list[tuple[str, Callable[[], AsyncGenerator[Part, None]]]] = [
+            ("history", remains.history),
+            *([("history", partial(remains.orphaned_history, self._messages.has_entry))] if orphans else []),
+            ("scatter pages", remains.scatter_pages),
+            ("archive copies", remains.archive_copies),
+            ("links", remains.links),
+            ("timers", remains.timers),
+            ("waiting messages", self._waiting),
+            ("parked messages", self._parked),
+        ]
+        for place, parts in places:
+            with self._noting_outage(place):
+                async with aclosing(parts()) as found:
+                    async for part in found:
+                        if self._removes:
+                            await part.remove()
+                        counts[part.kind] += 1
+        key = remains.erasure.key
+        if self._left:
+            error, places_left = next(iter(self._left.values())), ", ".join(self._left)
+            said = (
+                "is erased, except for any" if self._removes else "is untouched. There is no way to count its"
+            )
+            raise type(error)(
+                f"Saga {data_type} {key!r} {said} {places_left}: {redact(str(error)).rstrip('.')}. "
+                "Erase it again when that server is back."
+            ) from error
+        not_reached = remains.blind_spots()
+        if unsure := self._messages.unsure:
+            not_reached.append(
+                f"Messages that cannot be read, and have the key somewhere in them, stay: {unsure:,}. "
+                "Look at them with `servicebus errors list`."
+            )
+        return Erased(data_type, key, dict(+counts), not_reached)
+
+    @contextmanager
+    def _noting_outage(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnavailableError as error:
+            self._left[place] = error
+
+    async def _waiting(self) -> AsyncGenerator[Part, None]:
+        shared = self._eraser.adapters.shared
+        if shared is None or (listing := listing_of(shared.timers)) is None:
+            return
+        await self._eraser.open_shared_store()
+        async for rows in all_timers(listing, ['"ServiceBus.Waiting"']):
+            for row in rows:
+                with suppress(StoredFormatError):
+                    it = read_payload(row.payload)
+                    waits = row.endpoint.startswith(f"{lists_queue(it.source)}:")
+                    if waits and await self._messages.has(unpacked(it.body), it.source):
+                        yield Part("waiting_messages", partial(shared.timers.delete, row.id))
+
+    async def _parked(self) -> AsyncGenerator[Part, None]:
+        async def discard() -> None:
+            delivery.ack()
+
+        with suppress(QueueNotFoundError):
+            async with self._eraser.connection.browse(self._eraser.error_queue) as deliveries:
+                async for delivery in deliveries:
+                    if await self._messages.has(delivery.envelope, PoisonedMessage(delivery.envelope).queue):
+                        yield Part("parked_messages", discard)
+
+
+def _in_record(remains: Remains) -> Counter[str]:
+    kept = remains.loaded.bookkeeping if remains.loaded else None
+    if kept is None or kept.status == ERASED:
+        return Counter()
+    return Counter(records=1, unsent_effects=len(kept.effects))
