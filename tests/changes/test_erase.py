@@ -470,8 +470,8 @@ async def test_a_pure_saga_loses_its_delayed_messages_and_commands():
     async def down(command):
         raise ConnectionError
 
-    pure = define_saga("Pure").state(Address()).correlate("customer").on(Joined, joined).build()
-    bus = bus_of(pure)
+    builder = define_saga("Pure").state(Address()).correlate("customer").durable_worker_commands()
+    bus = bus_of(pure := builder.on(Joined, joined).build())
     bus.command_sink("down", down)
     async with Harness(bus, raise_errors=False) as harness:
         await harness.deliver(Joined("c", MINE))
