@@ -11,7 +11,6 @@
 import asyncio
 from collections.abc import Awaitable
 from datetime import timedelta
-from typing import Any
 
 from servicebus.errors import MessageRefusedError, UnavailableError, WorkerCrashError
 from servicebus.logs import get_logger
@@ -52,7 +51,7 @@ class Suspects:
         self.endpoint = endpoint
         self._sender = sender
         self._can_count = True
-        self._being_counted: set[asyncio.Task[Any]] = set()
+        self._being_counted: set[asyncio.Future[None]] = set()
         self._most_in_doubt = max(concurrency // 4, 1)
         self._in_doubt: set[object] = set()
         self._doubtful = Line("the other messages that two crashes have interrupted", ordered=False)
@@ -135,8 +134,9 @@ class Suspects:
             )
         task = asyncio.current_task()
         assert task is not None
-        self._being_counted.add(task)
-        task.add_done_callback(self._being_counted.discard)
+        self._being_counted.add(counted := asyncio.Future[None]())
+        counted.add_done_callback(self._being_counted.discard)
+        task.add_done_callback(lambda _: counted.cancel())
         is_suspect = message.suspect or count >= SUSPECT_AT
         queue = suspects_queue(self.endpoint) if is_suspect else self.endpoint
         copy = message.envelope.with_headers({h.INTERRUPTION_COUNT: count})
@@ -147,6 +147,7 @@ class Suspects:
             if self._can_count:
                 log.warning("Redelivered messages run without being counted", reason=str(error))
             self._can_count = False
+            counted.cancel()  # The message runs now, and its handler may hang.
         else:
             self._can_count = True
         return self._can_count
