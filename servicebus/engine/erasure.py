@@ -78,10 +78,15 @@ class Remains:
 
     async def read(self) -> None:
         """Learn from the record, and from an erasure that was cut short, what leads to the parts."""
-        storage, now = self._storage, self._now()
         found = await self._store.find_by_correlation_id(self._type, erasure_id(self._key))
-        it = self.erasure = msgspec.convert(found.data, Erasure) if found else Erasure(self._key, now)
-        it.at, self.loaded = now, await storage.load(self._key)
+        self.erasure = msgspec.convert(found.data, Erasure) if found else Erasure(self._key, 0)
+        await self._load()
+        await self._note_sent()
+
+    async def _load(self) -> None:
+        storage, it = self._storage, self.erasure
+        self.loaded = await storage.load(self._key)
+        it.at = now = self._now()
         if self.loaded is None:
             return
         kept = self.loaded.bookkeeping = Draft(
@@ -95,18 +100,25 @@ class Remains:
         timers += [timeout.id for timeout in kept.timeouts] + [id for id, _ in kept.delayed]
         it.timers = [] if listing_of(storage.timeouts) else sorted({*it.timers, *timers})
         it.links = sorted({*it.links, *(link_digest(*link) for link in kept.links)})
-        sent = [*it.sent, *await self._history.effect_ids(kept), *(effect.id for effect in kept.effects)]
-        it.sent = list(dict.fromkeys(sent))[-_MOST_SENT:]
+
+    async def _note_sent(self) -> None:
+        if self.loaded and (kept := self.loaded.bookkeeping):
+            sent = [*await self._history.effect_ids(kept), *(effect.id for effect in kept.effects)]
+            self.erasure.sent = list(dict.fromkeys(self.erasure.sent + sent))[-_MOST_SENT:]
 
     async def empty_record(self) -> None:
         """Leave only the marks, in a record that has ended. `read` must have been called."""
-        while True:
-            with suppress(ConcurrencyError, DuplicateSagaError):
-                await self.store_erasure()
-                if self.loaded and (kept := self.loaded.bookkeeping) and kept.status != ERASED:
-                    await self._save(self._emptied(kept), self.loaded.token)
-                return
-            await self.read()
+        await self._store_erasure()
+        first = self.loaded
+        while self.loaded and (kept := self.loaded.bookkeeping) and kept.status != ERASED:
+            with suppress(ConcurrencyError):
+                await self._save(self._emptied(kept), self.loaded.token)
+                break
+            # Nothing may come between this load and the save, or a busy saga would always be first.
+            await self._load()
+        if self.loaded is not first:
+            await self._note_sent()
+            await self._store_erasure()
 
     def _emptied(self, kept: Bookkeeping) -> Bookkeeping:
         it, definition = self.erasure, self._storage.definition
@@ -131,12 +143,16 @@ class Remains:
             history_pages=it.history_pages,
         )
 
-    async def store_erasure(self) -> None:
+    async def _store_erasure(self) -> None:
         row = self.erasure.row(self.erasure.at + FIRST_LOOK_MS)
-        if (found := await self._store.find_by_correlation_id(self._type, erasure_id(self._key))) is None:
-            await self._store.insert(self._type, row)
-        else:
-            await self._store.update(self._type, row, found.concurrency_token)
+        while True:
+            found = await self._store.find_by_correlation_id(self._type, erasure_id(self._key))
+            with suppress(ConcurrencyError, DuplicateSagaError):
+                if found is None:
+                    await self._store.insert(self._type, row)
+                else:
+                    await self._store.update(self._type, row, found.concurrency_token)
+                return
 
     async def remember_links(self) -> None:
         """A message that comes by an erased link is let go, for as long as the record is kept."""

@@ -342,14 +342,14 @@ async def test_an_erase_beside_busy_workers(store):
             await saga(bus, process, key)
 
         async def traffic():
-            for number in count():
+            for number in range(2000):
                 await bus.send(Moved("c", f"{number if number % 5 else 'nowhere'} {MINE}"), to="crm")
                 await asyncio.sleep(0.002)
 
         sending = asyncio.create_task(traffic())
         await eventually(lambda: _has_history(bus, process))
         await bus.erase(process, "c")
-        sending.cancel()
+        assert sending.cancel(), "The erase had to wait for the traffic to end."
         await site.drained("crm")
     later = bus_of(process, transport=transport, store=store, clock=ClockAhead(timedelta(minutes=20)))
     async with later:
