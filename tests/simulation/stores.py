@@ -8,6 +8,11 @@ from servicebus.formats.record import SIDE_ROWS
 from tests.simulation.loop import PROCESS, at_once
 
 _first_run = ContextVar("first_run_after_the_load")
+_loaded = ContextVar("the_loaded_record_but_for_its_effects", default=None)
+
+
+def _but_for_effects(data):
+    return msgspec.json.encode(data | {"_saga": data["_saga"] | {"effects": []}}, order="sorted")
 
 
 def _over_network(name):
@@ -50,7 +55,10 @@ class FourMethodStore:
         # A save holds the runs that its process finished for the key since its task loaded the record.
         if not data_type.startswith(SIDE_ROWS):
             _first_run.set(len(self._ledger.runs))
-        return await self._find(data_type, key)
+        found = await self._find(data_type, key)
+        if not data_type.startswith(SIDE_ROWS):
+            _loaded.set(found and _but_for_effects(found.data))
+        return found
 
     async def insert(self, data_type, data):
         return await self._save(self._inner.insert, data_type, data)
@@ -70,7 +78,9 @@ class FourMethodStore:
             return self._call("side row", lambda: at_once(write(data_type, data, *token)))
         # Retention writes outside the key's lane, so what was decided meanwhile is none of its business.
         expiring = data["_saga"].get("expired")
-        runs = [] if expiring else self._ledger.runs_since(key, _first_run.get())
+        # The same goes for the sweeper, if it began to clear effects before the key had a lane.
+        clearing = _but_for_effects(data) == _loaded.get()
+        runs = [] if expiring or clearing else self._ledger.runs_since(key, _first_run.get())
 
         def land():
             if process.dead:
