@@ -137,6 +137,7 @@ async def test_a_page_reads_no_more_than_it_shows(monkeypatch):
     loaded, load = [], InMemorySagaStore.find_by_correlation_id
     documents = [saved(str(n), tenant="rare" if n % 400 == 0 else "common", seats=1) for n in range(1200)]
     async with searching("memory://", documents, ["tenant", "seats"]) as keys:
+        await keys(tenant="nobody")  # This opens the store, which costs a read of its own.
         monkeypatch.setattr(
             InMemorySagaStore, "find_by_correlation_id", lambda *it: loaded.append(it[2]) or load(*it)
         )
