@@ -15,6 +15,7 @@ from servicebus.endpoint.session import Session
 from servicebus.errors import QueueNotFoundError, ServiceBusError
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState
 from servicebus.logs import get_logger
+from servicebus.pipeline.pauses import pauses_row
 from servicebus.pipeline.shared_store import SharedRow
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.transport import IConnection, IDelivery, IQueueListing
@@ -72,7 +73,7 @@ class FormerEndpoints:
             # A broker may keep this worker from other endpoints' queues.
             with suppress(ServiceBusError):
                 count = await self._depth(name)
-                if count and not await self._is_retired(name) and await self._has_no_consumer(name):
+                if count and await self._is_left_behind(name) and await self._has_no_consumer(name):
                     unread[name] = self._unread.get(name, (now,))[0], count
         self._unread = unread
 
@@ -87,6 +88,16 @@ class FormerEndpoints:
     async def _is_retired(self, name: str) -> bool:
         """One that has a row again has been started again, as in a rollback, and keeps its messages."""
         return name in self._own.forwarded_from and await self._row_of(name) == EndpointState()
+
+    async def _is_left_behind(self, name: str) -> bool:
+        """One that is paused, or whose code has none of our sagas, answers for its own queue."""
+        if (store := self._session.adapters.shared) is None:
+            return True
+        row, ours = await self._row_of(name), self._session.adapters.storages.values()
+        if row == EndpointState():
+            return name not in self._own.forwarded_from
+        paused = any(it.target.kind == "endpoint" for it in (await pauses_row(store, name).read()).pauses)
+        return not paused and any(it.data_type in row.sagas for it in ours)
 
     async def _row_of(self, endpoint: str) -> EndpointState:
         if (store := self._session.adapters.shared) is None:

@@ -6,7 +6,7 @@ starts, and again when it meets a message that it has no handler for.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,15 +15,18 @@ from typing import Final
 import msgspec
 
 from servicebus.drivers.urls import redact
+from servicebus.dsl.commands.rows import CODEC
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.session import Session
 from servicebus.engine.storage import Storage
-from servicebus.errors import MessageRefusedError, ServiceBusError, UnhandledMessageError
+from servicebus.errors import MessageRefusedError, ServiceBusError, TerminalError, UnhandledMessageError
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState, IncludedSaga
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress
+from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.incoming import FailedCopy, Handled, PipelineStep, Proceed, Received
 from servicebus.pipeline.shared_store import SharedRow, SharedStore
 from servicebus.ports.clock import to_millis
@@ -46,7 +49,8 @@ _PAGE: Final = 200
 class _Home:
     endpoint: str
     saga: IncludedSaga
-    was_here: bool
+    types: set[str]
+    """Those that are sent on to it without an address."""
 
 
 class Moves:
@@ -111,10 +115,8 @@ class Moves:
                 envelope.text(h.PUBLISHED_AS) or envelope.type_name,
                 envelope.text(h.FOR_SAGA),
             )
-            left = (it for it in self._homes.values() if it.was_here and only_for in (None, it.saga.name))
-            homes = [
-                it for it in left if type_name in it.saga.types and h.SAGA_TIMEOUT not in envelope.headers
-            ]
+            left = (it for it in self._homes.values() if only_for in (None, it.saga.name))
+            homes = [it for it in left if type_name in it.types and h.SAGA_TIMEOUT not in envelope.headers]
         # Two endpoints that each think that the other has the saga must not pass a message back and forth.
         return [it for it in homes if it.endpoint not in _passed(envelope)]
 
@@ -164,12 +166,14 @@ class Moves:
         assert self._store is not None
         await self._session.open_shared_store()
         own = await SharedRow(self._store, ENDPOINTS, self._endpoint, EndpointState).change(self._update)
-        for gatherer in () if self._announced else self._gatherers:
-            gatherer.wanted |= not set(own.gathered).issuperset(gatherer.sagas)
-        self._announced = True
         endpoints = sorted((await read_endpoints(self._store)).items(), key=lambda it: it[1].changed_at)
+        # After a rollback, the timers are with the endpoint that had the saga meanwhile.
+        elsewhere = {it for name, state in endpoints if name != self._endpoint for it in state.sagas}
+        for gatherer in () if self._announced else self._gatherers:
+            gatherer.wanted |= not (set(own.gathered) - elsewhere).issuperset(gatherer.sagas)
+        self._announced = True
         self._homes = {
-            data_type: _Home(name, saga, data_type in own.had or data_type.startswith(f"{self._endpoint}."))
+            data_type: _Home(name, saga, types_to_forward(self._session.registry, own.had, data_type, saga))
             for name, state in endpoints
             for data_type, saga in state.sagas.items()
             if data_type not in self._included and data_type not in own.sagas
@@ -200,6 +204,18 @@ async def read_endpoints(store: SharedStore) -> dict[str, EndpointState]:
     return found
 
 
+def types_to_forward(
+    registry: Registry, had: Collection[str], data_type: str, saga: IncludedSaga
+) -> set[str]:
+    """Give the types that this endpoint sends on to a saga that another includes."""
+    if data_type in had:
+        return set(saga.types)
+    # The first release kept no list. A name alone is too little to share out what is handled here.
+    if registry.name in (data_type.rpartition(".")[0], data_type.removesuffix(f".{saga.name}")):
+        return set(saga.types) - registry.subscriptions()
+    return set()
+
+
 def _described(storage: Storage) -> IncludedSaga:
     definition = storage.definition
     return IncludedSaga(definition.name, sorted({it.codec.name for it in definition.steps if it.key_of}))
@@ -214,10 +230,18 @@ def _gatherers(session: Session) -> Iterator[Gatherer]:
             sagas[id(store)][storage.data_type] = TimersOfSaga(
                 frozenset(definition.timer_effects),
                 frozenset(step.codec.name for step in definition.steps),
+                partial(_has_sink_for, session.registry),
                 definition.data_type is not None,
             )
     for key, store in stores.items():
         yield Gatherer(store, session.registry.name, sagas[key], session.adapters.clock)
+
+
+def _has_sink_for(registry: Registry, timer: Outgoing) -> bool:
+    with suppress(TerminalError):
+        command = CODEC.decode(timer.body.encode())
+        return command.destination in registry.sinks.by_name
+    return True  # The worker that takes a damaged one parks it.
 
 
 def _passed(envelope: Envelope) -> list[str]:

@@ -249,7 +249,9 @@ def _formats(found: Examination, versions: Mapping[str, int]) -> list[Remark]:
         except StoredFormatError as error:
             faults.setdefault(data_type, Remark("error", str(error)))
             continue
-        if bookkeeping and bookkeeping.state_version > versions.get(data_type, bookkeeping.state_version):
+        if bookkeeping is None or bookkeeping.status == record.ERASED:
+            continue
+        if bookkeeping.state_version > versions.get(data_type, bookkeeping.state_version):
             text = (
                 f"Saga {data_type} {key!r} has state of version {bookkeeping.state_version}, "
                 f"and this code knows version {versions[data_type]}."

@@ -141,12 +141,21 @@ class Survey:
         return None if name in self.rows else next(found, None)
 
     def heir_of(self, name: str) -> str | None:
-        """Give an endpoint that has taken sagas over from it."""
-        for other, row in self.rows.items():
-            named = any(it.rpartition(".")[0] == name for it in row.sagas)
-            if other != name and (named or name in row.took_over_from):
+        """Give an endpoint that has its sagas. One of the first release has no row to list those."""
+        own = self.rows.get(name)
+        for other, row in self._others(name):
+            named = name in row.took_over_from or any(it.rpartition(".")[0] == name for it in row.sagas)
+            if named if own is None else row.sagas.keys() & {*own.sagas, *own.had}:
                 return other
         return None
+
+    def home_of(self, data_type: str, leaving: str) -> str | None:
+        """Give another endpoint that includes the data type."""
+        return next((other for other, row in self._others(leaving) if data_type in row.sagas), None)
+
+    def _others(self, name: str) -> list[tuple[str, EndpointState]]:
+        """The one whose code changed last comes first."""
+        return sorted((it for it in self.rows.items() if it[0] != name), key=lambda it: -it[1].changed_at)
 
     def view(self, name: str, counts: Counter[str]) -> EndpointView:
         """Its suspects count as its queue's messages."""

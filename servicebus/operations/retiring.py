@@ -17,10 +17,10 @@ from servicebus.endpoint.former import forward_waiting, queue_pairs
 from servicebus.errors import ConfigurationError, QueueNotFoundError, StoredFormatError, UsageError
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState
 from servicebus.formats.record import bookkeeping_of, side_type
-from servicebus.formats.timers import outbox_queue, read_payload, timer_queue, write_payload
+from servicebus.formats.timers import outbox_queue, read_payload, saga_of, timer_queue, write_payload
 from servicebus.formats.waiting import PAUSES, unpacked
 from servicebus.messages import headers as h
-from servicebus.operations.endpoints import EndpointView, Survey, System, TimerQueue, count_rows
+from servicebus.operations.endpoints import OF_SAGAS, EndpointView, Survey, System, TimerQueue, count_rows
 from servicebus.operations.views import NotFoundError
 from servicebus.pipeline.pauses import pauses_row
 from servicebus.pipeline.poison import PoisonedMessage
@@ -143,7 +143,10 @@ class Retirement:
                 )
             return
         if view.forwards_to is None and (heir := survey.heir_of(name)):
-            yield f"{heir!r} has taken over its sagas. To lose nothing, add --into {shlex.quote(heir)}."
+            yield (
+                f"{heir!r} has its sagas, and gets their timers. To keep the rest too, "
+                f"add --into {shlex.quote(heir)}."
+            )
         if view.delayed is None:
             yield "Delayed messages that are still on their way will end in servicebus.delay.undeliverable."
         if former := survey.rows.get(name, EndpointState()).forwarded_from:
@@ -187,10 +190,18 @@ class Retirement:
     async def _empty_timer_queues(self, survey: Survey, connection: IConnection) -> None:
         for queue in (it for it in survey.timer_queues if it.endpoint == self._name):
             while rows := await queue.store._first(queue.name, _AT_ONCE):
-                await asyncio.gather(*map(partial(self._dispose_of, connection, queue), rows))
+                await asyncio.gather(*map(partial(self._dispose_of, survey, connection, queue), rows))
 
-    async def _dispose_of(self, connection: IConnection, queue: TimerQueue, row: TimeoutRecord) -> None:
-        if (into := self._into) is None or queue.kind in ("schedule", "list"):
+    async def _dispose_of(
+        self, survey: Survey, connection: IConnection, queue: TimerQueue, row: TimeoutRecord
+    ) -> None:
+        into = self._into
+        if into is None and queue.kind in OF_SAGAS:
+            # A saga that goes on elsewhere still needs its timers.
+            with suppress(StoredFormatError):
+                if (saga := saga_of(read_payload(row.payload))) is not None:
+                    into = survey.home_of(saga.data_type, self._name)
+        if into is None or queue.kind in ("schedule", "list"):
             await queue.store.delete(row.id)
             return
         payload = row.payload

@@ -1,7 +1,7 @@
 """Timers follow their saga. They are filed by endpoint, so a worker moves its sagas' rows to its own.
 
-It reads all rows once for each data type that is new to its endpoint. After that it watches for other
-endpoints' rows that are overdue, since the old workers may have written more before they stopped.
+It reads all rows as it starts, if a data type is new to its endpoint or another includes it too. Then it
+watches for others' rows that are overdue, since the old workers may have written more before they stopped.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from servicebus.errors import StoredFormatError
 from servicebus.formats.timers import read_payload, saga_of, saga_queue, timer_queue, write_payload
 from servicebus.logs import get_logger
+from servicebus.messages.outgoing import Outgoing
 from servicebus.ports.clock import IClock
 from servicebus.ports.store import TimeoutRecord
 from servicebus.ports.timers import ITimerListing, all_timers
@@ -33,6 +34,7 @@ class TimersOfSaga:
     kinds: frozenset[str]
     types: frozenset[str]
     """The wire names of the messages and timeouts that the saga takes."""
+    has_sink_for: Callable[[Outgoing], bool]
     has_own_name: bool
     """Whether its data type was given, as a renamed or moved saga's is."""
 
@@ -61,7 +63,7 @@ class Gatherer:
         now, moved = self._clock.now(), False
         for queue, due_at in (await self._store._queues()).items():
             if self._is_anothers(queue) and now - due_at >= _OVERDUE:
-                moved |= await self._take(await self._store._first(queue, _AT_ONCE), abandoned=True)
+                moved |= await self._take(await self._store._first(queue, _AT_ONCE))
                 # Ours may lie behind the rows of a saga that nobody includes.
                 if now - self._read_at > _READ_AGAIN and any(it.has_own_name for it in self.sagas.values()):
                     self.wanted = True
@@ -79,7 +81,7 @@ class Gatherer:
         try:
             if self._pages is not None and (rows := await anext(self._pages, None)) is not None:
                 for start in range(0, len(rows), _AT_ONCE):
-                    await self._take(rows[start : start + _AT_ONCE], abandoned=False)
+                    await self._take(rows[start : start + _AT_ONCE])
                 return True
         except BaseException:
             self._pages, self.wanted = None, True
@@ -90,15 +92,15 @@ class Gatherer:
     def _is_anothers(self, queue: str) -> bool:
         return (found := saga_queue(queue)) is not None and found[1] != self._endpoint
 
-    async def _take(self, rows: Sequence[TimeoutRecord], *, abandoned: bool) -> bool:
+    async def _take(self, rows: Sequence[TimeoutRecord]) -> bool:
         others = [row for row in rows if self._is_anothers(row.endpoint)]
-        taken = [it for it in await asyncio.gather(*(self._move(row, abandoned) for row in others)) if it]
+        taken = [it for it in await asyncio.gather(*map(self._move, others)) if it]
         if taken:
             log.info("Took over sagas' timers", count=len(taken), endpoints=sorted(set(taken)))
             self.on_moved(set(taken))
         return bool(taken)
 
-    async def _move(self, row: TimeoutRecord, abandoned: bool) -> str | None:
+    async def _move(self, row: TimeoutRecord) -> str | None:
         """Give the endpoint that it was taken from."""
         try:
             timer = read_payload(row.payload)
@@ -109,8 +111,10 @@ class Gatherer:
         kind, former = filed
         if address is None or (saga := self.sagas.get(address.data_type)) is None or kind not in saga.kinds:
             return None
-        # Two endpoints may include one saga, each with its own handlers.
-        if kind == "timeout" and timer.type not in saga.types and not abandoned:
+        # Two endpoints may include one saga, each with its own handlers and sinks.
+        if kind == "timeout" and timer.type not in saga.types:
+            return None
+        if kind == "command" and not saga.has_sink_for(timer):
             return None
         comes_back = timer.to == former and (kind != "delayed" or timer.type in saga.types)
         timer = replace(timer, source=self._endpoint, to=self._endpoint if comes_back else timer.to)

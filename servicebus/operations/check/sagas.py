@@ -65,6 +65,8 @@ class StoredSagas:
         key, version = row.key.correlation_id, None
         try:
             stored, kept = record.split(self._type, row.data)
+            if kept and kept.status == record.ERASED:
+                return
             version = kept.state_version if kept else 1
             self._versions[version] += 1
             fields = self._storage.upgraded(key, stored, version)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Protocol, Self, runtime_checkable
 
 from servicebus.bus import Bus, view_of
-from servicebus.endpoint.moves import read_endpoints
+from servicebus.endpoint.moves import read_endpoints, types_to_forward
 from servicebus.endpoint.session import Session
 from servicebus.engine.storage import Storage
 from servicebus.formats.endpoints import EndpointState
@@ -83,8 +83,7 @@ class Site:
             for row in self.others.values()
             for data_type, saga in row.sagas.items()
             if data_type not in self.included
-            and (data_type in self.ever_included or data_type.startswith(f"{self.name}."))
-            for name in saga.types
+            for name in types_to_forward(self.session.registry, self.ever_included, data_type, saga)
         }
 
     def shares(self, data_type: str) -> bool:
