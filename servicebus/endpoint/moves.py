@@ -43,6 +43,7 @@ _ROUND_SECONDS: Final = 1.0
 _PATIENCE_SECONDS: Final = 5.0
 _ROUNDS_AFTER_FAILURE: Final = 30
 _PAGE: Final = 200
+_MOST_PASSES: Final = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +118,8 @@ class Moves:
             )
             left = (it for it in self._homes.values() if only_for in (None, it.saga.name))
             homes = [it for it in left if type_name in it.types and h.SAGA_TIMEOUT not in envelope.headers]
-        # Two endpoints that each think that the other has the saga must not pass a message back and forth.
-        return [it for it in homes if it.endpoint not in _passed(envelope)]
+        # It may go back once, after a rollback. Two that each think the other has the saga must then stop.
+        return [it for it in homes if _passed(envelope).count(it.endpoint) < _MOST_PASSES]
 
     async def _forward(self, proceed: Proceed, message: Received, homes: Sequence[_Home]) -> Handled:
         session, envelope = self._session, message.envelope

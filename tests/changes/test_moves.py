@@ -209,7 +209,7 @@ async def test_a_message_that_each_endpoint_takes_for_the_others_is_parked_and_d
         await site.send_raw("Charged", b"{}", {"ResponseMessageId": "saga:1-1:x.Saga:ada"}, to="a")
 
         [parked] = await site.poisoned(1)
-    assert (parked.queue, parked.envelope.headers["SagaForwardedBy"]) == ("b", '["a"]')
+    assert (parked.queue, parked.envelope.headers["SagaForwardedBy"]) == ("b", '["a","b","a"]')
 
 
 async def test_a_transactional_handler_keeps_its_marks_through_a_rename(tmp_path):

@@ -17,7 +17,7 @@ from tests.changes.billing import (
     subscription,
     with_sink,
 )
-from tests.changes.test_moves import KEPT, bus_of, endpoint_row, started
+from tests.changes.test_moves import KEPT, account_has, bus_of, endpoint_row, started
 from tests.changes.test_retiring import alarms, listed, nudge, retire, running, tool
 from tests.field.site import saga
 from tests.waiting import eventually
@@ -114,6 +114,7 @@ async def rename(site):
 
 
 @on_sqlite
+@pytest.mark.slow
 async def test_timers_come_back_as_soon_as_a_rename_is_rolled_back(site):
     await rename(site)
 
@@ -157,3 +158,15 @@ async def test_check_and_doctor_pass_over_an_erased_saga(site, after_complete):
         assert [it.text for it in await examine_bus(bus) if it.level in ("warning", "error")] == []
         report = await check_deploy(site.bus(process, name="billing"))
         assert (report.breaks, report.warnings, report.sampled) == ([], [], False)
+
+
+@on_sqlite
+async def test_what_was_sent_on_comes_back_when_a_move_is_rolled_back(site):
+    async with running(site, site.bus(subscription(**KEPT), name="subscriptions")):
+        pass
+    async with running(site, site.bus(process := subscription(), name="billing")) as bus:
+        await started(site, bus, "ada")
+        await site.connection.send("subscriptions", nudge("sent on", SagaForwardedBy='["billing"]'))
+
+        async with site.bus(name="subscriptions").consuming():
+            await account_has(bus, process, nudges=1)
