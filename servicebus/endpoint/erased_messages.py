@@ -1,9 +1,11 @@
 """Telling which parked and waiting messages belong to a saga that is being erased."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import datetime
+from typing import Literal
 
+from servicebus.endpoint.predecessors import has_included, retired_into
 from servicebus.engine.erasure import Remains
 from servicebus.engine.inbox import SagaInbox
 from servicebus.engine.runner import SagaRunner
@@ -20,17 +22,31 @@ from servicebus.pipeline.incoming import Incoming
 from servicebus.pipeline.matching import Matcher
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.runtime import Runtime
+from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import from_millis
 from servicebus.workflows.core.protocol import Command, Result
 
 _ADDRESSES = (h.SAGA_TIMEOUT, h.RESPONSE_ID, h.REQUEST_ID, h.TOLD)
+_Whose = Literal["own", "former", "other"]
 
 
 class OwnMessages:
-    def __init__(self, remains: Remains, runner: SagaRunner, runtime: Runtime, *, only_earlier: bool) -> None:
+    def __init__(
+        self,
+        remains: Remains,
+        runner: SagaRunner,
+        runtime: Runtime,
+        shared: SharedStore | None,
+        all_handlers: Collection[str],
+        *,
+        only_earlier: bool,
+    ) -> None:
         """With `only_earlier`, a message that has only the key counts if it was sent before the erasure."""
         self.unsure = 0
-        """How many were for this type of saga, could not be read, and have the key somewhere in them."""
+        """How many have the key somewhere in them, and may or may not be for this saga."""
+        self._shared = shared
+        self._all_handlers = all_handlers
+        self._queues: dict[str | None, _Whose] = {runtime.endpoint: "own", None: "other"}
         self._remains = remains
         self._erasure = remains.erasure
         self._sent = set(remains.erasure.sent)
@@ -52,11 +68,33 @@ class OwnMessages:
             return True
         if self._only_earlier and not self._is_earlier(envelope):
             return False
-        return self._names_it_as_sender(envelope) or (queue == self._endpoint and self._is_for_it(envelope))
+        if self._names_it_as_sender(envelope):
+            return True
+        if queue is not None and queue not in self._queues:
+            self._queues[queue] = await self._whose(queue)
+        if self._queues[queue] == "former":
+            return self._failed_in_it(envelope)
+        return self._queues[queue] == "own" and self._is_for_it(envelope)
 
     def has_entry(self, entry: Entry) -> bool:
         headers = entry.headers | {h.TYPE_NAME: entry.type, h.MESSAGE_ID: entry.id}
         return self._leads_to_key(Envelope((entry.body or "").encode(), headers)) is True
+
+    async def _whose(self, queue: str) -> _Whose:
+        """A former home of the saga is another service now, with handlers of its own."""
+        shared, data_type = self._shared, self._storage.data_type
+        if shared and queue in await retired_into(shared, self._endpoint):
+            return "own"
+        named_it = data_type.rpartition(".")[0] == queue
+        return "former" if named_it or (shared and await has_included(shared, queue, data_type)) else "other"
+
+    def _failed_in_it(self, envelope: Envelope) -> bool:
+        parked, key = PoisonedMessage(envelope), self._erasure.key
+        if parked.handler in self._handlers and parked.saga_key == key:
+            return True
+        if parked.saga_key in (None, key) and (found := self._leads_to_key(envelope)) is not False:
+            self.unsure += found or key == envelope.text(h.CORRELATION_KEY) or key.encode() in envelope.body
+        return False
 
     def _is_earlier(self, envelope: Envelope) -> bool:
         with suppress(ValueError, TypeError):
@@ -80,6 +118,8 @@ class OwnMessages:
     def _is_for_it(self, envelope: Envelope) -> bool:
         parked, key = PoisonedMessage(envelope), self._erasure.key
         if parked.handler is not None:
+            if parked.handler not in self._all_handlers:  # It has been renamed, or is gone.
+                return parked.saga_key == key and self._leads_to_key(envelope) is True
             if parked.handler not in self._handlers:
                 return False  # Another handler still needs it.
             if parked.saga_key == key:

@@ -11,6 +11,7 @@ from typing import Final
 from servicebus.drivers.urls import redact
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.erased_messages import OwnMessages
+from servicebus.endpoint.registry import Registry
 from servicebus.engine.erasure import Part, Remains
 from servicebus.engine.runner import SagaRunner
 from servicebus.errors import QueueNotFoundError, StoredFormatError, UnavailableError
@@ -50,7 +51,7 @@ class Eraser:
     runtime: Runtime
     adapters: Adapters
     connection: IConnection
-    error_queue: str
+    registry: Registry
     open_shared_store: Callable[[], Awaitable[None]]
 
     async def preview(self, key: str) -> Erased:
@@ -96,7 +97,16 @@ class _Sweep:
         self._eraser = eraser
         self._remains = remains
         self._removes = removes
-        self._messages = OwnMessages(remains, eraser.runner, eraser.runtime, only_earlier=only_earlier)
+        handlers = {it.function.name for it in eraser.registry.handlers}
+        handlers.update(step.name for saga in eraser.registry.sagas for step in saga.steps)
+        self._messages = OwnMessages(
+            remains,
+            eraser.runner,
+            eraser.runtime,
+            eraser.adapters.shared,
+            handlers,
+            only_earlier=only_earlier,
+        )
         self._left: dict[str, UnavailableError] = {}
 
     async def run(self, counts: Counter[str], *, orphans: bool = True) -> Erased:
@@ -131,7 +141,7 @@ class _Sweep:
         not_reached = remains.blind_spots()
         if unsure := self._messages.unsure:
             not_reached.append(
-                f"Messages that cannot be read, and have the key somewhere in them, stay: {unsure:,}. "
+                f"Messages that have the key in them, and may be for something else, stay: {unsure:,}. "
                 "Look at them with `servicebus errors list`."
             )
         return Erased(data_type, key, dict(+counts), not_reached)
@@ -160,8 +170,9 @@ class _Sweep:
         async def discard() -> None:
             delivery.ack()
 
+        await self._eraser.open_shared_store()
         with suppress(QueueNotFoundError):
-            async with self._eraser.connection.browse(self._eraser.error_queue) as deliveries:
+            async with self._eraser.connection.browse(self._eraser.registry.error_queue) as deliveries:
                 async for delivery in deliveries:
                     if await self._messages.has(delivery.envelope, PoisonedMessage(delivery.envelope).queue):
                         yield Part("parked_messages", discard)

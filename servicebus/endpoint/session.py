@@ -74,8 +74,9 @@ class Session:
         stack.callback(self.sagas.close)
 
     def _eraser_of(self, runner: SagaRunner) -> Eraser:
-        queue = self.registry.error_queue
-        return Eraser(runner, self.runtime, self.adapters, self.connection, queue, self.open_shared_store)
+        return Eraser(
+            runner, self.runtime, self.adapters, self.connection, self.registry, self.open_shared_store
+        )
 
     async def declare(self) -> None:
         registry = self.registry
