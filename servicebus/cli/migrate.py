@@ -14,6 +14,7 @@ from servicebus.cli.exits import Exit
 from servicebus.cli.options import JsonOption, StoreOption, TransportOption, Yes
 from servicebus.cli.printing import note, say
 from servicebus.cli.target import Target, existing, refuse_memory
+from servicebus.endpoint.predecessors import retired_into
 from servicebus.errors import UsageError
 from servicebus.operations.migrate.queues import QueueMigration, Survey
 from servicebus.operations.migrate.stores import StoreMigration
@@ -86,8 +87,6 @@ async def _migrate(
     parts: dict[str, Migration] = {}
     if store is not None:
         parts["store"] = StoreMigration(bus, store)
-    if transport is not None:
-        parts["transport"] = QueueMigration(bus, transport)
     shared = view_of(bus).adapters().shared
     if shared and isinstance(shared.rows, SqliteSagaStore) and not os.path.exists(shared.rows.path):
         shared = None  # Opening it would make the file.
@@ -95,6 +94,9 @@ async def _migrate(
         for it in (shared and shared.rows, store and bus.store, store):
             if isinstance(it, AbstractAsyncContextManager):
                 await stack.enter_async_context(it)
+        if transport is not None:
+            retired = await retired_into(shared, bus.name) if shared else []
+            parts["transport"] = QueueMigration(bus, transport, retired)
         workers = WorkerWatch(bus, shared)
         await workers.start()
         with printing.progress_bar("Reading"):

@@ -7,7 +7,7 @@ killed goes on from whatever reached the target.
 import hashlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import Final
@@ -62,10 +62,11 @@ class _Sides:
 
 
 class QueueMigration:
-    def __init__(self, bus: Bus, target: ITransport) -> None:
+    def __init__(self, bus: Bus, target: ITransport, forwarding_addresses: Sequence[str] = ()) -> None:
         self._bus = bus
         self._target = target
-        self._own = (bus.name, suspects_queue(bus.name))
+        self._endpoints = (bus.name, *forwarding_addresses)
+        self._own = [queue for name in self._endpoints for queue in (name, suspects_queue(name))]
         self._queues = (*self._own, bus.error_queue)
 
     async def survey(self) -> Survey:
@@ -78,12 +79,13 @@ class QueueMigration:
                 found = await self._compare(sides, queue)
                 _refuse_surplus(queue, found)
                 if queue in self._own:
-                    kind = "queued" if queue == self._bus.name else "suspect"
+                    kind = "queued" if queue in self._endpoints else "suspect"
                     counts[f"{kind} messages"] += found.total - found.delayed
                     counts["delayed messages"] += found.delayed
                 else:
                     counts["parked messages"] += found.total
                 notes += _notes_on(queue, found)
+            notes += [f"The forwarding address {name!r} moves with it." for name in self._endpoints[1:]]
             counts["subscriptions"] = len(await self._subscriptions(sides))
             if await sides.source.subscriptions(self._bus.name) is None:
                 notes.append("The source does not list subscriptions, so those of this bus's code are made.")

@@ -1,7 +1,7 @@
 """Which rows and timers are one endpoint's, in a database that other services may share."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final, Self
 
@@ -23,6 +23,7 @@ _OF_THE_ENDPOINT: Final = {
 }
 _OF_SAGAS: Final = {"timeout": "timeouts", "delayed": "delayed messages", "command": "worker commands"}
 _SIDE_ROWS: Final = {
+    "erasure": "rows of erasures",
     "history": "history pages",
     "link": "links",
     "page": "scatter pages",
@@ -42,14 +43,14 @@ class Scope:
     included: Collection[str]
     had: Collection[str]
     limits: Collection[str]
-    theirs: Collection[str]
-    """The data types that other endpoints include."""
+    theirs: Mapping[str, str]
+    """The data types that other endpoints include, each with one of those endpoints."""
     longer_prefixes: tuple[str, ...]
     """`orders.eu.Order` has the prefix of `orders`, but belongs to `orders.eu` if there is one."""
 
     @classmethod
     async def of(cls, bus: Bus, sides: Sequence[Side]) -> Self:
-        had, theirs, endpoints = set[str](), set[str](), set[str]()
+        had, theirs, endpoints = set[str](), dict[str, str](), set[str]()
         for side in sides:
             queues = await side.timers._queues()
             endpoints.update(it[1] for it in map(saga_queue, queues) if it)
@@ -64,7 +65,7 @@ class Scope:
                 if name == bus.name:
                     had.update(state.had, state.sagas)
                 else:
-                    theirs.update(state.sagas)
+                    theirs.update(dict.fromkeys(state.sagas, name))
         longer = tuple(f"{name}." for name in endpoints if name.startswith(f"{bus.name}."))
         limits = set(map(limit_type, view_of(bus).limits()))
         return cls(bus.name, set(bus.saga_stores), had, limits, theirs, longer)

@@ -5,6 +5,7 @@ equal already. So it resumes from any point, also if the source has been used in
 """
 
 import asyncio
+import shlex
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
@@ -50,6 +51,7 @@ class StoreMigration:
         await self._refuse_one_database()
         await refuse_half_copied(self._source.store, self._bus.name)
         self._scope = await Scope.of(self._bus, (self._source, self._target))
+        self._refuse_shared_sagas()
         self._begun = await self._has_begun()
         counts, damaged, from_node = Counter[str](), _Examples(), False
         taken, differing = _Examples(), _Examples()
@@ -195,6 +197,17 @@ class StoreMigration:
         if seen:
             raise UsageError(f"{self._target} is the store that the bus has now. Give --to-store another.")
 
+    def _refuse_shared_sagas(self) -> None:
+        """Each store would have a copy of such a saga, and both would fire its timers."""
+        for data_type in self._scope.included:
+            if other := self._scope.theirs.get(data_type):
+                retire = shlex.join(["servicebus", "endpoints", "retire", other, "--into", self._bus.name])
+                raise ConfigurationError(
+                    f"Endpoint {other!r} includes {data_type} too, so its sagas would run in both stores. "
+                    f"Nothing was copied. If that is this endpoint's old name, run `{retire}`. "
+                    "Otherwise finish moving the saga, by deploying one of the two without it."
+                )
+
     async def _has_begun(self) -> bool:
         found = await self._target.store.rows.find_by_correlation_id(UNFINISHED, self._bus.name)
         if found and (source := found.data.get("source")) != str(self._source):
@@ -226,6 +239,12 @@ class StoreMigration:
             yield "The outbox moves with the store, so your transactions must then be on the new database."
         elif adapters.outbox is not None:
             yield "The outbox in the application's database stays where it is."
+        for name, home in self._scope.theirs.items():
+            if name in self._scope.had or name.rpartition(".")[0] == self._bus.name:
+                yield (
+                    f"{name} has moved to {home!r}. What still comes here for it is sent on only if that "
+                    "endpoint is on the new store too, and is parked otherwise."
+                )
         if from_node:
             yield "Timeouts that Node stored are not copied. Run `servicebus sagas import-timeouts` first."
 
