@@ -6,6 +6,7 @@ import msgspec
 
 from servicebus.bus import view_of
 from servicebus.errors import UsageError
+from servicebus.formats.erasure import is_erased
 from servicebus.operations.definitions import RegisteredSaga
 
 
@@ -30,6 +31,9 @@ async def replay_stored(saga: RegisteredSaga, key: str) -> Replayed:
     async with saga.bus:
         sagas = view_of(saga.bus).session().sagas
         if not (history := await sagas.history(saga.definition, key, None)):
+            row = await saga.store.find_by_correlation_id(saga.data_type, key)
+            if row and is_erased(row.data):
+                raise UsageError(f"{saga.data_type} {key!r} was erased, so there is nothing to replay.")
             raise UsageError(f"{saga.data_type} {key!r} has no history to replay. Turn its history on.")
         it = await sagas.replay(saga.definition, history)
     found = None

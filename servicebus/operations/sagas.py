@@ -177,7 +177,7 @@ def saga_in_row(key: SagaKey, document: SagaDocument) -> Saga:
         *key,
         state=details.without(state),
         status=kept.status,
-        state_version=kept.state_version,
+        state_version=None if kept.status == record.ERASED else kept.state_version,
         created_at=from_millis(kept.created_at),
         updated_at=from_millis(kept.updated_at),
         closed_at=None if kept.closed_at is None else from_millis(kept.closed_at),

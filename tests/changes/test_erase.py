@@ -612,4 +612,6 @@ def test_the_recipes_command_asks_first_and_logs_no_data(cli, tmp_path, monkeypa
     again = cli.json("sagas", "erase", "M-7", "--bus", "club:club", "--yes")
     assert again == {"saga": "club.Membership", "key": "M-7", "removed": {}, "not_reached": []}
     assert cli.json("sagas", "show", "M-7")[0]["status"] == "erased"
+    assert cli.json("sagas", "show", "M-7")[0]["state_version"] is None
+    assert "was erased" in cli("sagas", "replay", "M-7", "--bus", "club:club", "--yes").stderr
     assert cli("sagas", "erase", "M-8", "--bus", "club:club").returncode == 5
