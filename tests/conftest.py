@@ -1,3 +1,7 @@
+import sys
+
+import pytest
+
 pytest_plugins = [
     "tests.servers.mongodb",
     "tests.servers.pgbouncer",
@@ -7,3 +11,11 @@ pytest_plugins = [
     "tests.skips",
     "tests.tiers",
 ]
+
+
+@pytest.fixture(autouse=True)
+def _unset_django():
+    """Left set up, Django would have every later test's worker renew its connections."""
+    yield
+    if (conf := sys.modules.get("django.conf")) is not None:
+        conf.settings._wrapped = conf.empty

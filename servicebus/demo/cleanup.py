@@ -11,6 +11,7 @@ from servicebus import Bus, ITimeoutStore
 from servicebus.demo.shop import TYPE_NAMES
 from servicebus.drivers.sqlite import Database, absolute_path
 from servicebus.errors import BrokerUnavailableError
+from servicebus.formats.endpoints import ENDPOINTS
 from servicebus.formats.record import side_type
 from servicebus.formats.timers import PREFIXES
 from servicebus.ports.store import ISagaListing
@@ -28,6 +29,7 @@ async def remove_sagas(bus: Bus) -> None:
                 page := await store.list_sagas(data_type=data_type, limit=_PAGE)
             ):
                 await asyncio.gather(*(store.delete(*saga.key) for saga in page))
+    await bus.store.delete(ENDPOINTS, bus.name)
     timeouts = getattr(bus.store, "timeouts", None)
     later = datetime.now(UTC) + _PAST_EVERY_DEADLINE
     for line in PREFIXES.values():

@@ -28,14 +28,15 @@ async def test_a_backlog_shares_its_round_trips_and_writes_once_for_each_message
 
     names = [next(iter(command)) for command in commands]
     # A slow machine polls more often, so only the commands that carry sagas are counted.
-    loads = [it for it in commands if "_id" in it.get("filter", ()) and it["filter"] != NO_ROW]
+    loads = [it for it in commands if "$in" in it.get("filter", {}).get("_id", ()) and it["filter"] != NO_ROW]
     writes = [write for it in commands for write in it.get("ops", ())]
     kinds = Counter(
         "insert" if "insert" in it else "clear" if "$pull" in it["updateMods"] else "save" for it in writes
     )
-    assert kinds == {"insert": 1000, "save": 1000, "clear": 1000}
+    assert kinds == {"insert": 1000 + 1, "save": 1000, "clear": 1000}  # The endpoint has a row too.
     loaded = Counter(id["dataType"] for it in loads for id in it["filter"]["_id"]["$in"])
     del loaded["servicebus:pauses:endpoints"], loaded["servicebus:schedules:counting"]  # These are polls.
+    del loaded["servicebus:endpoints:known"]
     at_start = {"servicebus:retention:counting.Tally": 1, "servicebus:migrations:unfinished": 1}
     assert loaded == {"counting.Tally": 2000, **at_start}
     assert len(loads) + names.count("delete") + names.count("bulkWrite") <= 2000 / 20

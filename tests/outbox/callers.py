@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sqlite3
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -115,12 +115,8 @@ async def with_django(alias, url, autocommit):
     from django import db, setup
     from django.conf import settings
     from django.db.transaction import atomic
-    from django.utils.functional import empty
 
-    stack = ExitStack()
     if not settings.configured:
-        # Left set up, Django would have every later test's worker renew its connections.
-        stack.callback(setattr, settings, "_wrapped", empty)
         settings.configure()
         setup()
     if url.startswith("sqlite"):
@@ -133,7 +129,7 @@ async def with_django(alias, url, autocommit):
             "OPTIONS": options,
         }
     db.connections[alias] = db.ConnectionHandler({"default": {}, alias: config})[alias]
-    with stack, closing(db.connections[alias]) as it:
+    with closing(db.connections[alias]) as it:
         block = partial(atomic, using=alias)
         yield App(db.connection if alias == "default" else it, block, lambda s: it.cursor().execute(s), block)
 

@@ -56,7 +56,8 @@ def test_an_order_is_saved_and_its_saga_started(shop, server, tmp_path, request)
         start(
             *["samples.django_shop"] * (shop == "django_shop"), "servicebus", "run", f"samples.{shop}.orders"
         )
-        [saga] = wait_until(lambda: column(url, "servicebus_sagas", "CAST(document AS text)"), within=60)
+        orders = "servicebus_sagas WHERE data_type LIKE '%.Order' AND data_type NOT LIKE 'servicebus:%'"
+        [saga] = wait_until(lambda: column(url, orders, "CAST(document AS text)"), within=60)
         assert json.loads(saga).items() >= {"correlationId": "A-17", "cents": 4200}.items()
         if shop == "fastapi_shop":
             shown = {"cents": 4200, "status": "awaiting payment", "invoice": 1}

@@ -11,6 +11,7 @@ from psycopg_pool import AsyncConnectionPool
 
 from servicebus import ConfigurationError, InvalidMessageError, RetryPolicy, StoreUnavailableError
 from servicebus.stores import PostgresSagaStore
+from servicebus.stores.postgres.blame import Blame
 from servicebus.testing.store_contract.documents import ORDER, record
 from servicebus.transports import InMemoryTransport
 from tests.field.site import open_site, quickly
@@ -277,7 +278,8 @@ async def test_what_a_handler_does_to_its_transaction_spends_its_attempts(
 ):
     runs, reason = await parked_after(pgbouncer.before(postgres_url) if pooled else postgres_url, misbehave)
 
-    assert (runs, cause in reason) == (2, True), reason
+    # A save that is denied is tried twice for each attempt, in case the store's own rights had lapsed.
+    assert (runs, cause in reason) == (4 if "unable to save" in reason else 2, True), reason
 
 
 @pytest.mark.parametrize(
@@ -317,18 +319,22 @@ async def test_a_transaction_that_is_always_cut_for_no_known_reason_is_parked_in
     assert (runs, "3 times in a row" in reason) == (6, True), reason
 
 
-@pytest.mark.parametrize("trouble", ["cut", "revoked"])
-async def test_what_the_server_does_to_a_running_handler_spends_no_attempt(postgres_url, trouble):
+@pytest.mark.parametrize("trouble", ["cut", "revoked", "revoked for a moment"])
+async def test_what_the_server_does_to_a_running_handler_spends_no_attempt(
+    postgres_url, trouble, monkeypatch
+):
     role, as_role = new_role(postgres_url)
     entries(postgres_url, create=True)
     grant = f"GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}"
     async with PostgresSagaStore(postgres_url):
         sql(postgres_url, grant)
-    runs = []
+    runs, store_works = [], Blame._store_works
+    if trouble == "revoked for a moment":
+        monkeypatch.setattr(Blame, "_store_works", lambda *it: sql(postgres_url, grant) or store_works(*it))
 
     async def hook(message, context):
         runs.append(context.attempt)
-        if len(runs) == 1 and trouble == "revoked":
+        if len(runs) == 1 and trouble != "cut":
             sql(postgres_url, f"REVOKE ALL ON servicebus_sagas FROM {role}")
         elif len(runs) < 3 and trouble == "cut":
             sql(postgres_url, CUT_THE_OTHERS)
@@ -341,8 +347,9 @@ async def test_what_the_server_does_to_a_running_handler_spends_no_attempt(postg
         bus, _ = ledger(hook, transport=site.transport, store=as_role, retry=RetryPolicy(attempts=1))
         async with bus.consuming():
             await bus.send(Post("a"))
-            await eventually(lambda: runs and (trouble == "cut" or not bus.ready))
-            sql(postgres_url, grant)
+            await eventually(lambda: runs and (trouble != "revoked" or not bus.ready))
+            if trouble == "revoked":
+                sql(postgres_url, grant)
             await site.events(1)
         assert await site.poisoned() == []
 

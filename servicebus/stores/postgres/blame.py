@@ -94,6 +94,10 @@ class Blame:
                 return replacement
             if not saving:
                 return None
+            # The store's rights may have come back just before the trial, so once proves nothing.
+            if not earlier and (task := asyncio.current_task()):
+                self._unexplained[task] = 1
+                return replacement
             return UsageError(
                 f"The handler left its transaction unable to save: {cause_of(error)}. "
                 "Undo its change of role or search_path before it returns, and do not make it read-only."
