@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,18 @@ class PgBouncer:
 
 
 @pytest.fixture(scope="session")
-def pgbouncer(postgres):
-    """In transaction mode, before the server that tests share."""
+def shared_pgbouncer(postgres):
     with PgBouncer(postgres) as pooler:
         yield pooler
+
+
+@pytest.fixture
+def pgbouncer(shared_pgbouncer):
+    """In transaction mode, before the server that tests share."""
+    # Version 1.18 is known to exit on some cancel requests, and that must not fail every later test.
+    if (pooler := shared_pgbouncer).process.poll() is not None:
+        last_words = (pooler.folder / "log").read_text()[-1500:]
+        warnings.warn(f"PgBouncer has exited, and is started again:\n{last_words}", stacklevel=1)
+        pooler.__exit__()
+        pooler.__enter__()
+    return pooler
