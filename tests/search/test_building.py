@@ -88,7 +88,8 @@ async def test_a_postgres_role_that_may_not_index_works_on_and_gives_the_stateme
         await handles_messages(bus, process, "during")
         assert f"The search index {TYPE}.tenant is not built." in [it.text for it in await examine_bus(bus)]
 
-        sql(postgres_url, detail.partition("as the table's owner: ")[2])
+        # It waits for the worker's open transactions, so it must not block their event loop.
+        await asyncio.to_thread(sql, postgres_url, detail.partition("as the table's owner: ")[2])
 
         assert await bus.saga_stores[TYPE].find_keys(TYPE, TENANT, ["acme"]) == ["before", "during"]
 
