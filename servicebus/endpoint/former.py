@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Final
 
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.predecessors import endpoint_row
 from servicebus.endpoint.session import Session
 from servicebus.errors import QueueNotFoundError, ServiceBusError
-from servicebus.formats.endpoints import ENDPOINTS, EndpointState
+from servicebus.formats.endpoints import EndpointState
 from servicebus.logs import get_logger
 from servicebus.pipeline.pauses import pauses_row
-from servicebus.pipeline.shared_store import SharedRow
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.transport import IConnection, IDelivery, IQueueListing
 from servicebus.telemetry.stalls import Stall
@@ -103,7 +103,7 @@ class FormerEndpoints:
         if (store := self._session.adapters.shared) is None:
             return EndpointState()
         await self._session.open_shared_store()
-        return await SharedRow(store, ENDPOINTS, endpoint, EndpointState).read()
+        return await endpoint_row(store, endpoint).read()
 
     async def _depth(self, queue: str) -> int:
         now = asyncio.get_running_loop().time()

@@ -17,6 +17,7 @@ import msgspec
 from servicebus.drivers.urls import redact
 from servicebus.dsl.commands.rows import CODEC
 from servicebus.endpoint.jobs import BackgroundJob
+from servicebus.endpoint.predecessors import endpoint_row
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.session import Session
 from servicebus.engine.storage import Storage
@@ -28,7 +29,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.incoming import FailedCopy, Handled, PipelineStep, Proceed, Received
-from servicebus.pipeline.shared_store import SharedRow, SharedStore
+from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import SagaKey
 from servicebus.ports.timers import listing_of
@@ -166,7 +167,7 @@ class Moves:
     async def _exchange(self) -> None:
         assert self._store is not None
         await self._session.open_shared_store()
-        own = await SharedRow(self._store, ENDPOINTS, self._endpoint, EndpointState).change(self._update)
+        own = await endpoint_row(self._store, self._endpoint).change(self._update)
         endpoints = sorted((await read_endpoints(self._store)).items(), key=lambda it: it[1].changed_at)
         # After a rollback, the timers are with the endpoint that had the saga meanwhile.
         elsewhere = {it for name, state in endpoints if name != self._endpoint for it in state.sagas}

@@ -1,19 +1,19 @@
-"""What the endpoints' rows say of those that came before an endpoint."""
+"""An endpoint's row, and what the rows say of the endpoints that came before it."""
 
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState
 from servicebus.pipeline.shared_store import SharedRow, SharedStore
 
 
+def endpoint_row(store: SharedStore, endpoint: str) -> SharedRow[EndpointState]:
+    return SharedRow(store, ENDPOINTS, endpoint, EndpointState)
+
+
 async def retired_into(store: SharedStore, endpoint: str) -> list[str]:
     """Give its forwarding addresses. One that has a row again has been started again, and is left out."""
-    names = (await _row_of(store, endpoint)).forwarded_from
-    return [name for name in names if await _row_of(store, name) == EndpointState()]
+    names = (await endpoint_row(store, endpoint).read()).forwarded_from
+    return [name for name in names if await endpoint_row(store, name).read() == EndpointState()]
 
 
 async def has_included(store: SharedStore, endpoint: str, data_type: str) -> bool:
-    row = await _row_of(store, endpoint)
+    row = await endpoint_row(store, endpoint).read()
     return data_type in row.sagas or data_type in row.had
-
-
-async def _row_of(store: SharedStore, endpoint: str) -> EndpointState:
-    return await SharedRow(store, ENDPOINTS, endpoint, EndpointState).read()

@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from servicebus.endpoint.former import forward_waiting, queue_pairs
+from servicebus.endpoint.predecessors import endpoint_row
 from servicebus.errors import ConfigurationError, QueueNotFoundError, StoredFormatError, UsageError
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState
 from servicebus.formats.record import bookkeeping_of, side_type
@@ -24,7 +25,6 @@ from servicebus.operations.endpoints import OF_SAGAS, EndpointView, Survey, Syst
 from servicebus.operations.views import NotFoundError
 from servicebus.pipeline.pauses import pauses_row
 from servicebus.pipeline.poison import PoisonedMessage
-from servicebus.pipeline.shared_store import SharedRow
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.store import TimeoutRecord
 from servicebus.ports.transport import IConnection, IDelivery
@@ -176,7 +176,7 @@ class Retirement:
             state.forwarded_from = sorted({*state.forwarded_from, *own.forwarded_from, name} - {into})
 
         await connection.declare(name)  # Somebody may have deleted it, and replies still come.
-        await SharedRow(system.shared, ENDPOINTS, into, EndpointState).change(note)
+        await endpoint_row(system.shared, into).change(note)
         types = survey.queues[name].subscriptions if name in survey.queues else []
         for it in {*own.subscriptions, *survey.rows[into].subscriptions} if types is None else types:
             await system.broker._unsubscribe(name, it)
@@ -231,7 +231,7 @@ class Retirement:
         await shared.rows.delete(PAUSES, name)
         for other, row in survey.rows.items():
             if other != self._into and name in row.forwarded_from:
-                await SharedRow(shared, ENDPOINTS, other, EndpointState).change(drop)
+                await endpoint_row(shared, other).change(drop)
         await shared.rows.delete(ENDPOINTS, name)
 
     async def _parked(self, connection: IConnection) -> AsyncIterator[IDelivery]:

@@ -3,9 +3,9 @@
 from contextlib import aclosing
 
 from servicebus.bus import Bus, view_of
-from servicebus.formats.endpoints import ENDPOINTS, EndpointState
+from servicebus.endpoint.predecessors import endpoint_row
+from servicebus.formats.endpoints import EndpointState
 from servicebus.operations.connections import Connections
-from servicebus.pipeline.shared_store import SharedRow
 from servicebus.ports.diagnostics import IExaminedStore
 from servicebus.ports.transport import IUnsubscribingTransport
 
@@ -22,4 +22,4 @@ async def forget_subscription(
     if isinstance(shared.rows, IExaminedStore) and not (await shared.rows._examine_sagas()).used:
         return
     async with aclosing(Connections([bus])) as connections, connections.opened(shared.rows):
-        await SharedRow(shared, ENDPOINTS, endpoint, EndpointState).change(forget)
+        await endpoint_row(shared, endpoint).change(forget)
