@@ -25,9 +25,19 @@ def _gevent() -> Any:
     return sys.modules["gevent"] if monkey and monkey.is_module_patched("threading") else None
 
 
-def in_thread(name: str, work: Callable[[], T]) -> Future[T]:
+class ThreadResult(Future[T]):
+    thread: threading.Thread | None = None
+    """Under gevent there is none."""
+
+    def join(self) -> None:
+        """The result comes a moment before the thread ends. Wait for that too."""
+        if self.thread is not None:
+            self.thread.join()
+
+
+def in_thread(name: str, work: Callable[[], T]) -> ThreadResult[T]:
     """Do the work in a new daemon thread, which keeps no variable of the request that needed it."""
-    future: Future[T] = Future()
+    future = ThreadResult[T]()
     future.set_running_or_notify_cancel()
     gevent = _gevent()
 
@@ -45,7 +55,8 @@ def in_thread(name: str, work: Callable[[], T]) -> Future[T]:
             future.set_result(result)
 
     if gevent is None:
-        Context().run(threading.Thread(target=run, name=name, daemon=True).start)
+        future.thread = threading.Thread(target=run, name=name, daemon=True)
+        Context().run(future.thread.start)
     else:
         gevent.monkey.get_original("_thread", "start_new_thread")(run, ())
     return future

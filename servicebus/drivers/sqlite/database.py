@@ -72,6 +72,8 @@ class Database:
         if (file := self._let_go()) is not None:
             # It starts no thread, which Python 3.12 would refuse at exit.
             await asyncio.wrap_future(_finish(file))
+            file.reader.ended.join()
+            file.writer.ended.join()
 
     def retain(self) -> None:
         """Keep an open database open until `release`."""
