@@ -1,7 +1,7 @@
 """Renaming an endpoint, and moving a saga to another."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from datetime import timedelta
 
 import pytest
@@ -152,8 +152,11 @@ async def test_what_comes_to_the_old_service_for_a_moved_saga_is_sent_on(site):
         async def note(message: Charged, context, name=bus.name):
             heard.append(name)
 
-    async with new.consuming(), old.consuming():
+    async with new.consuming(), AsyncExitStack() as stack:
+        # In the recipe's order. This bus would park a message sooner than it would read the rows again.
         await endpoint_row(new, lambda row: row.sagas)
+        await stack.enter_async_context(old.consuming())
+        await endpoint_row(old, lambda row: not row.sagas)
         await old.send(Nudge("ada"), to="billing")
         await account_has(new, process, nudges=1)
         await site.send_raw(
