@@ -7,6 +7,7 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
+import servicebus.dashboard.routes  # noqa: F401
 from servicebus.dashboard.problems import Failure
 from servicebus.dashboard.routing import OPERATIONS, Operation
 

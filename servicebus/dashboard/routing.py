@@ -1,4 +1,4 @@
-"""A route is a typed method. Its annotations both check a request and describe it."""
+"""A route is a typed function. Its annotations both check a request and describe it."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -22,7 +22,7 @@ Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """Its function takes the path's parts by name, and may take `query`, `body` and `user`."""
+    """Its function takes the `Api` and the path's parts by name, and may take `query`, `body` and `user`."""
 
     verb: Literal["GET", "POST"]
     path: str
@@ -53,6 +53,7 @@ class Operation:
 
 
 OPERATIONS: Final[list[Operation]] = []
+"""Importing `routes` fills it."""
 
 
 def route(verb: Literal["GET", "POST"], path: str, status: int = 200) -> Callable[[Method], Method]:

@@ -1,6 +1,7 @@
 """How the queues and the sagas stand. A part that cannot be read says why, and the rest still shows."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from datetime import datetime, timedelta
 from typing import Final, Literal
@@ -22,6 +23,8 @@ from servicebus.workflows import Status
 
 _PATIENCE_SECONDS: Final = 5
 _WAITING_SHOWN: Final = 20
+_SLOW_SECONDS: Final = 0.1
+_REST: Final = 10
 
 
 class QueueFigures(msgspec.Struct):
@@ -72,6 +75,25 @@ class Overview(msgspec.Struct, frozen=True):
     sagas: list[SagaFigures]
     timeouts: list[TimerFigures]
     waiting: Waiting
+
+
+class Overviews:
+    """Counting a large store takes time from the workers, so an answer that was slow is used again."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        self._counting = asyncio.Lock()
+        self._counted: Overview | None = None
+        self._counted_until = 0.0
+
+    async def latest(self) -> Overview:
+        async with self._counting:
+            if self._counted is None or time.monotonic() >= self._counted_until:
+                began = time.monotonic()
+                self._counted = await overview(self._connections)
+                took = (now := time.monotonic()) - began
+                self._counted_until = now + (min(_REST * took, 10) if took > _SLOW_SECONDS else 0)
+            return self._counted
 
 
 async def overview(connections: Connections) -> Overview:

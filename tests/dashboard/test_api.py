@@ -227,7 +227,7 @@ async def test_a_published_amount_keeps_its_digits_and_a_wrong_message_is_refuse
 
 
 async def test_a_publish_that_is_not_confirmed_in_time_may_be_repeated(api, monkeypatch):
-    monkeypatch.setattr("servicebus.dashboard.api.PUBLISH_SECONDS", 0.01)
+    monkeypatch.setattr("servicebus.dashboard.routes.calls.PUBLISH_SECONDS", 0.01)
     monkeypatch.setattr(Bus, "publish", lambda *_, **__: asyncio.Event().wait())
 
     error = await api.post("/publish", {"type": "Add", "message_id": "m-1"}, 503)

@@ -96,7 +96,7 @@ async def test_too_many_at_once_make_a_gap_and_a_named_key_is_watched_however_ol
 
 
 async def test_subscribers_share_a_poll_which_ends_with_the_last(bus, api, monkeypatch):
-    monkeypatch.setattr("servicebus.dashboard.api.HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("servicebus.dashboard.routes.search.HEARTBEAT_SECONDS", 0.01)
     async with api.listening() as first, api.listening():
         await eventually(lambda: names(first, None).count("heartbeat") > 5)
         assert len(bus.store.pollers) == len(bus.saga_stores)

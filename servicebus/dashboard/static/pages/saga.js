@@ -5,6 +5,7 @@ import { h } from "../lib/dom.js";
 import { ago, jsonBlock, moment, number, secondsSince, words } from "../lib/format.js";
 import { STYLES, badge, card, facts, fold, heading, rowLink } from "../lib/parts.js";
 import { links } from "../lib/routes.js";
+import { workflowActions } from "./actions.js";
 import { sagaActions } from "./calls.js";
 import { entryActions } from "./mending.js";
 import { timeline } from "./timeline.js";
@@ -31,7 +32,7 @@ export function render({ it, history }, { filters }) {
     heading(
       [h("h1", h("a.dim", { href: links.sagas({ saga: it.saga }) }, it.saga), " ", it.key), badge(it.status)],
       [STYLES[it.style] ?? it.style, it.created_at && [" · started ", ago(it.created_at), " · last change ", ago(it.updated_at)]],
-      sagaActions(it),
+      [sagaActions(it), workflowActions(it)],
     ),
     it.problem && card("Its record cannot be read", { tone: "bad" }, h("p.padded", it.problem)),
     it.compensation_error && card("An undo handler failed", { tone: "bad" }, h("code.padded", it.compensation_error)),

@@ -3,7 +3,7 @@
 import { h } from "../lib/dom.js";
 import { count, isJson, moment, words } from "../lib/format.js";
 import { badge, card, facts, fold, table, toneOf } from "../lib/parts.js";
-import { remedies } from "./calls.js";
+import { remedies } from "./actions.js";
 
 const WHY = {
   step_halted: "Its handler halted, and asks for a person to look.",
