@@ -8,7 +8,7 @@ import pytest
 from bson import MaxKey, MinKey
 from pymongo import errors
 
-from servicebus.errors import ConcurrencyError, StoreUnavailableError
+from servicebus.errors import ConcurrencyError, StoreUnavailableError, UsageError
 from servicebus.stores import MongoSagaStore
 from servicebus.testing.store_contract.documents import ORDER, record
 from servicebus.transports import InMemoryTransport
@@ -149,3 +149,25 @@ async def test_a_shards_election_under_a_transaction_is_not_the_handlers_fault(s
 
         await save_all(2)
         assert [saga.data["count"] for saga in await store.list_sagas()] == [2] * 20
+
+
+async def test_a_commit_that_one_shard_aborted_leaves_no_locks_on_the_other(sharded_mongodb):
+    cluster, name = sharded_mongodb, sharded_mongodb.database()
+    cluster.shard_by_hand(f"{name}.serviceconnect.sagas", {"_id": 1}, fragile=(MinKey(), MaxKey()))
+    entries(url := cluster.url(name), create=True)
+
+    def open_on(shard):
+        return shard.primary().command("serverStatus")["transactions"]["currentOpen"]
+
+    async def outlast_the_limit():
+        async with store.transaction() as session:
+            await rows(session).insert_one({"name": "a"}, session=session)
+            await eventually(lambda: not open_on(cluster.steady))
+            await store.insert(ORDER, record("a"))
+            assert open_on(cluster.fragile) == 1
+
+    async with MongoSagaStore(url) as store:
+        with short_lifetime(cluster.steady.members[0]), pytest.raises(UsageError, match="outlasted"):
+            await outlast_the_limit()
+
+        await eventually(lambda: not open_on(cluster.fragile))

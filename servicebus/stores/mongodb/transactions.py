@@ -68,11 +68,19 @@ class Transactions:
                 raise
             finally:
                 del self.sessions[task]
-            with self._server.bounded():
-                try:
-                    await session.commit_transaction()
-                except errors.PyMongoError as error:
-                    raise _why_it_ended(error) or error from None
+            await self._commit(session)
+
+    async def _commit(self, session: Any) -> None:
+        with self._server.bounded():
+            try:
+                await session.commit_transaction()
+            except errors.PyMongoError as error:
+                if (ended := _why_it_ended(error)) is None:
+                    raise
+                # If one shard had aborted it, nobody tells the others, and their locks stay for a minute.
+                with suppress(errors.PyMongoError):
+                    await self._client.admin.command("killSessions", [session.session_id])
+                raise ended from None
 
     @asynccontextmanager
     async def _session(self) -> AsyncIterator[Any]:
