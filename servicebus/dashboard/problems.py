@@ -7,12 +7,15 @@ import msgspec
 from servicebus import errors
 from servicebus.drivers.urls import redact
 from servicebus.logs import get_logger
+from servicebus.operations.ignored import IgnoredFieldsError
 from servicebus.operations.views import NotFoundError
 from servicebus.workflows import WorkflowError
 
 log = get_logger(__name__)
 
-Code: TypeAlias = Literal["NOT_FOUND", "VALIDATION_ERROR", "FORBIDDEN", "CONFLICT", "UNAVAILABLE", "INTERNAL"]
+Code: TypeAlias = Literal[
+    "NOT_FOUND", "VALIDATION_ERROR", "UNKNOWN_FIELDS", "FORBIDDEN", "CONFLICT", "UNAVAILABLE", "INTERNAL"
+]
 
 _CODES: Final[dict[int, Code]] = {
     401: "FORBIDDEN",
@@ -51,6 +54,8 @@ def failure_of(error: Exception) -> tuple[int, Failure]:
     if not isinstance(error, errors.ServiceBusError):
         log.error("A request to the dashboard failed", exc_info=error)
         text = f"The request failed with a {type(error).__name__}. The dashboard's log has the cause."
+    if isinstance(error, IgnoredFieldsError):
+        return status, Failure(Problem("UNKNOWN_FIELDS", text))
     return status, Failure(Problem(_CODES.get(status, "VALIDATION_ERROR"), text))
 
 

@@ -2,6 +2,7 @@
 // A page is a module with `title(route)`, `load(route)` and `render(data, route)`, and may set `live = false`.
 
 import { get, session, token } from "./lib/api.js";
+import { closeDialogs } from "./lib/dialog.js";
 import { h, patch } from "./lib/dom.js";
 import { listenForKeys, showShortcuts } from "./lib/keys.js";
 import { keepLive, showLiveness } from "./lib/live.js";
@@ -29,6 +30,7 @@ let visit; // The route, its page, and when that was last drawn.
 let newest = 0;
 
 function navigate(event) {
+  closeDialogs();
   const route = currentRoute();
   const page = PAGES[`${route.section}/${route.names.length}`] ?? MISSING;
   // A form that has changed the URL stays, with its focus.
@@ -61,7 +63,11 @@ async function refresh() {
 }
 
 function draw(content) {
+  const around = [document.activeElement.closest("main .card"), document.activeElement.closest("main")];
   patch(main, [h("div.stack", content)]);
+  // An action often takes its own button away. The keyboard then goes on from the card that held it.
+  const nearest = document.activeElement === document.body && around.find((it) => it?.isConnected);
+  if (nearest) Object.assign(nearest, { tabIndex: -1 }).focus({ preventScroll: true });
   byId("stale").hidden = true;
 }
 

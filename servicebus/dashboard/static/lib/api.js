@@ -5,9 +5,10 @@ const TOKEN = `servicebus-token ${location.pathname}`;
 const PATIENCE_MS = 60_000;
 
 export class ApiError extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -32,7 +33,13 @@ export function query(values) {
 export const get = (route, values = {}) => call(route + query(values), {});
 
 export const post = (route, body) =>
-  call(route, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+  call(route, { method: "POST", headers: { "Content-Type": "application/json" }, body: written(body) });
+
+/** A field that `json` made goes as the text that was typed. */
+function written(body) {
+  const given = Object.entries(body).filter(([, value]) => value !== undefined);
+  return `{${given.map(([name, value]) => `${JSON.stringify(name)}:${value?.verbatim ?? JSON.stringify(value)}`)}}`;
+}
 
 export async function request(route, options) {
   const headers = new Headers(options.headers);
@@ -46,7 +53,7 @@ export async function request(route, options) {
   }
   if (response.ok) return response;
   const answer = await response.json().catch(() => null);
-  throw new ApiError(response.status, answer?.error?.message ?? `The server answered ${response.status}.`);
+  throw new ApiError(response.status, answer?.error?.message ?? `The server answered ${response.status}.`, answer?.error?.code);
 }
 
 async function call(route, options) {

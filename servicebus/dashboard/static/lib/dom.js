@@ -1,6 +1,8 @@
 // Building and updating elements. Text only ever becomes a text node, so no message can become markup.
 
 const EVENTS = ["onclick", "onsubmit", "onchange"];
+// These attributes follow what the user did, so an update leaves them.
+const USERS_OWN = ["open", "aria-disabled", "tabindex"];
 
 /** `h("a.badge.good", {href}, "text")`. Children may nest in arrays; null and false are left out. */
 export function h(selector, ...children) {
@@ -47,7 +49,7 @@ function update(old, fresh) {
     return old;
   }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    if (name === "open" || name === "aria-disabled") continue; // These follow what the user did.
+    if (USERS_OWN.includes(name)) continue;
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
     else if (old.getAttribute(name) !== fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
   }

@@ -1,12 +1,12 @@
 // What a person may do to a saga: signal it or cancel it.
 
-import { parse, path, post } from "../lib/api.js";
+import { path, post } from "../lib/api.js";
 import { ask, operationId } from "../lib/dialog.js";
 import { h } from "../lib/dom.js";
-import { isJson } from "../lib/format.js";
 import { notify } from "../lib/notices.js";
 import { action, field } from "../lib/parts.js";
 import { reload } from "../lib/routes.js";
+import { editor, json } from "../lib/typed.js";
 
 export const sagaActions = (it) => [
   it.signals.map((signal) => action(`Signal ${signal.name}…`, () => askSignal(it, signal))),
@@ -20,13 +20,7 @@ export async function send(it, call, body, done) {
 }
 
 export const reason = (hint) => field("Reason", h("input", { name: "reason", required: true, maxlength: 512, autocomplete: "off" }), hint);
-export const editor = (name, rows, text) => h("textarea", { name, rows, spellcheck: "false" }, text);
-
-export function json(name, text) {
-  if (!text.trim()) return undefined;
-  if (!isJson(text)) throw new Error(`The ${name} is not JSON. Check its quotes and commas.`);
-  return parse(text);
-}
+export { editor, json };
 
 function askSignal(it, { name, fields }) {
   const idempotency_key = operationId();
