@@ -35,9 +35,13 @@ def signal(
     """
     saga = target.saga_with(key, data_type)
     body = None if payload is None else os.fsencode(payload)
-    applied = asyncio.run(calls.signal(saga, key, name, body, idempotency_key=idempotency_key))
+    outcome = asyncio.run(calls.signal(saga, key, name, body, idempotency_key=idempotency_key))
+    for warning in outcome.warnings:
+        note(f"Warning: {warning}")
     unchanged = "has had this signal under that idempotency key"
-    _report(saga.data_type, key, applied, as_json, f"Gave {name} to", unchanged)
+    _report(
+        saga.data_type, key, outcome.applied, as_json, f"Gave {name} to", unchanged, repeat=outcome.repeat
+    )
 
 
 def cancel(
@@ -49,6 +53,8 @@ def cancel(
 ) -> None:
     """Cancel an open process or pure saga. A process's on_cancel handler runs here.
 
+    Its timeouts end with it. Messages that it has already scheduled still leave.
+
     Example:
       servicebus sagas cancel R-3 --reason "Asked for twice" --bus orders:bus
     """
@@ -57,9 +63,11 @@ def cancel(
     _report(saga.data_type, key, applied, as_json, "Cancelled", "had already ended")
 
 
-def _report(saga: str, key: str, applied: bool, as_json: bool, done: str, unchanged: str) -> None:
+def _report(
+    saga: str, key: str, applied: bool, as_json: bool, done: str, unchanged: str, **more: object
+) -> None:
     if as_json:
-        printing.print_json({"saga": saga, "key": key, "applied": applied})
+        printing.print_json({"saga": saga, "key": key, "applied": applied, **more})
     else:
         say(f"{done} {saga} {key!r}." if applied else f"Nothing changed: {saga} {key!r} {unchanged}.")
 

@@ -42,7 +42,9 @@ def list_(
     status: Annotated[
         str | None, typer.Option(help="Only this status, such as running. For your own field, see --where.")
     ] = None,
-    key: Annotated[str | None, filter_option("--key", "Only keys that begin so.", metavar="PREFIX")] = None,
+    key: Annotated[
+        str | None, filter_option("--key", "A key, its start, or a second key.", metavar="PREFIX")
+    ] = None,
     where: Annotated[
         list[str] | None,
         filter_option("--where", "Only this value of a searchable field. Repeatable.", metavar="FIELD=VALUE"),
@@ -73,7 +75,7 @@ def list_(
             wanted = Search(
                 saga=data_type,
                 status=status,
-                prefix=key or "",
+                find=key or "",
                 created_since=newer_than,
                 created_before=older_than,
                 where=tuple(where or ()),

@@ -55,7 +55,8 @@ def send(
     written = WrittenMessage(type_name, read_body(body, file), message_id, headers, to, publish)
     if target.bus:
         refuse_memory(target.bus.transport, "--transport")
-        asyncio.run(send_through(target.bus, written))
+        for warning in asyncio.run(send_through(target.bus, written)):
+            printing.note(f"Warning: {warning}")
     else:
         asyncio.run(send_as_written(target.transport(), written))
     if as_json:

@@ -21,7 +21,7 @@ from servicebus.bus import Bus
 from servicebus.dashboard import openapi
 from servicebus.dashboard.api import Api
 from servicebus.dashboard.guard import HEADERS, Guard
-from servicebus.dashboard.problems import Refusal, failure_of
+from servicebus.dashboard.problems import Refusal, SignedOut, failure_of
 from servicebus.dashboard.routing import BASE, OPERATIONS, Operation
 from servicebus.dashboard.users import UserOf
 from servicebus.operations.connections import Connections
@@ -32,6 +32,7 @@ from servicebus.operations.views import json_bytes
 _STATIC: Final = Path(__file__).parent / "static"
 _LIVE: Final = "/health/live"
 _UNLOGGED: Final = ("payload", "body", "output")
+_ABSENT: Final = msgspec.Raw()
 _RECHECK_SECONDS: Final = 15.0
 
 
@@ -105,6 +106,8 @@ class Dashboard:
             if isinstance(answer, AsyncGenerator):
                 return _EventStream(answer, partial(self._guard.caller, request))
             response = _json(answer, operation.status)
+            # Pages tell how long ago things were by this clock, since a browser's may be far off.
+            response.headers["servicebus-now"] = self._api.connections.clock.now().isoformat()
         except Exception as error:
             response = _failed(error)
         if operation.verb == "POST":
@@ -162,7 +165,9 @@ def _for_the_log(given: dict[str, Any]) -> dict[str, Any]:
     if "body" in given:
         fields = msgspec.structs.asdict(given["body"])
         asked["request"] = {
-            name: "..." if name in _UNLOGGED else it for name, it in fields.items() if it is not None
+            name: "..." if name in _UNLOGGED else it
+            for name, it in fields.items()
+            if it is not None and it != _ABSENT
         }
     return asked
 
@@ -176,6 +181,8 @@ def _failed(error: Exception) -> Response:
     response = _json(failure, status)
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"
+    elif isinstance(error, SignedOut):
+        response.headers["servicebus-signed-out"] = "true"
     return response
 
 

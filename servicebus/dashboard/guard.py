@@ -8,7 +8,7 @@ from typing import Final
 
 from starlette.requests import Request
 
-from servicebus.dashboard.problems import Refusal
+from servicebus.dashboard.problems import Refusal, SignedOut
 from servicebus.dashboard.users import UserOf, Users
 from servicebus.errors import ConfigurationError
 
@@ -72,7 +72,9 @@ class Guard:
                 raise Refusal(401, "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`.")
         if self._users is not None:
             if (name := await self._users.name_of(request)) is None:
-                raise Refusal(403, "The application does not let you use the dashboard. Sign in to it first.")
+                raise SignedOut(
+                    403, "The application does not let you use the dashboard. Sign in to it first."
+                )
             return name
         if self._token is not None:
             return f"token@{client}"

@@ -49,6 +49,10 @@ class Refusal(errors.ServiceBusError):
         self.status = status
 
 
+class SignedOut(Refusal):
+    """The application that hosts the dashboard does not vouch for the caller."""
+
+
 def failure_of(error: Exception) -> tuple[int, Failure]:
     status, text = _status(error), redact(str(error))
     if not isinstance(error, errors.ServiceBusError):

@@ -17,6 +17,8 @@ BASE: Final = "/api/v1/sagas"
 BODY_BYTES: Final = 2 * limits.BODY_BYTES
 """An edited message travels as text inside JSON, where its quotes take twice the room."""
 
+_DOTS: Final = "dots"
+
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 
 
@@ -36,8 +38,11 @@ class Operation:
 
     async def arguments(self, request: Request, user: str) -> dict[str, Any]:
         given: dict[str, Any] = {"user": user} if "user" in self.types else {}
+        # Browsers and proxies take `.` and `..` out of a path, however encoded. So `-` may stand in for one.
+        dots = request.query_params.get(_DOTS)
         for name, part in request.path_params.items():
-            given[name] = _converted(f"The {name} in the path", unquote(part), self.types[name])
+            text = dots if part == "-" and dots in (".", "..") else unquote(part)
+            given[name] = _converted(f"The {name} in the path", text, self.types[name])
         if "query" in self.types:
             given["query"] = _converted(
                 "The query", _query(request, self.types["query"]), self.types["query"]
@@ -70,7 +75,9 @@ def _query(request: Request, of: type) -> dict[str, object]:
     """A list is given by repeating its name."""
     given, types = request.query_params, get_type_hints(of)
     return {
-        name: given.getlist(name) if get_origin(types.get(name)) is list else given[name] for name in given
+        name: given.getlist(name) if get_origin(types.get(name)) is list else given[name]
+        for name in given
+        if name != _DOTS or not request.path_params
     }
 
 

@@ -140,9 +140,9 @@ class SagaAccess:
             with resources.seeing(await resources.open_all(needed, self._adapters.stand_ins, stack)):
                 return await replay(storage, history, runtime)
 
-    async def cancel(self, saga: SagaDefinition, key: object, reason: str) -> bool:
+    async def cancel(self, saga: SagaDefinition, key: object, reason: str, step: Step | None = None) -> bool:
         """Give False if it had ended. A handler gets the resources of a worker here, or else new ones."""
-        step, text = saga.style.description.cancel, key_text(key, "The saga key")
+        step, text = step or saga.style.description.cancel, key_text(key, "The saga key")
         assert step is not None
         decide, needed = step.decide, self._registry.resources if step.role is not None else ()
         async with AsyncExitStack() as stack:

@@ -4,7 +4,7 @@ from difflib import get_close_matches
 from typing import Final
 
 from servicebus.errors import UsageError
-from servicebus.messages.codec import document, message_codec
+from servicebus.messages.codec import MessageCodec, document, message_codec
 from servicebus.messages.codec.parts import parts_of
 from servicebus.messages.codec.shape import fold_key, printable
 
@@ -17,7 +17,7 @@ class IgnoredFieldsError(UsageError):
 
 def ignored_fields(cls: type, body: bytes, *, strict: bool = False) -> str | None:
     """Give a warning that names them, or with `strict` raise it. An unreadable body raises as it would."""
-    codec = message_codec(cls)
+    codec: MessageCodec[object] = message_codec(cls)
     codec.decode(body)
     parts = parts_of(codec, document.parse(body, "The body"))
     if not (found := [(part, key) for part in parts for key in part.ignored_keys()]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Final
 
@@ -15,6 +15,9 @@ from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
 from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import RegisteredSaga
+from servicebus.operations.keys import SecondKey, meant_by
+from servicebus.operations.keys import row_of as row_of
+from servicebus.operations.keys import with_prefix as with_prefix
 from servicebus.operations.sagas import listing_of
 from servicebus.operations.views import bad_marker, from_marker, to_marker
 from servicebus.ports.clock import from_millis, to_millis
@@ -51,6 +54,7 @@ class Found(msgspec.Struct, frozen=True):
     limit: int
     offset: int
     next: str | None
+    second_keys: list[SecondKey] = []
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +64,8 @@ class Search:
     """A stored status, which takes in its paused form; or `open`, or `paused`."""
     key: str | None = None
     prefix: str = ""
+    find: str = ""
+    """What a person typed: a key, its start, or a second key. The sagas that it names in full come first."""
     created_since: datetime | None = None
     created_before: datetime | None = None
     where: tuple[str, ...] = ()
@@ -78,6 +84,13 @@ async def search(
     """There is a total if all matches were read anyway, or if `count` asks the stores for one."""
     if count and wanted != Search(saga=wanted.saga, status=wanted.status):
         raise UsageError("Sagas can be counted by type and status only. Leave out the rest, or count.")
+    if wanted.find and (wanted.key or wanted.prefix):
+        raise UsageError("find takes the place of key and key_prefix. Give only one of them.")
+    sagas = list(connections.catalog) if wanted.saga is None else [connections.catalog.find(wanted.saga)]
+    meant = await meant_by(connections, sagas, wanted.find)
+    statuses = {it.data_type: _statuses(it, wanted.status) for it in sagas}
+    named = [it for it in meant.named if _fits(it, wanted, statuses[it.key.data_type], _end_of(wanted))]
+    wanted = replace(wanted, prefix=wanted.prefix or meant.prefix)
     if wanted.where:
         return await _by_fields(connections, wanted, after, limit, offset)
     end = _end_of(wanted)
@@ -85,17 +98,24 @@ async def search(
         if abs((place := from_marker(after, _Order))[0]) > END_OF_TIME.created_at:
             raise bad_marker(after)
         end = min(end, place)
+    # Order 42 may be far older than the many whose keys start with 42.
+    first, shown_first = named if after is None else [], {it.key for it in named}
+    # A marker is a place among the rest, so a page reaches past those that come first.
+    last = max(offset + limit, len(first) + 1)
     rows: list[ListedSaga] = []
-    last, counted, all_read = offset + limit, 0, after is None
-    for saga in connections.catalog if wanted.saga is None else [connections.catalog.find(wanted.saga)]:
+    counted, all_read, most = len(first), after is None, last + len(named)
+    for saga in sagas:
         async with connections.opened(saga.store):
-            found = await _rows(saga, wanted, end, last + 1)
+            found, complete = await _rows(saga, wanted, end, most + 1)
+            found = [it for it in found if it.key not in shown_first]
             counted += await _count(saga, wanted.status) if count else len(found)
-        all_read = all_read and len(found) <= last
+        all_read = all_read and complete
         rows = sorted([*rows, *found], key=_order, reverse=True)[: last + 1]
+    rows = first + rows
     cursor = to_marker(_order(rows[last - 1])) if len(rows) > last else None
     total = counted if count or all_read else None
-    return Found([summary_of(row) for row in rows[offset:last]], total, limit, offset, cursor)
+    second_keys = [it for it in meant.second_keys if (it.saga, it.key) in shown_first]
+    return Found([summary_of(row) for row in rows[offset:last]], total, limit, offset, cursor, second_keys)
 
 
 def summary_of(row: ListedSaga) -> Summary:
@@ -126,18 +146,6 @@ def searching(store: ISagaStore) -> ISagaSearch:
             "count_started, or look up one saga by its key."
         )
     return store
-
-
-async def row_of(saga: RegisteredSaga, key: str) -> ListedSaga | None:
-    found = await saga.store.find_by_correlation_id(saga.data_type, key)
-    return None if found is None else ListedSaga(SagaKey(saga.data_type, key), found.data)
-
-
-async def with_prefix(saga: RegisteredSaga, prefix: str, limit: int) -> list[ListedSaga]:
-    """List the rows in key order, without the one whose key is just the prefix."""
-    after = SagaKey(saga.data_type, prefix)
-    rows = await listing_of(saga.store).list_sagas(data_type=saga.data_type, after=after, limit=limit)
-    return [row for row in rows if row.key.correlation_id.startswith(prefix)]
 
 
 async def _by_fields(
@@ -217,16 +225,20 @@ def _fits(row: ListedSaga, wanted: Search, statuses: Collection[str] | None, end
     )
 
 
-async def _rows(saga: RegisteredSaga, wanted: Search, end: _Order, limit: int) -> Sequence[ListedSaga]:
+async def _rows(
+    saga: RegisteredSaga, wanted: Search, end: _Order, limit: int
+) -> tuple[Sequence[ListedSaga], bool]:
+    """Also say whether these are all that match."""
     statuses = _statuses(saga, wanted.status)
     since = 0 if wanted.created_since is None else to_millis(wanted.created_since)
     if (few := await _by_key(saga, wanted)) is not None:
-        return [row for row in few if _fits(row, wanted, statuses, end)]
+        return [row for row in few if _fits(row, wanted, statuses, end)], True
     # Types that sort lower still have to show their saga with the very time and key of the last page's end.
     before = Place(end[0], f"{end[1]}\0" if saga.data_type < end[2] else end[1])
-    return await searching(saga.store).newest_sagas(
+    rows = await searching(saga.store).newest_sagas(
         saga.data_type, statuses=statuses, prefix=wanted.prefix, since=since, before=before, limit=limit
     )
+    return rows, len(rows) < limit
 
 
 async def _count(saga: RegisteredSaga, status: str | None) -> int:

@@ -1,6 +1,7 @@
 """Sending a message that an operator wrote as JSON."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from servicebus.messages.checks import check_name
 from servicebus.messages.codec import message_codec
 from servicebus.messages.identity import key_text
 from servicebus.messages.outgoing import Outgoing
+from servicebus.operations.ignored import ignored_fields
 from servicebus.pipeline.routing import checked_headers as checked_headers
 from servicebus.ports.clock import to_millis
 from servicebus.ports.transport import ITransport
@@ -49,19 +51,21 @@ def key_headers(
     return {name: key_text(key, f"The {name}") for name, key in keys.items() if key is not None}
 
 
-async def send_through(bus: Bus, written: WrittenMessage) -> None:
-    """Check the message against its class, and route it as the bus does."""
+async def send_through(bus: Bus, written: WrittenMessage, *, strict: bool = False) -> list[str]:
+    """Check the message against its class, and route it as the bus does. Gives warnings."""
     types = bus.message_types
     if written.type not in types:
         close = difflib.get_close_matches(written.type, types, n=1)
         advice = f"Did you mean {close[0]}?" if close else f"It knows: {', '.join(sorted(types)) or 'none'}."
         raise UsageError(f"Bus {bus.name!r} neither handles nor routes {written.type!r}. {advice}")
     message: object = message_codec(types[written.type]).decode(written.body)
+    ignored = ignored_fields(types[written.type], written.body, strict=strict)
     async with bus:
         if written.publish:
             await bus.publish(message, message_id=written.message_id, headers=written.headers)
         else:
             await bus.send(message, to=written.to, message_id=written.message_id, headers=written.headers)
+    return [ignored] if ignored else []
 
 
 async def send_as_written(transport: ITransport, written: WrittenMessage) -> None:
@@ -87,6 +91,7 @@ def json_object(body: bytes) -> str:
     limits.check("The body", len(body), limits.BODY_BYTES, "Send a reference to the data instead.")
     try:
         text = body.decode("utf-8-sig")
+        json.loads(text, parse_int=str)  # Its error has a line, where that of msgspec has a byte.
         msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InvalidMessageError(

@@ -150,6 +150,8 @@ class WorkflowClient:
         verdict: Fact | None = None,
         output: Sealed | None = None,
     ) -> WorkflowInstance:
+        if isinstance(by.get("reason"), str):
+            by["reason"] = by["reason"].strip()  # It is prose that a person typed, and identifies nothing.
         actions.check_signature(**by)
         key, authorize = _key(key), self._orchestrator.newest.authorize
         allowed = authorize is None or authorize(by["actor"], action)

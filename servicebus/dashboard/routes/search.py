@@ -22,6 +22,7 @@ class InstanceQuery(Asked, frozen=True):
     status: Annotated[Text, Meta(description="A status, or `open`, or `paused`.")] | None = None
     key: Annotated[Text, Meta(description="The whole key.")] | None = None
     key_prefix: Annotated[str, Meta(max_length=1024)] = ""
+    find: Annotated[str, Meta(max_length=1024, description="A key, its start, or a second key.")] = ""
     where: Annotated[list[str], Meta(description="A searchable field and its value: `tenant=acme`.")] = (
         msgspec.field(default_factory=list)
     )
@@ -62,6 +63,7 @@ async def list_instances(api: Api, query: InstanceQuery) -> Found:
         status=query.status,
         key=query.key,
         prefix=query.key_prefix,
+        find=query.find,
         created_since=_ago(api, query.newer_than),
         created_before=_ago(api, query.older_than),
         where=tuple(query.where),

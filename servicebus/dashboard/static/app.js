@@ -1,7 +1,7 @@
 // Shows the page that the URL names, and keeps it fresh.
 // A page is a module with `title(route)`, `load(route)` and `render(data, route)`, and may set `live = false`.
 
-import { get, session, token } from "./lib/api.js";
+import { SessionEnded, get, session, token } from "./lib/api.js";
 import { closeDialogs } from "./lib/dialog.js";
 import { h, patch } from "./lib/dom.js";
 import { listenForKeys, showShortcuts } from "./lib/keys.js";
@@ -9,7 +9,7 @@ import { keepLive, showLiveness } from "./lib/live.js";
 import { empty } from "./lib/parts.js";
 import { currentRoute, go, links, reload } from "./lib/routes.js";
 import * as entry from "./pages/entry.js";
-import { login } from "./pages/login.js";
+import { login, sessionEnded } from "./pages/login.js";
 import * as overview from "./pages/overview.js";
 import * as poison from "./pages/poison.js";
 import * as saga from "./pages/saga.js";
@@ -73,10 +73,11 @@ function draw(content) {
 
 function report(error) {
   if (error.status === undefined) console.error(error);
-  if (error.status === 401) {
-    delete session.endpoint;
-    visit.drawnAt = null;
-    document.body.classList.add("signed-out");
+  if (error instanceof SessionEnded) {
+    signOut();
+    draw(sessionEnded(error, "user" in session));
+  } else if (error.status === 401) {
+    signOut();
     draw(login(token.get() !== null));
     token.forget();
     main.querySelector("input").select();
@@ -90,6 +91,12 @@ function report(error) {
   } else {
     draw(h("div.outage", failure("This page could not be loaded", error.message, h("button", { onclick: reload }, "Try again"))));
   }
+}
+
+function signOut() {
+  delete session.endpoint;
+  visit.drawnAt = null;
+  document.body.classList.add("signed-out");
 }
 
 async function describe() {
@@ -114,6 +121,8 @@ byId("find").onsubmit = (event) => {
 addEventListener("hashchange", navigate);
 addEventListener("went", navigate);
 addEventListener("reload", refresh);
+// The person may have signed in elsewhere meanwhile.
+addEventListener("focus", () => main.querySelector(".ended") && refresh());
 listenForKeys();
 navigate();
 keepLive(() => (visit.page.live === false && visit.drawnAt ? null : refresh()));

@@ -1,5 +1,6 @@
 // Numbers, times and JSON, for people to read.
 
+import { now } from "./api.js";
 import { h } from "./dom.js";
 
 const UNITS = [["d", 86_400], ["h", 3600], ["min", 60], ["s", 1]];
@@ -16,7 +17,7 @@ export function duration(seconds) {
   return `${Math.round(seconds / size)} ${unit}`;
 }
 
-export const secondsSince = (iso) => (Date.now() - Date.parse(iso)) / 1000;
+export const secondsSince = (iso) => (now() - Date.parse(iso)) / 1000;
 
 /** "5 min ago" or "in 2 d", with the exact time for a tooltip. */
 export function ago(iso) {

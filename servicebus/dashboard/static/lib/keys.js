@@ -43,7 +43,6 @@ export function showShortcuts() {
 
 function find() {
   const input = document.querySelector("main [name=key]") ?? document.querySelector("#find input");
-  if (!input.checkVisibility()) return go("#/sagas");
   input.focus();
   input.select();
 }

@@ -12,7 +12,7 @@ export const links = {
 export function currentRoute() {
   const [, where, search] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);
   const [section, ...names] = where.split("/").map(decoded);
-  return { section, names, filters: Object.fromEntries(new URLSearchParams(search)) };
+  return { hash: location.hash, section, names, filters: Object.fromEntries(new URLSearchParams(search)) };
 }
 
 function decoded(part) {
@@ -26,6 +26,13 @@ function decoded(part) {
 export function go(link) {
   if (location.hash === link) return reload();
   history.pushState(null, "", link);
+  dispatchEvent(new Event("went"));
+}
+
+/** Put another address in the place of a route that has nothing left to show, unless the user has moved on. */
+export function redirect(route, link) {
+  if (location.hash !== route.hash) return;
+  history.replaceState(null, "", link);
   dispatchEvent(new Event("went"));
 }
 

@@ -1,10 +1,11 @@
-// Asks for the token that the dashboard was started with.
+// What a person who is not signed in sees.
 
 import { token } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { field } from "../lib/parts.js";
 import { reload } from "../lib/routes.js";
 
+/** Asks for the token that the dashboard was started with. */
 export function login(refused) {
   function onsubmit(event) {
     event.preventDefault();
@@ -28,3 +29,13 @@ export function login(refused) {
     h("button.primary", "Sign in"),
   );
 }
+
+/** For a dashboard inside an application, whose own sign-in has lapsed. */
+export const sessionEnded = ({ signInAt }, wasIn) =>
+  h(
+    "div.card.stack.login.ended",
+    { role: "alert" },
+    h("h1", wasIn ? "Your session has ended" : "Sign in first"),
+    h("p", "Sign in to the application that hosts this dashboard, as someone who may use it. When you come back to this tab, it shows the page that you asked for."),
+    h("div.row", h("a", { href: signInAt, target: "_blank" }, "Sign in, in a new tab"), h("button.end", { type: "button", onclick: reload }, "Try again")),
+  );
