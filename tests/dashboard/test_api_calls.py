@@ -174,6 +174,18 @@ async def test_find_puts_whole_and_second_keys_first_and_pages_without_loss(bus,
     assert "S" not in await found("42")
 
 
+@pytest.fixture(params=["mongodb", "postgresql"])
+def store_url(request):
+    return request.getfixturevalue({"mongodb": "mongo_url", "postgresql": "postgres_url"}[request.param])
+
+
+async def test_second_keys_are_found_in_each_store(store_url):
+    async with shop(store=store_url).consuming() as bus, client_of(bus) as api:
+        await ship(bus, "S", "1Z é")
+        await ship(bus, "T", "2Z")
+        assert [it["key"] for it in (await api.get("/instances", find=" 1Z é"))["items"]] == ["S"]
+
+
 async def test_a_dash_stands_for_dots_only_when_asked(bus, api):
     for key in ("-", ".."):
         await ask(bus, key)

@@ -80,13 +80,17 @@ async def publish(api: Api, body: Publication) -> Queued:
     id, buses = body.message_id or str(uuid4()), api.connections.buses
     written = WrittenMessage(body.type, _text_of(body.payload), id, headers, body.to, body.to is None)
     bus = next((it for it in buses if body.type in it.message_types), buses[0])
+    sending = asyncio.create_task(send_through(bus, written, strict=body.strict))
     try:
-        warnings = await asyncio.wait_for(send_through(bus, written, strict=body.strict), PUBLISH_SECONDS)
+        # Shielded, since a driver that is still dialling can take far longer than this to stop.
+        warnings = await asyncio.wait_for(asyncio.shield(sending), PUBLISH_SECONDS)
     except TimeoutError:
         raise BrokerUnavailableError(
             f"{server_of(bus.transport)} did not confirm within {PUBLISH_SECONDS:g} seconds, and may have "
             f"the message. Try again with the message_id {id}, so that no saga applies it twice."
         ) from None
+    finally:
+        sending.cancel()
     return Queued(id, warnings)
 
 

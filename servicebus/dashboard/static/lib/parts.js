@@ -45,7 +45,7 @@ export function table(columns, rows, keyOf, cellsOf) {
   const heads = columns.map((column) => column.split("."));
   const cell = (tag, index, content) => h([tag, ...heads[index].slice(1)].join("."), { "data-label": heads[index][0] }, content);
   const row = (item) => h("tr", { "data-key": keyOf(item) }, cellsOf(item).map((it, index) => cell("td", index, it)));
-  return h(columns.length > 3 ? "table.stacks" : "table", h("thead", h("tr", heads.map(([title], index) => cell("th", index, title)))), h("tbody", rows.map(row)));
+  return h(columns.length > 2 ? "table.stacks" : "table", h("thead", h("tr", heads.map(([title], index) => cell("th", index, title)))), h("tbody", rows.map(row)));
 }
 
 /** The link of a row, which j and k move between. */
