@@ -1,14 +1,15 @@
 // Shows the page that the URL names, and keeps it fresh.
 // A page is a module with `title(route)`, `load(route)` and `render(data, route)`, and may set `live = false`.
 
-import { get, session, token } from "./lib/api.js";
+import { SessionEnded, get, session, token } from "./lib/api.js";
+import { closeDialogs } from "./lib/dialog.js";
 import { h, patch } from "./lib/dom.js";
 import { listenForKeys, showShortcuts } from "./lib/keys.js";
 import { keepLive, showLiveness } from "./lib/live.js";
 import { empty } from "./lib/parts.js";
 import { currentRoute, go, links, reload } from "./lib/routes.js";
 import * as entry from "./pages/entry.js";
-import { login } from "./pages/login.js";
+import { login, sessionEnded } from "./pages/login.js";
 import * as overview from "./pages/overview.js";
 import * as poison from "./pages/poison.js";
 import * as saga from "./pages/saga.js";
@@ -29,6 +30,7 @@ let visit; // The route, its page, and when that was last drawn.
 let newest = 0;
 
 function navigate(event) {
+  closeDialogs();
   const route = currentRoute();
   const page = PAGES[`${route.section}/${route.names.length}`] ?? MISSING;
   // A form that has changed the URL stays, with its focus.
@@ -61,16 +63,21 @@ async function refresh() {
 }
 
 function draw(content) {
+  const around = [document.activeElement.closest("main .card"), document.activeElement.closest("main")];
   patch(main, [h("div.stack", content)]);
+  // An action often takes its own button away. The keyboard then goes on from the card that held it.
+  const nearest = document.activeElement === document.body && around.find((it) => it?.isConnected);
+  if (nearest) Object.assign(nearest, { tabIndex: -1 }).focus({ preventScroll: true });
   byId("stale").hidden = true;
 }
 
 function report(error) {
   if (error.status === undefined) console.error(error);
-  if (error.status === 401) {
-    delete session.endpoint;
-    visit.drawnAt = null;
-    document.body.classList.add("signed-out");
+  if (error instanceof SessionEnded) {
+    signOut();
+    draw(sessionEnded(error, "user" in session));
+  } else if (error.status === 401) {
+    signOut();
     draw(login(token.get() !== null));
     token.forget();
     main.querySelector("input").select();
@@ -84,6 +91,12 @@ function report(error) {
   } else {
     draw(h("div.outage", failure("This page could not be loaded", error.message, h("button", { onclick: reload }, "Try again"))));
   }
+}
+
+function signOut() {
+  delete session.endpoint;
+  visit.drawnAt = null;
+  document.body.classList.add("signed-out");
 }
 
 async function describe() {
@@ -108,6 +121,8 @@ byId("find").onsubmit = (event) => {
 addEventListener("hashchange", navigate);
 addEventListener("went", navigate);
 addEventListener("reload", refresh);
+// The person may have signed in elsewhere meanwhile.
+addEventListener("focus", () => main.querySelector(".ended") && refresh());
 listenForKeys();
 navigate();
 keepLive(() => (visit.page.live === false && visit.drawnAt ? null : refresh()));
