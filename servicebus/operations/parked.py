@@ -3,9 +3,9 @@
 import asyncio
 import contextvars
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Final, Literal
 from uuid import uuid4
 
@@ -18,9 +18,10 @@ from servicebus.errors import ConcurrencyError, ServiceBusError, UsageError
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
 from servicebus.operations.connections import Connections
-from servicebus.operations.poison_entries import Entry, FullEntry, Group, Groups, Selection
+from servicebus.operations.poison_entries import Entry, FullEntry, Group, Groups, Listing, Selection
 from servicebus.operations.poison_index import PoisonIndex
 from servicebus.operations.poison_queue import Kept, Outcome, Progress
+from servicebus.operations.poison_sagas import SagaFinder
 from servicebus.operations.views import NotFoundError
 from servicebus.ports.transport import Broker, broker_of
 
@@ -96,14 +97,24 @@ class PoisonQueues:
 
     async def find(self, selection: Selection, *, limit: int, offset: int = 0) -> PoisonPage:
         """List one poison queue after another."""
+        return await self._page(
+            lambda index, total, listed: index.find(
+                selection, limit=limit - listed, offset=max(offset - total, 0)
+            )
+        )
+
+    async def with_ids(self, message_ids: Collection[str]) -> PoisonPage:
+        """Give every entry that has one of these message ids. An event has one for each subscriber."""
+        return await self._page(lambda index, *_: index.with_ids(message_ids))
+
+    async def _page(self, read: Callable[[PoisonIndex, int, int], Awaitable[Listing]]) -> PoisonPage:
+        """`read` is also given how many have matched so far, and how many of those are on the page."""
         total, by_queue, stale, unindexed = 0, Counter[str](), False, 0
         entries: list[Poisoned] = []
         for queue in self._queues():
             with suppress(NotFoundError):
                 async with queue() as index:
-                    part = await index.find(
-                        selection, limit=limit - len(entries), offset=max(offset - total, 0)
-                    )
+                    part = await read(index, total, len(entries))
                 total, stale, unindexed = total + part.total, stale or part.stale, unindexed + part.unindexed
                 by_queue.update(part.by_queue)
                 entries += (Poisoned(**asdict(_safe(it)), saga=self._saga(it)) for it in part.entries)
@@ -207,15 +218,16 @@ class PoisonQueues:
         types = {name: cls for bus in buses for name, cls in bus.message_types.items()}
         async with (
             buses[0].transport.connect() as connection,
-            PoisonIndex(connection, buses[0].error_queue, types=types) as index,
+            PoisonIndex(connection, buses[0].error_queue, types=types, finder=self._finder) as index,
         ):
             yield index
 
     def _saga(self, entry: Entry) -> str | None:
-        for saga in self._connections.catalog:
-            if saga.bus.name == entry.queue and any(it.name == entry.handler for it in saga.definition.steps):
-                return saga.data_type
-        return None
+        return self._finder.handled_by(entry.queue, entry.handler)
+
+    @cached_property
+    def _finder(self) -> SagaFinder:
+        return SagaFinder(self._connections.catalog)
 
 
 _Queue = Callable[[], AbstractAsyncContextManager[PoisonIndex]]

@@ -13,10 +13,12 @@ import msgspec
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress
+from servicebus.operations.poison_sagas import RelatedSaga, SagaFinder
 from servicebus.operations.views import Body, plain
 from servicebus.pipeline.poison import PoisonedMessage
 
 _in_order = msgspec.json.Encoder(order="sorted")
+_BY_HEADERS = SagaFinder()
 
 
 class Told(msgspec.Struct, frozen=True):
@@ -45,9 +47,11 @@ class Entry(msgspec.Struct, frozen=True):
     attempts: int
     failed_at: str | None
     told: Told | None
+    sagas: tuple[RelatedSaga, ...]
+    """Those that it failed in, is addressed to, was sent by, or names by their key."""
 
     @classmethod
-    def of(cls, envelope: Envelope) -> "Entry":
+    def of(cls, envelope: Envelope, finder: SagaFinder = _BY_HEADERS) -> "Entry":
         message = PoisonedMessage(envelope)
         told = SagaAddress.parse(envelope.text(h.TOLD))
         try:
@@ -66,6 +70,7 @@ class Entry(msgspec.Struct, frozen=True):
             attempts=message.attempts,
             failed_at=message.failed_at,
             told=None if told is None else Told(told.data_type, told.key),
+            sagas=finder.related_to(envelope),
         )
 
     def failure_time(self) -> datetime | None:
@@ -107,6 +112,7 @@ class Selection:
     error_type: str | None = None
     handler: str | None = None
     saga_key: str | None = None
+    """The key of any saga that the entry has to do with."""
     failed_before: datetime | None = None
     failed_after: datetime | None = None
     include_told: bool = False
@@ -123,7 +129,7 @@ class Selection:
             and (self.type is None or self.type == (entry.type or ""))
             and (self.error_type is None or self.error_type == (entry.error_type or ""))
             and (self.handler is None or self.handler == (entry.handler or ""))
-            and (self.saga_key is None or self.saga_key == (entry.saga_key or ""))
+            and (self.saga_key is None or _has_key(entry, self.saga_key))
             and (self.error is None or _tells_of(entry, self.error))
             and (not (self.failed_before or self.failed_after) or self._spans(entry.failure_time()))
         )
@@ -137,6 +143,10 @@ class Selection:
 
     def _spans(self, time: datetime | None) -> bool:
         return time is not None and (self.failed_after or time) <= time <= (self.failed_before or time)
+
+
+def _has_key(entry: Entry, key: str) -> bool:
+    return key == (entry.saga_key or "") or any(it.key == key for it in entry.sagas)
 
 
 def _tells_of(entry: Entry, error: str) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import zlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Self
@@ -12,8 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from servicebus.messages.envelope import Envelope
-from servicebus.operations.poison_entries import Entry, FullEntry, Selection, in_full
+from servicebus.operations.poison_entries import Entry, FullEntry, Listing, Pager, Selection, in_full
 from servicebus.operations.poison_queue import OnProgress, Outcome, PoisonQueue
+from servicebus.operations.poison_sagas import SagaFinder
 from servicebus.operations.views import NotFoundError, json_bytes
 from servicebus.ports.transport import IConnection, IDelivery
 
@@ -21,6 +22,7 @@ _EVERYTHING = Selection()
 _MEMORY = 48 * 2**20
 """Bytes for the entries, and as many again for their bodies and tracebacks, compressed."""
 _ENTRY_BYTES = 320
+_SAGA_BYTES = 250
 _CHUNK_BYTES = 256 * 2**10
 _TRUSTED_FOR = 300.0
 """Seconds. A queue can change and keep its depth, as when another process's retry fails again."""
@@ -35,6 +37,7 @@ class _Snapshot:
     def __init__(self, memory: int) -> None:
         self.entries: list[Entry] = []
         self.unindexed = 0
+        self._by_name: dict[str, list[Entry]] | None = None
         self._room = self._room_for_details = memory
         self._texts: dict[str, str] = {}
         self._chunks: list[bytearray] = []
@@ -52,6 +55,7 @@ class _Snapshot:
             return
         self._room -= _ENTRY_BYTES + sum(len(it or "") for it in (entry.message_id, entry.saga_key))
         self._room -= len(entry.failed_at or "")
+        self._room -= sum(_SAGA_BYTES + len(it.key) for it in entry.sagas)
         shared = {name: self._shared(getattr(entry, name)) for name in _REPEATED}
         self.entries.append(replace(entry, **shared))
         if self._room_for_details > 0:
@@ -70,6 +74,16 @@ class _Snapshot:
             self._room_for_details -= len(self._chunks[-1])
             self._unpacked, self._unpacked_bytes = [], 0
 
+    def named(self, name: str) -> list[Entry]:
+        """Give the entries that have this message id, or the key of a saga that they have to do with."""
+        if self._by_name is None:
+            self._by_name = {}
+            for entry in self.entries:
+                for it in {entry.message_id, entry.saga_key, *(saga.key for saga in entry.sagas)}:
+                    if it:
+                        self._by_name.setdefault(it, []).append(entry)
+        return self._by_name.get(name, [])
+
     def in_full(self, name: str) -> FullEntry | None:
         if (chunk := self._chunk_of.get(name)) is None:
             return None
@@ -79,6 +93,7 @@ class _Snapshot:
     def remove(self, taken: list[Entry]) -> None:
         names = {entry.entry for entry in taken}
         self.entries = [entry for entry in self.entries if entry.entry not in names]
+        self._by_name = None
 
     def _shared(self, text: str | None) -> str | None:
         if text is None:
@@ -103,10 +118,11 @@ class PoisonIndex(PoisonQueue):
         name: str,
         *,
         types: Mapping[str, type] | None = None,
+        finder: SagaFinder | None = None,
         memory: int = _MEMORY,
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        super().__init__(connection, name, types=types)
+        super().__init__(connection, name, types=types, finder=finder)
         self._memory = memory
         self._clock = clock
         self._snapshot: _Snapshot | None = None
@@ -129,9 +145,20 @@ class PoisonIndex(PoisonQueue):
         self, add: Callable[[Entry], None], selection: Selection, progress: OnProgress
     ) -> tuple[bool, int]:
         snapshot, stale = await self._current()
-        for entry in filter(selection.matches, snapshot.entries):
+        candidates = snapshot.named(selection.saga_key) if selection.saga_key else snapshot.entries
+        for entry in filter(selection.matches, candidates):
             add(entry)
         return stale, snapshot.unindexed
+
+    async def with_ids(self, message_ids: Collection[str]) -> Listing:
+        """Give every entry that has one of these message ids, as quickly from a deep queue."""
+        snapshot, stale = await self._current()
+        pager = Pager(None, 0)
+        for id in dict.fromkeys(message_ids):
+            for entry in snapshot.named(id):
+                if entry.message_id == id:
+                    pager.add(entry)
+        return pager.result(stale, snapshot.unindexed)
 
     async def show(self, name: str) -> list[FullEntry]:
         snapshot, stale = await self._current()

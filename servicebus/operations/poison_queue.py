@@ -24,6 +24,7 @@ from servicebus.operations.poison_entries import (
     Selection,
     in_full,
 )
+from servicebus.operations.poison_sagas import SagaFinder
 from servicebus.operations.sending import json_object
 from servicebus.operations.views import NotFoundError
 from servicebus.pipeline.poison import PoisonedMessage
@@ -65,12 +66,18 @@ class PoisonQueue:
     """Each call walks the queue, and calls take turns. `PoisonIndex` is for a reader that asks often."""
 
     def __init__(
-        self, connection: IConnection, name: str, *, types: Mapping[str, type] | None = None
+        self,
+        connection: IConnection,
+        name: str,
+        *,
+        types: Mapping[str, type] | None = None,
+        finder: SagaFinder | None = None,
     ) -> None:
         """`types` are the classes, by wire name, that an edited body is checked against."""
         self._connection = connection
         self._name = name
         self._types = types or {}
+        self._finder = finder or SagaFinder()
         self._turn = asyncio.Lock()
         self._walking: int | None = None
         """The queue's depth when the walk under way began."""
@@ -203,7 +210,7 @@ class PoisonQueue:
                     report()
                     await asyncio.sleep(0)
                 read += 1
-                if selection.matches(entry := Entry.of(delivery.envelope)):
+                if selection.matches(entry := Entry.of(delivery.envelope, self._finder)):
                     yield delivery, entry
 
         with self._existing():
