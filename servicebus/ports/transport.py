@@ -163,6 +163,17 @@ class IDatabaseTransport(Protocol):
 
 
 @runtime_checkable
+class IBrowsedInPlace(Protocol):
+    """Its browsers look at messages where they lie, so several may see the same one."""
+
+    def _turn_to_take(self, queue: str) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        """Wait until no other connection has the turn. It gives a check, which raises if the turn is lost."""
+
+    async def _depth_and_newest(self, queue: str) -> tuple[int, int]:
+        """Give the depth, and a number that is higher for a later message, of the last that is waiting."""
+
+
+@runtime_checkable
 class IWakingConnection(Protocol):
     """It hears when an application commits to an outbox, which spares the wait for the next poll."""
 

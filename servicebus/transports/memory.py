@@ -7,7 +7,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -17,6 +17,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.ports.clock import IClock, SystemClock
 from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.deliveries import BaseConsumer, Delivery, Message
+from servicebus.transports.turns import leased_turn
 
 _SHORTEST_WAIT = 0.001
 _WAIT_ON_A_STOPPED_CLOCK = 1.0
@@ -28,6 +29,7 @@ class _Queue:
     order: list[int] = field(default_factory=list)
     """This is a heap of the ids in `waiting`, and of some that a browser has removed."""
     consumers: deque["_Consumer"] = field(default_factory=deque)
+    taker: str | None = None
 
     def put(self, *messages: Message) -> None:
         for message in messages:
@@ -242,6 +244,22 @@ class _Connection:
         with self._lock:
             self._transport.release_due()
             return len(self._transport._queue(queue).waiting)
+
+    async def _depth_and_newest(self, queue: str) -> tuple[int, int]:
+        with self._lock:
+            self._transport.release_due()
+            waiting = self._transport._queue(queue).waiting
+            return len(waiting), max(waiting, default=-1)
+
+    def _turn_to_take(self, queue: str) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        async def claim(*, holder: str, milliseconds: int, new: bool) -> bool:
+            with self._lock:
+                it = self._transport._queue(queue)
+                if held := it.taker in (holder, None):
+                    it.taker = holder if milliseconds else None
+                return held
+
+        return leased_turn(queue, claim)
 
 
 class _Browser:

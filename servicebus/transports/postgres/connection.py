@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -21,6 +21,7 @@ from servicebus.transports.postgres.exchange import Exchange, Post
 from servicebus.transports.postgres.keeper import Keeper
 from servicebus.transports.postgres.schema import PART
 from servicebus.transports.postgres.tables import Tables, as_a_broker
+from servicebus.transports.turns import leased_turn
 
 
 class Connection:
@@ -129,4 +130,10 @@ class Connection:
             yield deliveries
 
     async def depth(self, queue: str) -> int:
-        return await self._tables.depth(queue)
+        return (await self._depth_and_newest(queue))[0]
+
+    async def _depth_and_newest(self, queue: str) -> tuple[int, int]:
+        return await self._tables.depth_and_newest(queue)
+
+    def _turn_to_take(self, queue: str) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        return leased_turn(queue, partial(self._tables.claim_turn, queue))

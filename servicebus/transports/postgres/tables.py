@@ -1,5 +1,6 @@
 """Statements on the transport's tables, apart from sending and consuming."""
 
+import hashlib
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Final, TypeAlias
@@ -74,6 +75,14 @@ _READ: Final = f"SELECT id, holder, due_at, published, redelivered, properties, 
 _REMOVE: Final = f"""
     WITH removed AS (DELETE FROM servicebus_messages WHERE ctid = ANY (ARRAY(SELECT found.ctid {_BY_KEY})))
     SELECT {DURABLY}"""
+# A turn is a lease like a consumer's. Its id comes from the queue's name, and its `queue` is the holder.
+_EXTEND_TURN: Final = (
+    f"UPDATE servicebus_consumers SET expires_at = {NOW} + %s WHERE id = %s AND queue = %s RETURNING true"
+)
+_TAKE_TURN: Final = f"""
+    INSERT INTO servicebus_consumers AS turn (expires_at, id, queue) VALUES ({NOW} + %s, %s, %s)
+    ON CONFLICT (id) DO UPDATE SET queue = excluded.queue, expires_at = excluded.expires_at
+    WHERE turn.expires_at <= {NOW} OR turn.queue = excluded.queue RETURNING true"""
 
 
 @contextmanager
@@ -130,10 +139,15 @@ class Tables:
         await self.run(_LEASE_QUEUE, [escape(queue), 0])
         await self.run("DELETE FROM servicebus_messages WHERE queue = %s", [escape(queue)])
 
-    async def depth(self, queue: str) -> int:
+    async def depth_and_newest(self, queue: str) -> tuple[int, int]:
         await self.require(queue)
-        [(count,)] = await self.run(f"SELECT count(*) FROM {WAITING}", [escape(queue)] * 3)
-        return int(count)
+        sql = f"SELECT count(*), coalesce(max(id), 0) FROM {WAITING}"
+        [(count, newest)] = await self.run(sql, [escape(queue)] * 3)
+        return count, newest
+
+    async def claim_turn(self, queue: str, *, holder: str, milliseconds: int, new: bool) -> bool:
+        id = 1 + int.from_bytes(hashlib.sha256(escape(queue).encode()).digest()[:7])
+        return bool(await self.run(_TAKE_TURN if new else _EXTEND_TURN, [milliseconds, id, f"turn:{holder}"]))
 
     async def waiting(self, queue: str) -> list[Key]:
         await self.require(queue)

@@ -262,4 +262,13 @@ function operations.discard()
   end
 end
 
+-- The turn to take messages out by browsing. Gives 1 if it is the holder's.
+function operations.claim_turn()
+  local taker, holder, life, new = key('taker', argument()), argument(), number(), number()
+  local owner = call('GET', taker)
+  if owner ~= holder and (owner or new == 0) then return 0 end
+  if life == 0 then call('DEL', taker) else call('SET', taker, holder, 'PX', life) end
+  return 1
+end
+
 return operations[argument()]()

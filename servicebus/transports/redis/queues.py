@@ -191,5 +191,8 @@ class Queues:
     def discard(self, queue: str, ids: Sequence[bytes]) -> None:
         self._run("discard", queue, len(ids), *ids)
 
+    def claim_turn(self, queue: str, *, holder: str, milliseconds: int, new: bool) -> bool:
+        return bool(self._run("claim_turn", queue, holder, milliseconds, int(new)))
+
     def _run(self, *arguments: Any) -> Any:
         return self._script(args=arguments)

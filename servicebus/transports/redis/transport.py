@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Literal
@@ -26,6 +26,7 @@ from servicebus.transports.redis.queues import Declaration, Post, Queues, pack
 from servicebus.transports.redis.rights import check_rights
 from servicebus.transports.redis.safety import unsafe_settings
 from servicebus.transports.redis.settings import Settings, read_settings
+from servicebus.transports.turns import leased_turn
 
 log = get_logger(__name__)
 
@@ -191,6 +192,15 @@ class _Connection:
     async def depth(self, queue: str) -> int:
         waiting, _ = await self._thread.call(lambda queues: queues.survey(queue))
         return waiting
+
+    async def _depth_and_newest(self, queue: str) -> tuple[int, int]:
+        waiting, last = await self._thread.call(lambda queues: queues.survey(queue))
+        return waiting, int(last)
+
+    def _turn_to_take(self, queue: str) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        return leased_turn(
+            queue, lambda **claim: self._thread.call(lambda queues: queues.claim_turn(queue, **claim))
+        )
 
     async def _check_for_worker(self, endpoint: str) -> None:
         declared = [declaration.queue for declaration in self._declared]

@@ -134,9 +134,28 @@ def enqueue(db: sqlite3.Connection, posts: Sequence[Post]) -> list[Exception | N
 
 
 def depth(db: sqlite3.Connection, queue: str) -> int:
+    return depth_and_newest(db, queue)[0]
+
+
+def depth_and_newest(db: sqlite3.Connection, queue: str) -> tuple[int, int]:
     require(db, queue)
-    sql = f"SELECT count(*) FROM servicebus_messages WHERE {_IS_WAITING}"
-    return int(db.execute(sql, {"queue": queue, "now": now()}).fetchall()[0][0])
+    sql = f"SELECT count(*), coalesce(max(id), 0) FROM servicebus_messages WHERE {_IS_WAITING}"
+    [(count, newest)] = db.execute(sql, {"queue": queue, "now": now()}).fetchall()
+    return count, newest
+
+
+def claim_turn(db: sqlite3.Connection, queue: str, holder: str, milliseconds: int, new: bool) -> bool:
+    """A route of kind 'turn' has for its name the time when it lapses, and its holder."""
+    turn, at = "FROM servicebus_routes WHERE kind = 'turn' AND queue = ?", now()
+    [(name,)] = db.execute(f"SELECT coalesce(max(name), '0 ') {turn}", (queue,)).fetchall()
+    until, _, owner = name.partition(" ")
+    # It may be far ahead, if the clock was set back.
+    if owner != holder and not (new and not at < int(until) <= at + 2 * milliseconds):
+        return False
+    db.execute(f"DELETE {turn}", (queue,))
+    if milliseconds:
+        declare(db, [("turn", f"{at + milliseconds} {holder}", queue)])
+    return True
 
 
 def survey(queues: Mapping[str, Collection[str]], db: sqlite3.Connection, found: Examination) -> None:

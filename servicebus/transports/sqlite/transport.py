@@ -21,6 +21,7 @@ from servicebus.transports.packing import delay_milliseconds, pack_fields
 from servicebus.transports.sqlite import listing, tables, temporary
 from servicebus.transports.sqlite.consumer import SqliteConsumer
 from servicebus.transports.sqlite.contents import Contents
+from servicebus.transports.turns import leased_turn
 
 
 class SqliteTransport:
@@ -148,3 +149,11 @@ class _Connection:
 
     async def depth(self, queue: str) -> int:
         return await self._database.query(partial(tables.depth, queue=queue))
+
+    async def _depth_and_newest(self, queue: str) -> tuple[int, int]:
+        return await self._database.query(partial(tables.depth_and_newest, queue=queue))
+
+    def _turn_to_take(self, queue: str) -> AbstractAsyncContextManager[Callable[[], Awaitable[None]]]:
+        return leased_turn(
+            queue, lambda **claim: self._database.change(partial(tables.claim_turn, queue=queue, **claim))
+        )
