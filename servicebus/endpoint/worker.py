@@ -17,6 +17,7 @@ from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.moves import Moves
+from servicebus.endpoint.noting import NoteWriter
 from servicebus.endpoint.session import Session
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
@@ -74,6 +75,8 @@ class Worker:
             self.jobs = [keeper, *self.jobs, *self.holds.jobs()]
             self.schedules.start_metrics()
             session.telemetry.watch(self.holds.gauges)
+        self._notes = None if shared is None else NoteWriter(session, shared)
+        self.jobs += [] if self._notes is None else [self._notes.job]
         former = FormerEndpoints(session)
         self.jobs += former.jobs()
         watched = [*self._pumps, self.holds.pump] if self.holds and session.registry.limits() else self._pumps
@@ -160,6 +163,8 @@ class Worker:
                     await self._admission.permits.flush()
                 for runner in self._runners:
                     await runner.sweeper.clear_confirmed(older_than_ms=0)
+                if self._notes is not None:
+                    await self._notes.flush()
         for task in self._timers_in_hand():
             task.cancel()
         if self._admission.permits is not None:

@@ -140,7 +140,7 @@ class _Handle:
             return await self._inbox.step.around(self._incoming, self)
         except BaseException as error:
             self._incoming.context = copy_context()
-            return HandlerResult(as_failure(error, self._inbox.name), self.key)
+            return HandlerResult(as_failure(error, self._inbox.name), self.key, saga_type=self.data_type)
 
     def pages(self) -> Pages:
         return Pages(self._inbox.runner.storage.store, self.data_type, self.key)

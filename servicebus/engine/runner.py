@@ -99,7 +99,7 @@ class SagaRunner:
                 raise result.error
             await self._committer.send(key, result)
         except Exception as error:
-            return HandlerResult(error, key, pending.lost_saves)
+            return HandlerResult(error, key, pending.lost_saves, saga_type=self.storage.data_type)
         return HandlerResult(None, key, 0, partial(self._delete, key) if result.deletes else None)
 
     def _join(self, key: str, pending: PendingInput | PendingJob, runtime: Runtime) -> None:

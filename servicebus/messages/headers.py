@@ -74,6 +74,7 @@ WAITED_FOR_SAGA: Final = "WaitedForSagaMs"
 WAITED_FOR_HANDLER: Final = "WaitedForHandlerMs"
 INTERRUPTION_COUNT: Final = "InterruptionCount"
 FAILED_IN_OUTAGE: Final = "FailedInOutage"  # It failed while its limit was tripped.
+NOTED: Final = "DeliveryNoted"  # A store has a note on it, which its end must bring up to date.
 HANDLED_BY: Final = "HandledBy"
 UNDELIVERED: Final = "Undelivered"  # an outgoing message that the broker refused, back with its sender
 
@@ -101,7 +102,7 @@ FAILURE: Final = frozenset(
 RESERVED: Final = frozenset(
     {
         *(TYPE_NAME, FULL_TYPE_NAME, MESSAGE_ID, OPERATION, SOURCE, DESTINATION, TIME_SENT),
-        *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE),
+        *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE, NOTED),
         *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE, RETURNED, FORWARDED_BY),
         *(RECURRENCE, TICK_OF, TICK_CLAIMS),
         *COUNTS,

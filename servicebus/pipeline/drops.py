@@ -4,6 +4,7 @@ Code that lets such a message go must call `record_drop`. If no reason here fits
 """
 
 import logging
+from contextvars import ContextVar
 from enum import Enum
 
 from servicebus.logs import get_logger
@@ -27,7 +28,13 @@ class Drop(Enum):
     OTHER_COPY = logging.DEBUG, "its handlers take another copy of the same publish"
 
 
+drops_heard: ContextVar[list[Drop] | None] = ContextVar("drops_heard", default=None)
+"""A delivery sets this to learn whether its message was dropped."""
+
+
 def record_drop(telemetry: Telemetry, drop: Drop, count: int = 1, **about: object) -> None:
     level, reason = drop.value
+    if (heard := drops_heard.get()) is not None:
+        heard.append(drop)
     telemetry.count(metrics.DROPPED, telemetry.endpoint, drop.name.lower(), amount=count)
     log.log(level, "Skipped a message", reason=reason, count=count, **about)

@@ -59,6 +59,7 @@ class FailureRouter:
         # Admission says once that it puts a line's messages off.
         if not isinstance(error, PutOff):
             _log_retry(failed, decision)
+        copy = self._runtime.sender.notes.retrying(copy, failed.failure, decision)
         send = partial(self._runtime.sender.requeue, self._runtime.endpoint, copy, decision.delay)
         try:
             # A message that was only put off has done nothing to be parked for, so it waits for room.
@@ -79,6 +80,7 @@ class FailureRouter:
         assert runtime.admission is not None
         assert runtime.admission.lists is not None
         copy = failed.envelope if tracer is None else tracer.keep_in_trace(failed.envelope)
+        copy = runtime.sender.notes.waiting(copy, failed.failure, wait)
         try:
             await runtime.admission.lists.put(wait, copy)
         except UnavailableError:

@@ -64,6 +64,7 @@ class HandlerResult(msgspec.Struct, frozen=True):
     lost_saves: int = 0
     """How many saves lost to another writer before `error`."""
     after_ack: Callable[[], Awaitable[None]] | None = None
+    saga_type: str | None = None
 
 
 class IHandler(Protocol):

@@ -45,7 +45,7 @@ class Matcher:
         if (handlers := self._match(type_name, envelope)) is not None:
             if not handlers:
                 record_drop(self._telemetry, Drop.OTHER_COPY)
-            elif done := _handled_by(envelope):
+            elif done := handled_by(envelope):
                 return self._yet_to_run(type_name, handlers, done)
             return handlers
         if published or was_published(envelope):
@@ -103,7 +103,7 @@ class Matcher:
     def yet_to_take(self, envelope: Envelope) -> Sequence[IHandler]:
         """Give the handlers that would run, for a caller that only looks. There may be none."""
         handlers = self._match(envelope.type_name or "", envelope) or ()
-        return [handler for handler in handlers if handler.name not in _handled_by(envelope)]
+        return [handler for handler in handlers if handler.name not in handled_by(envelope)]
 
     def _yet_to_run(
         self, type_name: str, handlers: Sequence[IHandler], done: Sequence[str]
@@ -142,7 +142,7 @@ class Matcher:
         return message_codec(cls) if cls is not None and issubclass(class_of(cls), codec.type) else codec
 
 
-def _handled_by(envelope: Envelope) -> Sequence[str]:
+def handled_by(envelope: Envelope) -> Sequence[str]:
     if h.HANDLED_BY not in envelope.headers:
         return ()
     try:
@@ -159,5 +159,5 @@ def only_for(failed: Collection[str | None], handlers: Sequence[IHandler], envel
     if not others:
         return envelope
     return envelope.with_headers(
-        {h.HANDLED_BY: msgspec.json.encode([*_handled_by(envelope), *others]).decode()}
+        {h.HANDLED_BY: msgspec.json.encode([*handled_by(envelope), *others]).decode()}
     )

@@ -31,6 +31,7 @@ class Failure:
     error: Exception
     handler: str | None = None
     saga_key: str | None = None
+    saga_type: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,7 @@ class PoisonedMessage:
 
     def revived(self) -> Envelope:
         """The message with all its attempts back. Handlers that succeeded on it still do not run again."""
-        return self.envelope.with_headers({}, without=h.FAILURE | h.COUNTS | {h.UNREADABLE})
+        return self.envelope.with_headers({h.NOTED: "true"}, without=h.FAILURE | h.COUNTS | {h.UNREADABLE})
 
 
 def poison_copy(
@@ -111,7 +112,7 @@ def poison_copy(
         details[h.TERMINAL_FAILURE] = "true"
     if dropped := _excess_headers(envelope):
         details[h.DROPPED_HEADERS] = _clip(", ".join(map(str, dropped)), _NAME_BYTES)
-    return envelope.with_headers(details, without=h.FAILURE.union(dropped))
+    return envelope.with_headers(details, without=h.FAILURE.union(dropped, [h.NOTED]))
 
 
 def fault_reply(request: Envelope, failure: Failure, endpoint: str, now: datetime) -> Envelope | None:

@@ -19,6 +19,7 @@ from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.drops import Drop, record_drop
+from servicebus.pipeline.notes import Notes
 from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.poison import Failure, failure_notice, fault_reply, poison_copy
 from servicebus.ports.clock import IClock
@@ -48,6 +49,7 @@ class Sender:
         self._outages = outages
         self._declare = declare
         self.telemetry = telemetry
+        self.notes = Notes(endpoint, clock)
 
     def post(self, envelope: Envelope) -> Awaitable[None]:
         """Try once to send the message to the queue that it names, or else to its type's subscribers."""
@@ -102,14 +104,15 @@ class Sender:
 
     async def park(self, envelope: Envelope, failure: Failure, attempts: int) -> None:
         """Put a copy in the poison queue, saying where a retry should send it, and tell whoever has asked."""
-        queue = self._endpoint
-        if h.UNDELIVERED in envelope.headers and (destination := envelope.text(h.DESTINATION)):
+        queue, unsent = self._endpoint, h.UNDELIVERED in envelope.headers
+        if unsent and (destination := envelope.text(h.DESTINATION)):
             queue, envelope = destination, envelope.with_headers({}, without={h.UNDELIVERED})
         copy = poison_copy(envelope, failure, queue=queue, attempts=attempts, now=self._clock.now())
         if (notice := failure_notice(copy, self._endpoint, self._clock.now())) is not None:
             copy = copy.with_headers({h.TOLD: notice.headers[h.RESPONSE_ID]})
         await self.keep(self._error_queue, copy)
         self.telemetry.count(metrics.POISONED, self._endpoint)
+        self.notes.parked(copy, failure, unsent=unsent)
         if notice is not None:
             # This comes second. After a crash in between the message runs again, and it may then succeed.
             await self.deliver_envelopes([notice])

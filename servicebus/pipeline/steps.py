@@ -65,6 +65,7 @@ class Pipeline:
         assert runtime.admission is not None
         steps: list[PipelineStep] = [
             runtime.admission.admit,
+            only_with(h.NOTED, runtime.sender.notes.note_end),
             only_with(h.UNDELIVERED, self._resend_refused),
             self._check_headers,
             *before_match,
@@ -93,7 +94,8 @@ class Pipeline:
 
     async def _resend_refused(self, _: Proceed, message: Received) -> Handled:
         """A message that the broker refused waits in its sender's queue, to be retried like any failure."""
-        await self._runtime.sender.post(message.envelope.with_headers({}, without=h.COUNTS | {h.UNDELIVERED}))
+        ours = h.COUNTS | {h.UNDELIVERED, h.NOTED}
+        await self._runtime.sender.post(message.envelope.with_headers({}, without=ours))
         return _DONE
 
     def _check_headers(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
@@ -169,7 +171,7 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
                 filtered += 1
                 result = await _finish_filtered(runtime, handler, result.error, result.saga_key)
             if result.error is not None:
-                failure = Failure(result.error, handler.name, result.saga_key)
+                failure = Failure(result.error, handler.name, result.saga_key, result.saga_type)
                 copy = only_for({handler.name}, message.handlers, envelope)
                 failed.append(FailedCopy(failure, copy, handler.retry, result.lost_saves, incoming.context))
             elif result.after_ack is not None:
