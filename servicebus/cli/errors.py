@@ -1,8 +1,11 @@
 """`servicebus errors`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import getpass
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, TypeVar
 
 import typer
@@ -12,11 +15,18 @@ from servicebus.cli.exits import Exit
 from servicebus.cli.options import BodyFile, Group, JsonOption, Yes, filter_option, grouped, where_option
 from servicebus.cli.printing import count, note, say
 from servicebus.cli.send import read_body
-from servicebus.cli.target import Target
-from servicebus.errors import UsageError
+from servicebus.cli.target import Target, existing
+from servicebus.errors import ConfigurationError, UsageError
+from servicebus.formats.retries import Place
 from servicebus.messages import headers as h
-from servicebus.operations.poison_entries import FullEntry, Listing, Selection
+from servicebus.operations.connections import Connections
+from servicebus.operations.definitions import Catalog
+from servicebus.operations.deliveries import read_deliveries
+from servicebus.operations.poison_entries import Entry, FullEntry, Listing, Selection
 from servicebus.operations.poison_queue import OnProgress, Outcome, PoisonQueue, Progress
+from servicebus.operations.poison_sagas import SagaFinder
+from servicebus.operations.retries import Recorder, Retries, fate_of, read_retries
+from servicebus.operations.views import NotFoundError
 
 T = TypeVar("T")
 
@@ -43,7 +53,7 @@ def _filters(
     handler: Annotated[
         str | None, filter_option("--handler", "Only those that failed in this handler.")
     ] = None,
-    saga_key: Annotated[str | None, filter_option("--saga-key", "Only those for this saga.")] = None,
+    saga_key: Annotated[str | None, filter_option("--saga-key", "Only those to or from this saga.")] = None,
     older_than: options.OlderThan = None,
     newer_than: options.NewerThan = None,
 ) -> Selection:
@@ -63,19 +73,63 @@ class _Source(Target):
         super().__init__(bus, transport, store)
         self._error_queue = error_queue
 
+    @cached_property
+    def connections(self) -> Connections | None:
+        """They lead to the notes on messages, which are in the bus's store."""
+        if self.bus is not None:
+            with suppress(ConfigurationError):
+                for store in self.bus.saga_stores.values():
+                    existing(store, "--store")
+                return Connections([self.bus])
+        return None
+
+    def take(self, call: Callable[[PoisonQueue, OnProgress, Recorder | None], Awaitable[Outcome]]) -> Outcome:
+        async def recorded(parked: PoisonQueue, draw: OnProgress) -> Outcome:
+            done = 0
+
+            def report(at: Progress) -> None:
+                nonlocal done
+                done = at.done
+                if draw:
+                    draw(at)
+
+            recorder = self.connections and Recorder(self.connections, _user())
+            try:
+                return await call(parked, report, recorder)
+            except asyncio.CancelledError:
+                note(f"Stopped after taking {count(done, 'message')} from the poison queue.")
+                raise
+            finally:
+                if recorder:
+                    await recorder.end()
+
+        return self.ask(recorded)
+
     def ask(self, call: Callable[[PoisonQueue, OnProgress], Awaitable[T]]) -> T:
         name = self._error_queue or (self.bus.error_queue if self.bus else "errors")
         types = self.bus.message_types if self.bus else None
+        finder = SagaFinder(Catalog([self.bus]) if self.bus else ())
+        connections = self.connections
 
         def report(at: Progress) -> None:
             draw(f"{at.done:,} done; read" if at.done else "Reading", at.read, at.total)
 
         async def connected() -> T:
             async with self.transport().connect() as connection:
-                return await call(PoisonQueue(connection, name, types=types), report)
+                try:
+                    return await call(PoisonQueue(connection, name, types=types, finder=finder), report)
+                finally:
+                    if connections:
+                        await connections.aclose()
 
         with printing.progress_bar("Reading") as draw:
             return asyncio.run(connected())
+
+
+def _user() -> str | None:
+    with suppress(KeyError, OSError):  # A container may run as a user that has no name.
+        return getpass.getuser()
+    return None
 
 
 Filters = Annotated[Selection, Group(_filters)]
@@ -139,10 +193,27 @@ def groups(filters: Filters, source: Source, as_json: JsonOption = False) -> Non
 def show(name: Name, source: Source, as_json: JsonOption = False) -> None:
     """Show a failed message: its body, headers and traceback.
 
+    With --bus, it says what became of a message id that is no longer parked.
+
     Example:
       servicebus errors show 3f9a1c07b2de
     """
-    entries = source.ask(lambda parked, _: parked.show(name))
+
+    async def read(parked: PoisonQueue, _: OnProgress) -> list[FullEntry]:
+        try:
+            return await parked.show(name)
+        except NotFoundError:
+            if source.connections and (
+                notes := (await read_deliveries(source.connections, [name])).get(name)
+            ):
+                fates = (
+                    fate_of(Place(name, it.endpoint, it.handler), (), [it], behind=False) for it in notes
+                )
+                news = " ".join(dict.fromkeys(it.summary for it in fates))
+                raise NotFoundError(f"Message {name!r} is no longer parked. {news}") from None
+            raise
+
+    entries = source.ask(read)
     printing.print_result(entries, as_json, lambda them: printing.print_each(them, _print_entry))
 
 
@@ -167,9 +238,33 @@ def retry(
       servicebus errors retry --all --queue orders --error ConnectionError
     """
     selection = replace(filters, ids=_chosen(ids, everything), include_told=include_told)
-    outcome = source.ask(lambda parked, report: parked.retry(selection, to=to, progress=report))
-    _warn_of_told(outcome)
+    outcome = source.take(
+        lambda parked, report, recorder: parked.retry(selection, to=to, progress=report, recorder=recorder)
+    )
+    _warn(outcome)
     _report("retried", outcome, as_json)
+
+
+@app.command()
+@grouped
+def retries(source: Source, as_json: JsonOption = False) -> None:
+    """Show what came of the latest retries: how many were handled, or failed again.
+
+    Example:
+      servicebus errors retries --bus orders:bus
+    """
+    connections = Connections([bus := source.needed_bus("Following retries")])
+    for store in bus.saga_stores.values():
+        existing(store, "--store")
+
+    async def read(parked: PoisonQueue, report: OnProgress) -> Retries:
+        async def with_ids(ids: Collection[str]) -> tuple[Sequence[Entry], bool]:
+            return (await parked.find(Selection(ids), progress=report)).entries, False
+
+        return await read_retries(connections, with_ids)
+
+    source.connections = connections
+    printing.print_result(source.ask(read), as_json, _print_retries)
 
 
 @app.command()
@@ -190,8 +285,10 @@ def edit(
       servicebus errors edit 3f9a1c07b2de '{"order_id": "A-18", "total": 12}' --bus orders:bus
     """
     edited = read_body(body, file)
-    outcome = source.ask(lambda parked, _: parked.edit_and_retry(name, edited, to=to))
-    _warn_of_told(outcome)
+    outcome = source.take(
+        lambda parked, _, recorder: parked.edit_and_retry(name, edited, to=to, recorder=recorder)
+    )
+    _warn(outcome)
     _report("retried", outcome, as_json)
 
 
@@ -218,7 +315,9 @@ def purge(
             _confirm(listing)
         # Only what was counted: more may fail while the question waits.
         selection = Selection({entry.entry for entry in listing.entries})
-    outcome = source.ask(lambda parked, report: parked.discard(selection, progress=report))
+    outcome = source.take(
+        lambda parked, report, recorder: parked.discard(selection, progress=report, recorder=recorder)
+    )
     outcome.missing = asked.missing_from(outcome.done)
     _report("purged", outcome, as_json)
 
@@ -253,6 +352,8 @@ def _print_listing(listing: Listing, offset: int) -> None:
         whole="Entry",
     )
     say(f"{count(listing.total, 'failed message')} ({_queues(listing)}).")
+    if again := sum(bool(entry.former_names) for entry in listing.entries):
+        say(f"{again:,} of those shown failed again after a retry.")
     if told := sum(entry.told is not None for entry in listing.entries):
         say(f"Sagas were told of {told:,} of those shown. `errors retry --all` leaves such ones out.")
     if (end := offset + len(listing.entries)) < listing.total:
@@ -274,6 +375,7 @@ def _print_entry(entry: FullEntry) -> None:
             "Handler": entry.handler,
             "Saga key": entry.saga_key,
             **({"Told": f"{entry.told.saga} {entry.told.key!r}"} if entry.told else {}),
+            **({"Sent back from": ", ".join(entry.former_names)} if entry.former_names else {}),
             "Attempts": entry.attempts,
             "Failed": entry.failed_at,
             "Error": _error(entry.error_type, entry.reason),
@@ -287,7 +389,20 @@ def _print_entry(entry: FullEntry) -> None:
         printing.print_block("Traceback", entry.traceback)
 
 
-def _warn_of_told(outcome: Outcome) -> None:
+def _print_retries(found: Retries) -> None:
+    if not found.retries:
+        say("No retry of the last day is on record. A command records one only if it is given --bus.")
+    for it in found.retries:
+        by = f" by {it.user}" if it.user else ""
+        say(f"{it.at:%Y-%m-%d %H:%M:%S} UTC: {count(it.sent, 'message')} sent back{by}. {it.summary}")
+        for message in it.messages:
+            if message.state != "handled":
+                say(f"  {message.type} {message.message_id}: {message.summary}")
+
+
+def _warn(outcome: Outcome) -> None:
+    if outcome.warning:
+        note(f"Warning: {outcome.warning}")
     told = [entry.told for entry in outcome.done if entry.told is not None]
     for saga in told[:_KEPT_SHOWN]:
         note(f"Warning: {saga.warning()}")

@@ -86,6 +86,8 @@ EXCEPTION_TYPE: Final = "ExceptionType"
 TIME_FAILED: Final = "TimeFailed"
 ATTEMPTS: Final = "FailedAttempts"
 DROPPED_HEADERS: Final = "DroppedHeaders"
+# On a message that was sent back from there: the names that its entries had.
+PARKED_AS: Final = "ParkedAs"
 
 # Set by a transport that could not parse the message's properties. The value is the reason.
 UNREADABLE: Final = "UnreadableProperties"
@@ -104,7 +106,7 @@ RESERVED: Final = frozenset(
         *(TYPE_NAME, FULL_TYPE_NAME, MESSAGE_ID, OPERATION, SOURCE, DESTINATION, TIME_SENT),
         *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE, NOTED),
         *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE, RETURNED, FORWARDED_BY),
-        *(RECURRENCE, TICK_OF, TICK_CLAIMS),
+        *(RECURRENCE, TICK_OF, TICK_CLAIMS, PARKED_AS),
         *COUNTS,
         *FAILURE,
     }

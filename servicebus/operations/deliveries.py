@@ -112,8 +112,8 @@ async def record_deliveries(
     *,
     at: datetime,
     actor: str | None = None,
-) -> None:
-    """Note what a tool did with entries of the poison queue. If a store is down, they go without a note.
+) -> bool:
+    """Note what a tool did with entries of the poison queue. Gives False if a store was down.
 
     `at` is from before the action, so that a worker's news of the retry stands over this.
     """
@@ -143,6 +143,8 @@ async def record_deliveries(
                 await asyncio.gather(*map(write, parked[start : start + _AT_ONCE]))
     except (ServiceBusError, TimeoutError) as error:
         log.warning("Could not note what was done with parked messages", error=type(error).__name__)
+        return False
+    return True
 
 
 def keeps_notes(connections: Connections, endpoint: str) -> bool:

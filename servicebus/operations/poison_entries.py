@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from servicebus.formats.retries import former_names
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress
@@ -36,7 +37,7 @@ class Told(msgspec.Struct, frozen=True):
 
 class Entry(msgspec.Struct, frozen=True):
     entry: str
-    """Names this entry when its message has no id, or shares the id with others."""
+    """Names this failure of the message, which may have no id or share it with others."""
     message_id: str | None
     type: str | None
     queue: str | None
@@ -49,6 +50,8 @@ class Entry(msgspec.Struct, frozen=True):
     told: Told | None
     sagas: tuple[RelatedSaga, ...]
     """Those that it failed in, is addressed to, was sent by, or names by their key."""
+    former_names: tuple[str, ...]
+    """The entries that it was sent back from before it failed again, oldest first."""
 
     @classmethod
     def of(cls, envelope: Envelope, finder: SagaFinder = _BY_HEADERS) -> "Entry":
@@ -71,7 +74,12 @@ class Entry(msgspec.Struct, frozen=True):
             failed_at=message.failed_at,
             told=None if told is None else Told(told.data_type, told.key),
             sagas=finder.related_to(envelope),
+            former_names=former_names(envelope),
         )
+
+    def goes_by(self, name: str) -> bool:
+        """A former name leads a reader here. No action takes one, since it was meant for another failure."""
+        return name in (self.entry, self.message_id, *self.former_names)
 
     def failure_time(self) -> datetime | None:
         """Give None if the program that parked the entry gave no time that can be read."""
@@ -146,13 +154,24 @@ class Selection:
 
 
 def _has_key(entry: Entry, key: str) -> bool:
-    return key == (entry.saga_key or "") or any(it.key == key for it in entry.sagas)
+    return not spellings(key).isdisjoint((entry.saga_key or "", *(it.key for it in entry.sagas)))
+
+
+def spellings(key: str) -> set[str]:
+    """A pasted key often comes with a space, and a key may also really have one."""
+    return {key, key.strip() or key}
 
 
 def _tells_of(entry: Entry, error: str) -> bool:
     if not error.strip():  # As from an unset shell variable, which must not select everything.
         return not (entry.error_type or entry.reason)
     return error.casefold() in f"{entry.error_type or ''}: {entry.reason}".casefold()
+
+
+class Freshness(NamedTuple):
+    stale: bool = False
+    unindexed: int = 0
+    age: int = 0
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -163,6 +182,8 @@ class Listing(msgspec.Struct, frozen=True):
     """The queue has changed since it was read for this answer. Ask again soon."""
     unindexed: int = 0
     """How many of the newest entries are left out, to bound the reader's memory."""
+    age: int = 0
+    """For how many seconds the queue may have changed unseen."""
 
 
 class Group(msgspec.Struct):
@@ -176,6 +197,8 @@ class Group(msgspec.Struct):
     """The first 20, as with `queues`."""
     first_failed_at: str | None = None
     last_failed_at: str | None = None
+    parked_again: int = 0
+    """How many of them have been sent back before."""
 
 
 class Groups(msgspec.Struct, frozen=True):
@@ -183,6 +206,7 @@ class Groups(msgspec.Struct, frozen=True):
     groups: list[Group]
     stale: bool = False
     unindexed: int = 0
+    age: int = 0
 
 
 class Pager:
@@ -201,8 +225,8 @@ class Pager:
         if self._total > self._offset and len(self._entries) != self._limit:
             self._entries.append(entry)
 
-    def result(self, stale: bool, unindexed: int) -> Listing:
-        return Listing(self._total, dict(self._queues), self._entries, stale, unindexed)
+    def result(self, freshness: Freshness) -> Listing:
+        return Listing(self._total, dict(self._queues), self._entries, *freshness)
 
 
 class Grouper:
@@ -218,6 +242,7 @@ class Grouper:
         if (group := self._groups.get(key)) is None:
             group = self._groups[key] = Group(*key, entry.reason)
         group.count += 1
+        group.parked_again += bool(entry.former_names)
         group.reason = entry.reason
         if time := entry.failed_at:  # Workers do not park in the order of their clocks.
             group.first_failed_at = min(group.first_failed_at or time, time)
@@ -226,6 +251,6 @@ class Grouper:
             if name and name not in names and len(names) < self._NAMES:
                 names.append(name)
 
-    def result(self, stale: bool, unindexed: int) -> Groups:
+    def result(self, freshness: Freshness) -> Groups:
         groups = sorted(self._groups.values(), key=lambda group: -group.count)
-        return Groups(sum(group.count for group in groups), groups, stale, unindexed)
+        return Groups(sum(group.count for group in groups), groups, *freshness)

@@ -3,8 +3,7 @@
 import asyncio
 import json
 import zlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Collection, Mapping
 from time import monotonic
 from typing import Self
 
@@ -12,20 +11,30 @@ import msgspec
 from msgspec.structs import replace
 
 from servicebus.messages.envelope import Envelope
-from servicebus.operations.poison_entries import Entry, FullEntry, Listing, Pager, Selection, in_full
-from servicebus.operations.poison_queue import OnProgress, Outcome, PoisonQueue
+from servicebus.operations.poison_entries import (
+    Entry,
+    Freshness,
+    FullEntry,
+    Listing,
+    Pager,
+    Selection,
+    in_full,
+    spellings,
+)
+from servicebus.operations.poison_queue import Act, OnProgress, Outcome, PoisonQueue
 from servicebus.operations.poison_sagas import SagaFinder
 from servicebus.operations.views import NotFoundError, json_bytes
-from servicebus.ports.transport import IConnection, IDelivery
+from servicebus.ports.transport import IBrowsedInPlace, IConnection
 
-_EVERYTHING = Selection()
 _MEMORY = 48 * 2**20
 """Bytes for the entries, and as many again for their bodies and tracebacks, compressed."""
 _ENTRY_BYTES = 320
 _SAGA_BYTES = 250
 _CHUNK_BYTES = 256 * 2**10
 _TRUSTED_FOR = 300.0
-"""Seconds. A queue can change and keep its depth, as when another process's retry fails again."""
+"""Seconds. A change that leaves the depth and the newest message as they were is rare."""
+_TRUSTED_WALKS = 20
+"""RabbitMQ tells only the depth. There a snapshot is trusted for this many times as long as its walk took."""
 _PATIENCE = 0.5
 """Seconds that a request waits for a refresh before it makes do with the last snapshot."""
 _QUICK = 0.25
@@ -37,6 +46,8 @@ class _Snapshot:
     def __init__(self, memory: int) -> None:
         self.entries: list[Entry] = []
         self.unindexed = 0
+        self.read_at = 0.0
+        self.newest: int | None = None
         self._by_name: dict[str, list[Entry]] | None = None
         self._room = self._room_for_details = memory
         self._texts: dict[str, str] = {}
@@ -54,7 +65,7 @@ class _Snapshot:
             self.unindexed += 1
             return
         self._room -= _ENTRY_BYTES + sum(len(it or "") for it in (entry.message_id, entry.saga_key))
-        self._room -= len(entry.failed_at or "")
+        self._room -= len(entry.failed_at or "") + sum(200 + len(it) for it in entry.former_names)
         self._room -= sum(_SAGA_BYTES + len(it.key) for it in entry.sagas)
         shared = {name: self._shared(getattr(entry, name)) for name in _REPEATED}
         self.entries.append(replace(entry, **shared))
@@ -75,11 +86,12 @@ class _Snapshot:
             self._unpacked, self._unpacked_bytes = [], 0
 
     def named(self, name: str) -> list[Entry]:
-        """Give the entries that have this message id, or the key of a saga that they have to do with."""
+        """Give the entries that have this name or message id, or have to do with a saga of this key."""
         if self._by_name is None:
             self._by_name = {}
             for entry in self.entries:
-                for it in {entry.message_id, entry.saga_key, *(saga.key for saga in entry.sagas)}:
+                keys = (entry.saga_key, *(saga.key for saga in entry.sagas))
+                for it in {entry.entry, entry.message_id, *entry.former_names, *keys}:
                     if it:
                         self._by_name.setdefault(it, []).append(entry)
         return self._by_name.get(name, [])
@@ -143,56 +155,68 @@ class PoisonIndex(PoisonQueue):
 
     async def _feed(
         self, add: Callable[[Entry], None], selection: Selection, progress: OnProgress
-    ) -> tuple[bool, int]:
-        snapshot, stale = await self._current()
-        candidates = snapshot.named(selection.saga_key) if selection.saga_key else snapshot.entries
+    ) -> Freshness:
+        snapshot, freshness = await self._current()
+        candidates = snapshot.entries
+        if (key := selection.saga_key) and spellings(key) == {key}:
+            candidates = snapshot.named(key)
         for entry in filter(selection.matches, candidates):
             add(entry)
-        return stale, snapshot.unindexed
+        return freshness
 
     async def with_ids(self, message_ids: Collection[str]) -> Listing:
         """Give every entry that has one of these message ids, as quickly from a deep queue."""
-        snapshot, stale = await self._current()
+        snapshot, freshness = await self._current()
         pager = Pager(None, 0)
         for id in dict.fromkeys(message_ids):
             for entry in snapshot.named(id):
                 if entry.message_id == id:
                     pager.add(entry)
-        return pager.result(stale, snapshot.unindexed)
+        return pager.result(freshness)
 
     async def show(self, name: str) -> list[FullEntry]:
-        snapshot, stale = await self._current()
-        names = dict.fromkeys(it.entry for it in snapshot.entries if name in (it.entry, it.message_id))
+        snapshot, freshness = await self._current()
+        names = dict.fromkeys(it.entry for it in snapshot.named(name) if it.goes_by(name))
         found = [entry for entry in map(snapshot.in_full, names) if entry]
         if found and len(found) == len(names):
             return found
-        if not (names or stale or snapshot.unindexed):
+        if not (names or freshness.stale or freshness.unindexed):
             raise self._no_such(name)
         return await super().show(name)
 
-    @asynccontextmanager
-    async def _taking(
-        self, selection: Selection, progress: OnProgress
-    ) -> AsyncIterator[tuple[AsyncIterator[tuple[IDelivery, Entry]], Outcome]]:
-        outcome = Outcome()
+    async def _take(self, selection: Selection, progress: OnProgress, act: Act, outcome: Outcome) -> Outcome:
         try:
-            async with super()._taking(selection, progress) as (selected, outcome):
-                yield selected, outcome
+            await super()._take(selection, progress, act, outcome)
         except NotFoundError:
             self.invalidate()
             raise
         finally:
             if self._snapshot:
                 self._snapshot.remove(outcome.done)
-        if outcome.missing:
+        if outcome.missing or not (outcome.done or outcome.kept or outcome.left_told):
             self.invalidate()
+        return outcome
 
-    async def _current(self) -> tuple[_Snapshot, bool]:
+    async def _current(self) -> tuple[_Snapshot, Freshness]:
+        snapshot, stale = await self._latest()
+        age = self._clock() - snapshot.read_at if stale or snapshot.newest is None else 0
+        return snapshot, Freshness(stale, snapshot.unindexed, int(age))
+
+    async def _depth_and_newest(self) -> tuple[int, int | None]:
+        """Only the newest tells of a message that was sent back and parked again, since the depth stays."""
+        if not isinstance(self._connection, IBrowsedInPlace):
+            return await self.depth(), None
+        with self._existing():
+            return await self._connection._depth_and_newest(self._name)  # noqa: SLF001
+
+    async def _latest(self) -> tuple[_Snapshot, bool]:
         """Give the snapshot, and whether the queue is known to have moved on from it."""
         if (last := self._snapshot) and not self._refreshing:
             if self._turn.locked():
                 return last, True
-            if await self.depth() == last.depth and self._clock() < self._trusted_until:
+            depth, newest = await self._depth_and_newest()
+            unchanged = depth == last.depth and (newest or 0) <= (last.newest or 0)
+            if unchanged and self._clock() < self._trusted_until:
                 return last, False
             if self._clock() < self._resting_until:
                 return last, True
@@ -209,13 +233,16 @@ class PoisonIndex(PoisonQueue):
 
     async def _refresh(self) -> None:
         snapshot = _Snapshot(self._memory)
-        async with self._walk(_EVERYTHING) as selected:
-            started = self._clock()
+        # This comes first, so that whatever is parked during the walk counts as newer.
+        _, snapshot.newest = await self._depth_and_newest()
+        async with self._walk(lambda _: True) as selected:
+            started = snapshot.read_at = self._clock()
             async for delivery, entry in selected:
                 snapshot.add(entry, delivery.envelope)
         snapshot.pack()
         now = self._clock()
-        self._snapshot, self._trusted_until = snapshot, now + _TRUSTED_FOR
+        trusted = _TRUSTED_FOR if snapshot.newest is not None else max(1.0, _TRUSTED_WALKS * (now - started))
+        self._snapshot, self._trusted_until = snapshot, now + min(trusted, _TRUSTED_FOR)
         self._resting_until = now + _REST * (now - started) if now - started > _QUICK else 0.0
 
     def _refreshed(self, task: asyncio.Task[None]) -> None:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoredFormatError
 from servicebus.formats.deliveries import NOTES, NOTES_BY_SAGA, MessageNotes, Note, NotedSaga, digest
 from servicebus.formats.record import BOOKKEEPING, KEY, bookkeeping_of
+from servicebus.formats.retries import RETRIES
 from servicebus.pipeline.shared_store import ISharedRows
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import ISagaSearch, ListedSaga, SagaDocument, SagaKey
@@ -99,7 +100,9 @@ class Notebook:
             return await self.rows.delete_if_unchanged(data_type, key, found.concurrency_token)
 
         old = [
-            (it, key) for it in (NOTES, NOTES_BY_SAGA) for key in await self.rows.find_expired(it, now, _PAGE)
+            (it, key)
+            for it in (NOTES, NOTES_BY_SAGA, RETRIES)
+            for key in await self.rows.find_expired(it, now, _PAGE)
         ]
         return any(await asyncio.gather(*(remove(*it) for it in old))) and len(old) >= _PAGE
 

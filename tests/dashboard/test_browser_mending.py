@@ -85,7 +85,7 @@ async def test_an_edit_mends_a_message_and_a_bad_edit_loses_nothing(browser, url
         await editor.fill(body.replace("EURO", "EUR"))
         await page.keyboard.press("Control+Enter")
 
-        await expect(page.get_by_text("No message matches")).to_be_visible()
+        await expect(status(page)).to_have_text("handled")
         await page.goto("#/sagas/shop.Order/57")
         await expect(card(page, "State")).to_contain_text(re.compile(r'"paid": "[\d.]+ EUR"'))
 

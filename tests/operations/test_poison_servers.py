@@ -21,7 +21,9 @@ IDS = [str(number) for number in range(1600)]
 DIES_WHILE_RETRYING = """
 import asyncio, os, signal, sys
 from servicebus.operations.poison_queue import PoisonQueue, Selection
-from servicebus.transports import transport_from_url
+from servicebus.transports import transport_from_url, turns
+
+turns.LEASE_SECONDS = 1
 
 def die(progress):
     if progress.read >= 750:  # One batch is confirmed, and the next is on its way.

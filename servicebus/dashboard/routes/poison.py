@@ -7,10 +7,12 @@ from msgspec import Meta
 
 from servicebus.dashboard.api import Api
 from servicebus.dashboard.routing import route
-from servicebus.dashboard.shapes import Asked, Limit, Moment, Text
+from servicebus.dashboard.shapes import Asked, Limit, Moment, Strict, Text
 from servicebus.errors import UsageError
-from servicebus.operations.parked import Job, PoisonedInFull, PoisonPage
+from servicebus.formats.retries import Place
+from servicebus.operations.parked import Followed, Job, PoisonedInFull, PoisonPage
 from servicebus.operations.poison_entries import Groups, Selection
+from servicebus.operations.retries import Retries
 
 
 class PoisonFilter(Asked, frozen=True):
@@ -44,6 +46,20 @@ class PoisonRetry(PoisonSelection, frozen=True):
 
 class Edit(Asked, frozen=True):
     body: Annotated[str, Meta(description="The message's new JSON, as text.")] | None = None
+    strict: Strict = False
+
+
+class PlaceQuery(Asked, frozen=True):
+    """With the entry's `message_id`, `queue` and `handler`, it is found even after it has left the queue."""
+
+    message_id: str | None = None
+    queue: str | None = None
+    handler: str | None = None
+
+
+class GroupQuery(Asked, frozen=True):
+    error_type: str | None = None
+    handler: str | None = None
 
 
 @route("GET", "/poison/groups")
@@ -76,10 +92,27 @@ async def get_poison_entry(api: Api, entry: Text) -> PoisonedInFull:
     return await api.parked.show(entry)
 
 
+@route("GET", "/poison/{entry}/outcome")
+async def get_poison_outcome(api: Api, entry: Text, query: PlaceQuery) -> Followed:
+    """What became of a parked message: it is parked, being retried, handled or discarded."""
+    if query.message_id and query.queue:
+        return await api.parked.follow(entry, Place(query.message_id, query.queue, query.handler or None))
+    if query.message_id or query.queue:
+        raise UsageError("Give both message_id and queue, or neither.")
+    return await api.parked.follow(entry, None)
+
+
+@route("GET", "/retries")
+async def list_retries(api: Api, query: GroupQuery) -> Retries:
+    """The latest retries of parked messages, by any dashboard or command, and what came of them."""
+    return await api.parked.retries(error_type=query.error_type, handler=query.handler)
+
+
 @route("POST", "/poison/{entry}/retry")
 async def retry_poison_entry(api: Api, entry: Text, body: Edit, user: str) -> Job:
     """Send one back, perhaps with another body. The job has ended when this answers."""
-    return await api.parked.retry_one(entry, None if body.body is None else body.body.encode(), user)
+    edited = None if body.body is None else body.body.encode()
+    return await api.parked.retry_one(entry, edited, user, strict=body.strict)
 
 
 @route("GET", "/jobs/{id}")

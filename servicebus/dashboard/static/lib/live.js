@@ -5,7 +5,7 @@ const EVERY_MS = 2000;
 const REST_PER_MS_WAITED = 4;
 const LONGEST_REST_MS = 30_000;
 // A row must not slide from under the pointer, or from under the keyboard's focus.
-const IN_USE = ".flowing tbody:is(:hover, :has(:focus-visible))";
+const IN_USE = ".flowing :is(tbody, .items):is(:hover, :has(:focus-visible))";
 
 const button = document.getElementById("live");
 const found = (selector) => document.querySelector(selector) !== null;

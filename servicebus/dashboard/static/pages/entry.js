@@ -1,31 +1,51 @@
-// One poisoned message: what it said, and how it failed.
+// One poisoned message: what it said, how it failed, and what became of it.
 
 import { get, path } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { ago, block, count, jsonBlock } from "../lib/format.js";
 import { card, facts, fold, heading } from "../lib/parts.js";
-import { go, links, reload } from "../lib/routes.js";
+import { currentRoute, links } from "../lib/routes.js";
 import { entryActions } from "./mending.js";
-import { sagaLink } from "./poison.js";
+import { entryLink, freshness, stateBadge } from "./outcomes.js";
+import { sagaLinks } from "./poison.js";
 
 const LAST_LINES = 12;
+const LONG_HEADER = 120;
 
 export const title = () => "Poisoned message";
 
-/** An entry never changes, and reading one walks the queue. */
-export const live = false;
-export const load = ({ names: [entry] }) => get(path`poison/${entry}`);
+export async function load(route) {
+  const it = await get(path`poison/${route.names[0]}/outcome`, route.filters);
+  // From here on the address names the message, so this page and any copy of its link follow a retry.
+  if (!route.filters.message_id && currentRoute().names[0] === route.names[0]) {
+    history.replaceState(null, "", entryLink(it));
+    Object.assign(route, currentRoute());
+  }
+  return it;
+}
 
-export function render(it) {
+export const render = (it) => (it.parked ? parked(it.parked, it) : gone(it));
+
+const gone = (it) => [
+  heading([h("h1", h("a.dim", { href: links.poison() }, "Poisoned"), " ", it.type ?? "message"), stateBadge(it.state)], freshness(it)),
+  card("What became of it", {}, h("div.padded.stack", h("p.whole", it.summary), facts([
+    ["As of", it.at && ago(it.at)],
+    ["Next try", it.next_try && ago(it.next_try)],
+    ["Handler", it.handler],
+    ["Queue", it.queue],
+    ["Message id", h("code", it.message_id)],
+  ]))),
+];
+
+function parked(it, read) {
   const group = links.poison({ error_type: it.error_type ?? "", handler: it.handler ?? "" });
-  const here = location.hash;
-  const leave = () => (location.hash === here ? go(group) : reload());
-  const headers = Object.entries(it.headers).map(([name, value]) => [name, h("code.reason", typeof value === "string" ? value : JSON.stringify(value))]);
+  const again = it.former_names.length > 0;
+  const headers = Object.entries(it.headers).map(([name, value]) => [name, header(name, typeof value === "string" ? value : JSON.stringify(value))]);
   return [
     heading(
-      h("h1", h("a.dim", { href: group }, "Poisoned"), " ", it.type ?? "message"),
-      ["Failed ", ago(it.failed_at), `, after ${count(it.attempts, "attempt")}`],
-      entryActions(it, leave),
+      [h("h1", h("a.dim", { href: group }, "Poisoned"), " ", it.type ?? "message"), h("span.badge.bad", again ? "parked again" : "parked")],
+      [again ? "It was sent back, and failed again " : "Failed ", ago(it.failed_at), `, after ${count(it.attempts, "attempt")}. `, freshness(read)],
+      entryActions(it),
     ),
     card(it.error_type ?? "Unknown error", { tone: "bad" }, block(it.reason)),
     h(
@@ -37,7 +57,7 @@ export function render(it) {
       ),
       card("Details", {}, h("div.padded", facts([
         ["Saga", it.saga],
-        ["Saga key", sagaLink(it)],
+        ["Saga key", sagaLinks(it)],
         ["Saga told", it.told && h("a", { href: links.saga(it.told.saga, it.told.key) }, `${it.told.saga} ${it.told.key}`)],
         ["Handler", it.handler],
         ["Queue", it.queue],
@@ -48,6 +68,11 @@ export function render(it) {
     ),
   ];
 }
+
+const header = (name, text) =>
+  text.length > LONG_HEADER
+    ? h("details", { "data-key": name }, h("summary", h("code", `${text.slice(0, 40)}…`)), h("code.whole", text))
+    : h("code.whole", text);
 
 /** The end is what matters, so the outer frames are folded away. */
 function traceback(text) {
