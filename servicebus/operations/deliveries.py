@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 
@@ -177,7 +177,7 @@ async def _from_each_store(
 
 def _delivery(id: str, note: Note, now: datetime) -> Delivery:
     next_try = None if note.next_try is None else from_millis(min(note.next_try, 253_402_214_400_000))
-    converted = {
+    converted: dict[str, Any] = {
         "at": from_millis(note.at),
         "next_try": next_try,
         "saga": note.saga and SagaRef(*msgspec.structs.astuple(note.saga)),

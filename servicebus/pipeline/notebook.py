@@ -15,7 +15,7 @@ from servicebus.formats.deliveries import NOTES, NOTES_BY_SAGA, MessageNotes, No
 from servicebus.formats.record import BOOKKEEPING, KEY, bookkeeping_of
 from servicebus.pipeline.shared_store import ISharedRows
 from servicebus.ports.clock import to_millis
-from servicebus.ports.store import ISagaSearch, ListedSaga, SagaDocument, SagaKey
+from servicebus.ports.store import FoundSaga, ISagaSearch, ListedSaga, SagaDocument, SagaKey
 
 _TRIES: Final = 5
 _PAGE: Final = 100
@@ -64,7 +64,7 @@ class Notebook:
             # These come first, so that an erasure finds every note.
             await self._point_to(after, before)
             row = {KEY: digest(id), **msgspec.to_builtins(after), BOOKKEEPING: after.index()}
-            if await self._save(NOTES, row, found and found.concurrency_token):
+            if await self._save(NOTES, row, found):
                 return
 
     async def read(self, id: str) -> MessageNotes:
@@ -115,16 +115,19 @@ class Notebook:
         for prefix in after.sagas() - known if index == old_index else after.sagas() | known:
             key = prefix + digest(after.id)
             found = await self.rows.find_by_correlation_id(NOTES_BY_SAGA, key)
-            await self._save(NOTES_BY_SAGA, {KEY: key, BOOKKEEPING: index}, found and found.concurrency_token)
+            await self._save(NOTES_BY_SAGA, {KEY: key, BOOKKEEPING: index}, found)
 
     async def _pointers(self, saga: NotedSaga, status: str | None, limit: int) -> list[ListedSaga]:
         after = SagaKey(NOTES_BY_SAGA, saga.prefix())
         rows = await self.rows.list_sagas(data_type=NOTES_BY_SAGA, status=status, after=after, limit=limit)
         return [row for row in rows if row.key.correlation_id.startswith(after.correlation_id)]
 
-    async def _save(self, data_type: str, row: SagaDocument, token: str | None) -> bool:
+    async def _save(self, data_type: str, row: SagaDocument, over: FoundSaga | None) -> bool:
         try:
-            await (self.rows.update(data_type, row, token) if token else self.rows.insert(data_type, row))
+            if over is None:
+                await self.rows.insert(data_type, row)
+            else:
+                await self.rows.update(data_type, row, over.concurrency_token)
         except (ConcurrencyError, DuplicateSagaError):
             return False
         return True

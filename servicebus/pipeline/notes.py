@@ -129,7 +129,7 @@ def note_on(envelope: Envelope, state: State, at: int, **details: Any) -> Note:
     """Make a note from what the headers say, and the details."""
     saga, sender = addressee(envelope), _saga_at(envelope.text(h.REQUEST_ID))
     is_timeout = h.SAGA_TIMEOUT in envelope.headers
-    fields = {
+    fields: dict[str, Any] = {
         "type": envelope.type_name or "",
         "saga": saga,
         # Other clients copy a request's headers to their reply.

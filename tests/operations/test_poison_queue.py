@@ -76,7 +76,12 @@ async def test_entries_that_share_an_id_go_back_to_their_own_queues_with_their_a
 
     assert (len(outcome.done), outcome.missing) == (2, ["gone"])
     (revived,) = await waiting_in(connection, "orders")
-    assert revived.headers == {"MessageId": "a", "TypeName": "Paid", "Tenant": "north"}
+    assert revived.headers == {
+        "MessageId": "a",
+        "TypeName": "Paid",
+        "Tenant": "north",
+        "DeliveryNoted": "true",
+    }
     assert await ids_in(connection, "stock") == ["a"]
     assert await ids_in(connection, "errors") == ["b"]
 
@@ -173,7 +178,7 @@ async def test_an_edit_keeps_the_id_and_headers_and_is_checked_against_its_class
     assert [it.body for it in await waiting_in(connection, "errors")] == [b"{}", b"{}"]
     await parked.edit_and_retry("a", b'\xef\xbb\xbf{"cents": 5}')
 
-    headers = {"MessageId": "a", "TypeName": "Paid", "Tenant": "north"}
+    headers = {"MessageId": "a", "TypeName": "Paid", "Tenant": "north", "DeliveryNoted": "true"}
     assert await waiting_in(connection, "orders") == [Envelope(b'{"cents": 5}', headers)]
     assert await ids_in(connection, "errors") == ["b"]
 
