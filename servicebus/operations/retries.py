@@ -24,6 +24,8 @@ from servicebus.ports.clock import from_millis, to_millis
 
 FOLLOWED: Final = 500
 """Of a larger retry, only this many messages are followed."""
+_NOTED: Final = 2000
+"""A note costs several times as much as the retry. Past this many, the workers' own notes must do."""
 _NAMED: Final = 5
 _LOOKED_AT: Final = 20
 _SHOWN: Final = 5
@@ -96,6 +98,8 @@ class Recorder:
     ) -> None:
         if state == "sent_back":
             self.retry.sent += len(taken)
+            if self.retry.sent > _NOTED:
+                return
             self.retry.messages += [
                 SentBack(
                     it.entry, Place(it.message_id, queue, None if to else it.handler), it.type, it.error_type

@@ -89,6 +89,20 @@ async def test_a_change_that_keeps_the_depth_is_found(broker, index, how):
     assert ids(await index.find(ALL)) == "bcd"
 
 
+async def test_a_broker_that_tells_only_its_depth_is_read_again_soon_and_the_age_is_told(broker, index):
+    await index.find(ALL)
+    await PoisonQueue(broker.connection, "errors").discard(Selection({"a"}))
+    await park(broker.connection, failed("d"))
+    broker.open.clear()
+    broker.now += 7
+
+    old = await index.find(ALL)
+    broker.open.set()
+
+    assert (ids(old), old.stale, old.age) == ("abc", True, 7)
+    assert ids(await index.find(ALL)) == "bcd"
+
+
 async def test_a_slow_refresh_holds_up_no_reader(broker, index):
     await index.find(ALL)
     await park(broker.connection, failed("d"))

@@ -5,7 +5,6 @@ import re
 import sys
 
 import pytest
-from structlog.testing import capture_logs
 
 from servicebus import TerminalError
 from servicebus.errors import BrokerUnavailableError
@@ -17,6 +16,7 @@ from servicebus.transports import transport_from_url, turns
 from tests.dashboard.api_client import client_of
 from tests.operations.parking import failed, park, waiting_in
 from tests.operations.repairs import Payments
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -107,23 +107,22 @@ async def test_two_dashboards_that_retry_one_group_at_once_run_each_message_once
         assert payments.runs == dict.fromkeys(ORDERS, 2)
 
 
-async def test_a_dashboard_that_is_stopped_counts_all_that_it_sent_and_leaves_none_twice(urls):
+async def test_a_dashboard_that_is_stopped_counts_all_that_it_sent_and_leaves_none_twice(urls, caplog):
     connections = Connections([Payments(*urls).bus()])
     queues = PoisonQueues(connections)
     async with transport_from_url(urls[0]).connect() as connection:
         await park(connection, *(failed(str(number)) for number in range(1100)))
-        with capture_logs() as logs:
-            job = queues.start("retry", Selection(), "ops")
-            while job.read < 250:
-                await asyncio.sleep(0)
-            await queues.close()
+        job = queues.start("retry", Selection(), "ops")
+        while job.read < 250:
+            await asyncio.sleep(0)
+        await queues.close()
         await connections.aclose()
 
         sent, left = [len(await waiting_in(connection, it)) for it in ("orders", "errors")]
 
     assert 0 < sent < 1100
     assert (job.done, left) == (sent, 1100 - sent)
-    assert logs[-1]["event"] == f"The retry for 'ops' took {sent:,} from the poison queue: stopped"
+    assert f"The retry for 'ops' took {sent:,} from the poison queue: stopped" in caplog.text
 
 
 @pytest.mark.parametrize("urls", ["redis", "quorum"], indirect=True)

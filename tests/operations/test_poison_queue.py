@@ -81,6 +81,7 @@ async def test_entries_that_share_an_id_go_back_to_their_own_queues_with_their_a
         "TypeName": "Paid",
         "Tenant": "north",
         "DeliveryNoted": "true",
+        "ParkedAs": f"4934119e {outcome.done[0].entry}",
     }
     assert await ids_in(connection, "stock") == ["a"]
     assert await ids_in(connection, "errors") == ["b"]
@@ -176,9 +177,10 @@ async def test_an_edit_keeps_the_id_and_headers_and_is_checked_against_its_class
             await parked.edit_and_retry(name, body)
     assert (await parked.edit_and_retry("a", b'{"cents": 1}', to="gone")).kept
     assert [it.body for it in await waiting_in(connection, "errors")] == [b"{}", b"{}"]
-    await parked.edit_and_retry("a", b'\xef\xbb\xbf{"cents": 5}')
+    outcome = await parked.edit_and_retry("a", b'\xef\xbb\xbf{"cents": 5}')
 
     headers = {"MessageId": "a", "TypeName": "Paid", "Tenant": "north", "DeliveryNoted": "true"}
+    headers["ParkedAs"] = f"4934119e {outcome.done[0].entry}"
     assert await waiting_in(connection, "orders") == [Envelope(b'{"cents": 5}', headers)]
     assert await ids_in(connection, "errors") == ["b"]
 
