@@ -93,7 +93,7 @@ class _Source(Target):
                 if draw:
                     draw(at)
 
-            recorder = self.connections and Recorder(self.connections, _user())
+            recorder = Recorder(self.connections, _user()) if self.connections else None
             try:
                 return await call(parked, report, recorder)
             except asyncio.CancelledError:

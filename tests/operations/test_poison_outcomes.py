@@ -126,7 +126,8 @@ async def test_a_dashboard_that_is_stopped_counts_all_that_it_sent_and_leaves_no
 
 
 @pytest.mark.parametrize("urls", ["redis", "quorum"], indirect=True)
-async def test_a_retry_that_a_broker_restart_cuts_short_says_so_and_loses_nothing(urls, request):
+async def test_a_retry_that_a_broker_restart_cuts_short_says_so_and_loses_nothing(urls, request, monkeypatch):
+    monkeypatch.setattr(turns, "LEASE_SECONDS", 2)
     server = request.getfixturevalue("redis_server" if urls[0].startswith("redis") else "rabbitmq")
     ids = {str(number) for number in range(1100)}
     async with transport_from_url(urls[0]).connect() as connection:
@@ -145,10 +146,15 @@ async def test_a_retry_that_a_broker_restart_cuts_short_says_so_and_loses_nothin
 
     assert (job.state, job.done >= 512) == ("failed", True)
 
+    async def depth(queue):
+        async with transport_from_url(urls[0]).connect() as connection:
+            return await connection.depth(queue)
+
     async def retried_the_rest():
         again = queues.start("retry", Selection(), "ops")
         await eventually(lambda: again.state != "running")
-        return again.state == "done"
+        # A quorum queue answers while it still replays its log, and may seem empty for that moment.
+        return again.state == "done" and await depth("orders") >= len(ids)
 
     await eventually(retried_the_rest)
     assert (await queues.groups(Selection())).total == 0
