@@ -17,13 +17,17 @@ from servicebus.cli.options import JsonOption, NewerThan, OlderThan, SagaKey, Sa
 from servicebus.cli.printing import count, say
 from servicebus.cli.target import Target, Where, with_bus
 from servicebus.endpoint.takeover import NODE_TIMEOUTS
-from servicebus.errors import UsageError
+from servicebus.errors import ConfigurationError, UsageError
+from servicebus.formats.record import ERASED
 from servicebus.operations.connections import Connections
+from servicebus.operations.followed import FollowedSaga, followed
 from servicebus.operations.history import StateChange, Transition
 from servicebus.operations.sagas import Backlog, Page, Saga, Sagas
 from servicebus.operations.search import Search, Summary, search
 from servicebus.operations.statuses import CLOSED, OPEN
 from servicebus.operations.views import NotFoundError
+from servicebus.ports.transport import ITransport
+from servicebus.transports import InMemoryTransport
 
 app = typer.Typer(
     no_args_is_help=True, help="Read, signal, cancel, replay and erase sagas, or take over a Node service's."
@@ -55,7 +59,7 @@ def list_(
     *,
     target: Where,
 ) -> None:
-    """List sagas by type and key, and count the effects that they have not yet sent.
+    """List sagas by type and key, and count the effects that are not yet known to be sent.
 
     A search by field, key or age needs --bus. Without --where, it lists the newest first.
 
@@ -97,13 +101,20 @@ def list_(
 @app.command()
 @grouped
 def show(key: SagaKey, target: Where, data_type: SagaType = None, as_json: JsonOption = False) -> None:
-    """Show the sagas with a key: state, status, reason, result, and what is still to be sent.
+    """Show the sagas with a key: what each waits for, its state, and what became of its messages.
 
     Examples:
       servicebus sagas show A-17
       servicebus sagas show A-17 --type Order --json
     """
-    found = target.read_sagas(lambda sagas: sagas.show(key, data_type=data_type))
+    bus = target.bus or _stand_in(target)
+
+    async def read(sagas: Sagas) -> list[FollowedSaga]:
+        found = await sagas.show(key, data_type=data_type)
+        async with aclosing(Connections([bus])) as connections:
+            return [await followed(connections, sagas.store_of(it.type), it) for it in found]
+
+    found = target.read_sagas(read)
     printing.print_result(found, as_json, lambda them: printing.print_each(them, _print_saga))
 
 
@@ -133,7 +144,10 @@ def history(
         say(f"{timeline.saga} {key!r} has no history{' before that' if before else ''}.")
     if timeline.next:
         say(f"For earlier entries, add --before {timeline.next}")
+    generation = 1 if all(it.generation == 1 for it in timeline.entries) else None
     for entry in reversed(timeline.entries):
+        if entry.generation != generation:
+            say(f"Saga {(generation := entry.generation)} with this key:")
         _print_transition(entry)
 
 
@@ -173,6 +187,15 @@ def import_(
             )
     if result.refused:
         raise typer.Exit(Exit.FAILED)
+
+
+def _stand_in(target: Target) -> Bus:
+    """Give a bus with no code. If only a store is at hand, it has no queues to tell of."""
+    try:
+        transport: ITransport = target.transport()
+    except ConfigurationError:
+        transport = InMemoryTransport()
+    return Bus("servicebus", transport=transport, store=target.wiring.store)
 
 
 async def _searched(bus: Bus, sagas: Sagas, wanted: Search, after: str | None, limit: int) -> Page:
@@ -219,7 +242,7 @@ def _json(value: object, indent: int | None = None) -> str:
 def _print_page(page: Page, backlog: Backlog, types: list[str]) -> None:
     if page.sagas:
         printing.print_table(
-            ["Type", "Key", "Status", "Updated", "Timeouts", "Unsent"],
+            ["Type", "Key", "Status", "Updated", "Timeouts", "Unconfirmed"],
             (
                 [s.type, s.key, _status(s), s.updated_at, len(s.timeouts), len(s.unsent_effects)]
                 for s in page.sagas
@@ -229,9 +252,10 @@ def _print_page(page: Page, backlog: Backlog, types: list[str]) -> None:
         say(f"No sagas found. The types here are: {', '.join(types) or 'none'}.")
     if backlog.unsent_effects:
         age = timedelta(seconds=round(backlog.oldest_age_seconds or 0))
-        say(f"{count(backlog.unsent_effects, 'unsent effect')}; the oldest has waited {age}.")
+        effects = count(backlog.unsent_effects, "effect")
+        say(f"{effects} not yet known to be sent, and perhaps delivered; the oldest is {age} old.")
     else:
-        say("No unsent effects.")
+        say("Every effect is known to be sent.")
     if page.next:
         say(f"For the next page, add --after {page.next}")
 
@@ -240,7 +264,11 @@ def _status(saga: Saga) -> str | None:
     return "unreadable" if saga.problem else saga.status
 
 
-def _print_saga(saga: Saga) -> None:
+def _print_saga(saga: FollowedSaga) -> None:
+    if saga.waiting_for:
+        say(saga.waiting_for)
+    elif saga.status == ERASED:
+        say("It was erased. Nothing is left but what stops a repeated message from starting it again.")
     printing.print_fields(
         {
             "Type": saga.type,
@@ -256,7 +284,8 @@ def _print_saga(saga: Saga) -> None:
             "Expires": saga.expires_at,
         }
     )
-    printing.print_block("State", _json(saga.state, indent=2))
+    if saga.status != ERASED:
+        printing.print_block("State", _json(saga.state, indent=2))
     if saga.result is not None:
         printing.print_block("Result", _json(saga.result, indent=2))
     if saga.links:
@@ -268,14 +297,22 @@ def _print_saga(saga: Saga) -> None:
             ["Name", "Requests", "Unanswered", "Not yet sent"],
             ([it.name, it.requests, it.unanswered, it.unsent] for it in saga.scatters),
         )
+    states = {it.id: it.text for it in saga.messages.timers if it.state != "scheduled"}
     if saga.timeouts:
         printing.print_heading("Pending timeouts")
         printing.print_table(
-            ["Type", "Name", "Due", "Recurs"], ([t.type, t.name, t.due_at, t.recurs] for t in saga.timeouts)
+            ["Type", "Name", "Due", "Recurs", "State"],
+            ([t.type, t.name, t.due_at, t.recurs, states.get(t.id)] for t in saga.timeouts),
         )
-    if delayed := [it for it in saga.delayed if it.due_at > datetime.now(UTC)]:
+    delayed = {it.id: it.due_at for it in saga.messages.timers if it.kind == "delayed"}
+    if delayed := delayed | {it.id: it.due_at for it in saga.delayed if it.due_at > datetime.now(UTC)}:
         printing.print_heading("Delayed messages")
-        printing.print_table(["Id", "Due"], ([it.id, it.due_at] for it in delayed))
+        printing.print_table(["Id", "Due", "State"], ([id, at, states.get(id)] for id, at in delayed.items()))
+    if fates := list(dict.fromkeys([*saga.parked, *saga.messages.failing, *saga.messages.sent])):
+        printing.print_heading("Messages")
+        printing.print_table(
+            ["Type", "State", "News"], ([it.type, it.state, it.text] for it in fates), whole="News"
+        )
     if saga.unsent_effects:
         printing.print_heading("Effects not yet known to be sent (sent ones stay for a few seconds)")
         printing.print_table(

@@ -15,11 +15,13 @@ from servicebus.endpoint.registry import Registry
 from servicebus.engine.erasure import Part, Remains
 from servicebus.engine.runner import SagaRunner
 from servicebus.errors import QueueNotFoundError, StoredFormatError, UnavailableError
+from servicebus.formats.deliveries import MessageNotes, NotedSaga
 from servicebus.formats.erasure import Erasure
 from servicebus.formats.record import ERASED
 from servicebus.formats.timers import read_payload
 from servicebus.formats.waiting import lists_queue, unpacked
 from servicebus.logs import get_logger
+from servicebus.pipeline.notebook import Notebook
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
@@ -97,6 +99,7 @@ class _Sweep:
         self._eraser = eraser
         self._remains = remains
         self._removes = removes
+        self._only_earlier = only_earlier
         handlers = {it.function.name for it in eraser.registry.handlers}
         handlers.update(step.name for saga in eraser.registry.sagas for step in saga.steps)
         self._messages = OwnMessages(
@@ -120,6 +123,7 @@ class _Sweep:
             ("timers", remains.timers),
             ("waiting messages", self._waiting),
             ("parked messages", self._parked),
+            ("notes on messages", self._notes),
         ]
         for place, parts in places:
             with self._noting_outage(place):
@@ -165,6 +169,26 @@ class _Sweep:
                     waits = row.endpoint.startswith(f"{lists_queue(it.source)}:")
                     if waits and await self._messages.has(unpacked(it.body), it.source):
                         yield Part("waiting_messages", partial(shared.timers.delete, row.id))
+
+    async def _notes(self) -> AsyncGenerator[Part, None]:
+        if (shared := self._eraser.adapters.shared) is None:
+            return
+        await self._eraser.open_shared_store()
+        erasure, book = self._remains.erasure, Notebook(shared.rows)
+        saga = NotedSaga(self._eraser.runner.storage.data_type, erasure.key)
+        async for row in book.all_about(saga, erasure.sent):
+            if not self._only_earlier or await self._is_earlier(saga, row):
+                yield Part("message_notes", partial(book.delete, row))
+
+    async def _is_earlier(self, saga: NotedSaga, row: MessageNotes) -> bool:
+        """The key may have a new saga by now, whose notes stay."""
+        erasure = self._remains.erasure
+        named = (
+            it for note in row.notes for it in (note.saga, note.sender) if it and it.prefix() == saga.prefix()
+        )
+        if instance := next((it.instance for it in named if it.instance), None):
+            return await self._remains.has_instance(instance)
+        return row.id in erasure.sent or any(it.at <= erasure.at for it in row.notes)
 
     async def _parked(self) -> AsyncGenerator[Part, None]:
         async def discard() -> None:

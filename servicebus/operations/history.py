@@ -65,10 +65,22 @@ class Timeline(msgspec.Struct, frozen=True):
 async def read_timeline(
     store: ISagaStore, data_type: str, key: str, *, limit: int | None = 50, before: str | None = None
 ) -> Timeline:
-    end = None if before is None else _from_marker(before)
     fields, bookkeeping = await load(store, data_type, key)
     if bookkeeping is None:
         return Timeline(data_type, key, [], None)
+    return await timeline_of(store, data_type, key, fields, bookkeeping, limit, before)
+
+
+async def timeline_of(
+    store: ISagaStore,
+    data_type: str,
+    key: str,
+    fields: dict[str, Any],
+    bookkeeping: record.Bookkeeping,
+    limit: int | None,
+    before: str | None,
+) -> Timeline:
+    end = None if before is None else _from_marker(before)
     last = None if limit is None else limit + 1
     if end is not None and last is not None:
         # How many entries an earlier instance under this key had is not known.

@@ -14,13 +14,16 @@ from servicebus.messages import headers as h
 from servicebus.messages.identity import SagaAddress
 from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import RegisteredSaga, SignalDescription, StepDescription, StyleName
+from servicebus.operations.following import Messages, follow
 from servicebus.operations.history import no_saga, read_timeline
+from servicebus.operations.parked import PoisonPage, PoisonQueues
 from servicebus.operations.sagas import Delayed, OpenScatter, PendingTimeout, UnsentEffect, saga_in_row
 from servicebus.operations.search import Summary, row_of, summary_of, with_prefix
 from servicebus.operations.workflows import InstanceView, Workflow
+from servicebus.ports.store import SagaKey
 from servicebus.workflows.core.instance import ActionName
 
-Relation: TypeAlias = Literal["parent", "child", "same_key", "addressed"]
+Relation: TypeAlias = Literal["parent", "child", "same_key", "addressed", "receiver", "sender"]
 
 _RELATED: Final = 100
 _ENTRIES_READ: Final = 100
@@ -65,6 +68,42 @@ class Detail(Summary, frozen=True):
     cancellable: bool
     cancel_handler: str | None
     workflow: WorkflowDetail | None
+    internal_messages: bool
+    """Whether the messages in its history are the bus's own, and its changes the bus's bookkeeping."""
+
+
+class Instance(Detail, frozen=True):
+    """`poisoned` has what it sent and what has its key, unless `poison_problem` says why not."""
+
+    waiting_for: str | None
+    """One sentence, while the saga is open."""
+    poisoned: PoisonPage | None
+    poison_problem: str | None
+    messages: Messages
+
+
+async def instance(
+    connections: Connections, parked: PoisonQueues | None, saga: RegisteredSaga, key: str
+) -> Instance:
+    found = await detail(connections, saga, key)
+    likely = [SagaKey(it.saga, it.key) for it in found.related if it.status]
+    course = await follow(connections, parked, saga.store, SagaKey(saga.data_type, key), likely=likely)
+    related = {(it.saga, it.key): it for it in found.related}
+    for took, it in course.parties.neighbours(course.parties.focus) if course.parties else ():
+        related.setdefault(
+            (it.saga, it.key), Related("receiver" if took else "sender", it.saga, it.key, it.kept.status)
+        )
+    overdue = [it for it in course.messages.timers if it.kind == "delayed" and it.state != "scheduled"]
+    delayed = [Delayed(it.id, it.due_at) for it in overdue] + found.delayed
+    return Instance(
+        **msgspec.structs.asdict(
+            msgspec.structs.replace(found, related=list(related.values()), delayed=delayed)
+        ),
+        waiting_for=course.waiting_for,
+        poisoned=course.poisoned,
+        poison_problem=course.poison_problem,
+        messages=course.messages,
+    )
 
 
 async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> Detail:
@@ -99,6 +138,7 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
         cancellable=described.cancellable and bool(summary.open),
         cancel_handler=None if saga.style.cancel is None else saga.style.cancel.role,
         workflow=workflow,
+        internal_messages=saga.style.internal or bool(saga.style.plans),
     )
 
 

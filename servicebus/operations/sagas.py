@@ -146,6 +146,9 @@ class Sagas:
         age = None if oldest is None else max(0.0, round((now - oldest).total_seconds(), 3))
         return Backlog(sum(part.effects for part in parts), oldest, age)
 
+    def store_of(self, data_type: str) -> ISagaStore:
+        return self._stores[data_type]
+
     @property
     def types(self) -> list[str]:
         return sorted(self._stores)

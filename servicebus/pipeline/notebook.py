@@ -1,7 +1,7 @@
 """Reading and writing the notes of `formats/deliveries.py` in one store."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,7 +15,7 @@ from servicebus.formats.deliveries import NOTES, NOTES_BY_SAGA, MessageNotes, No
 from servicebus.formats.record import BOOKKEEPING, KEY, bookkeeping_of
 from servicebus.pipeline.shared_store import ISharedRows
 from servicebus.ports.clock import to_millis
-from servicebus.ports.store import FoundSaga, ISagaSearch, ListedSaga, SagaDocument, SagaKey
+from servicebus.ports.store import FoundSaga, ISagaSearch, SagaDocument, SagaKey
 
 _TRIES: Final = 5
 _PAGE: Final = 100
@@ -71,8 +71,7 @@ class Notebook:
         return await self._read(digest(id))
 
     async def of_saga(self, saga: NotedSaga, status: str, limit: int) -> list[MessageNotes]:
-        keys = [it.key.correlation_id for it in await self._pointers(saga, status, limit)]
-        return await asyncio.gather(*(self._read(key.removeprefix(saga.prefix())) for key in keys))
+        return await asyncio.gather(*map(self._read, await self._pointers(saga, status, limit)))
 
     async def newest(self, status: str, limit: int) -> list[MessageNotes]:
         if isinstance(self.rows, ISagaSearch):
@@ -81,13 +80,22 @@ class Notebook:
             rows = await self.rows.list_sagas(data_type=NOTES, status=status, limit=limit)
         return [_notes_in(row.data) for row in rows]
 
-    async def erase(self, saga: NotedSaga, sent: Collection[str]) -> None:
-        """Remove the notes of the messages for a saga, and of those that it sent."""
-        while pointers := await self._pointers(saga, None, _PAGE):
-            keys = [it.key.correlation_id for it in pointers]
-            await self._delete(NOTES, [key.removeprefix(saga.prefix()) for key in keys])
-            await self._delete(NOTES_BY_SAGA, keys)
-        await self._delete(NOTES, [digest(id) for id in sent])
+    async def all_about(self, saga: NotedSaga, sent: Collection[str]) -> AsyncIterator[MessageNotes]:
+        """Give the notes of every message for a saga, and of those that it sent."""
+        keys, after = set(map(digest, sent)), ""
+        while page := await self._pointers(saga, None, _PAGE, after):
+            keys.update(page)
+            after = page[-1]
+        ordered = sorted(keys)
+        for start in range(0, len(ordered), _PAGE):
+            for row in await asyncio.gather(*map(self._read, ordered[start : start + _PAGE])):
+                if row.id:
+                    yield row
+
+    async def delete(self, row: MessageNotes) -> None:
+        await self.rows.delete(NOTES, digest(row.id))
+        for prefix in row.sagas():
+            await self.rows.delete(NOTES_BY_SAGA, prefix + digest(row.id))
 
     async def expire(self, now: datetime) -> bool:
         """Remove a page of old rows, and say whether there may be more."""
@@ -117,10 +125,12 @@ class Notebook:
             found = await self.rows.find_by_correlation_id(NOTES_BY_SAGA, key)
             await self._save(NOTES_BY_SAGA, {KEY: key, BOOKKEEPING: index}, found)
 
-    async def _pointers(self, saga: NotedSaga, status: str | None, limit: int) -> list[ListedSaga]:
-        after = SagaKey(NOTES_BY_SAGA, saga.prefix())
-        rows = await self.rows.list_sagas(data_type=NOTES_BY_SAGA, status=status, after=after, limit=limit)
-        return [row for row in rows if row.key.correlation_id.startswith(after.correlation_id)]
+    async def _pointers(self, saga: NotedSaga, status: str | None, limit: int, after: str = "") -> list[str]:
+        """Give the keys of the rows in `NOTES` that a saga's rows lead to."""
+        prefix = saga.prefix()
+        start = SagaKey(NOTES_BY_SAGA, prefix + after)
+        rows = await self.rows.list_sagas(data_type=NOTES_BY_SAGA, status=status, after=start, limit=limit)
+        return [key.removeprefix(prefix) for _, key in (row.key for row in rows) if key.startswith(prefix)]
 
     async def _save(self, data_type: str, row: SagaDocument, over: FoundSaga | None) -> bool:
         try:
@@ -131,10 +141,6 @@ class Notebook:
         except (ConcurrencyError, DuplicateSagaError):
             return False
         return True
-
-    async def _delete(self, data_type: str, keys: Sequence[str]) -> None:
-        for start in range(0, len(keys), _PAGE):
-            await asyncio.gather(*(self.rows.delete(data_type, key) for key in keys[start : start + _PAGE]))
 
 
 def _notes_in(row: SagaDocument) -> MessageNotes:

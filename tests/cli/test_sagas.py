@@ -34,6 +34,18 @@ def test_list_gives_the_backlog_and_the_way_to_the_next_page(cli):
     first = cli("sagas", "list", "--limit", "1", "--status", "running").stdout
     second = cli.json("sagas", "list", "--status", "running", *first.split()[-2:])
 
-    assert "2 unsent effects; the oldest has waited" in first
+    assert "2 effects not yet known to be sent, and perhaps delivered; the oldest is" in first
     assert ([saga["key"] for saga in second["sagas"]], second["next"]) == (["b"], None)
     assert second["backlog"]["oldest_at"] == "1970-01-01T00:00:01Z"
+
+
+def test_show_begins_with_what_the_saga_waits_for_and_does_not_call_a_saved_effect_unsent(cli):
+    insert(saga("A-17", effects_at=[1000]))
+
+    sentence = cli("sagas", "show", "A-17").stdout.splitlines()[0]
+
+    assert sentence == (
+        "It is waiting on Charge, which was saved at 1970-01-01 00:00:01 UTC, "
+        "and is not known to have been sent."
+    )
+    assert cli.json("sagas", "show", "A-17")[0]["waiting_for"] == sentence

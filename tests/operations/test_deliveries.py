@@ -1,11 +1,27 @@
 """Tools learn from notes what became of the messages that did not succeed at once."""
 
+from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import timedelta
 
-from servicebus import Bus, Process, ProcessData, RetryPolicy
+from servicebus import (
+    Bus,
+    ConcurrencyError,
+    Process,
+    ProcessData,
+    RetryPolicy,
+    StoreUnavailableError,
+    TerminalError,
+)
+from servicebus.formats.deliveries import NOTES, NOTES_BY_SAGA
 from servicebus.operations.connections import Connections
-from servicebus.operations.deliveries import read_deliveries, recent_deliveries, saga_deliveries
+from servicebus.operations.deliveries import (
+    read_deliveries,
+    recent_deliveries,
+    record_deliveries,
+    saga_deliveries,
+)
+from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 
 SECOND = timedelta(seconds=1)
@@ -50,3 +66,111 @@ async def test_a_message_is_followed_from_its_failure_to_its_success():
         assert await saga_deliveries(connections, "orders.Order", "42") == []
         assert await recent_deliveries(connections) == []
         await connections.aclose()
+
+
+async def note_rows(store):
+    return [it for it in await store.list_sagas(limit=10_000) if it.key.data_type in (NOTES, NOTES_BY_SAGA)]
+
+
+async def test_success_and_conflicts_leave_no_note():
+    async with Harness(failing_bus([ConcurrencyError("lost")] * 12), raise_errors=False) as harness:
+        await harness.deliver(Pay("42"))
+        await harness.advance(60 * SECOND)
+        await harness.deliver(Pay("43"))
+        assert (await note_rows(harness.store), harness.poisoned) == ([], [])
+
+
+async def test_a_workers_news_of_a_retry_stands_over_the_tools_later_write():
+    bus = failing_bus([TerminalError("no")])
+    async with Harness(bus, raise_errors=False) as harness, aclosing(Connections([bus])) as connections:
+        await harness.deliver(Pay("42"), message_id="m")
+        [entry] = harness.poisoned
+        await harness.advance(SECOND)
+        began = harness.now
+        await record_deliveries(connections, "sent_back", [entry.envelope], at=began)
+        assert await states(connections) == [("sent_back", 1)]
+
+        async with harness._transport.connect() as connection:
+            await connection.send("orders", entry.revived())
+        await harness.settle()
+        await record_deliveries(connections, "sent_back", [entry.envelope], at=began)
+        assert await states(connections) == [("handled", 1)]
+
+
+async def test_one_handlers_success_does_not_hide_anothers_failure():
+    bus, errors = Bus("orders"), [ValueError("once")]
+
+    @bus.handler
+    async def bill(message: Pay, context):
+        raise TerminalError("never")
+
+    @bus.handler
+    async def thank(message: Pay, context):
+        if errors:
+            raise errors.pop()
+
+    async with Harness(bus, raise_errors=False) as harness, aclosing(Connections([bus])) as connections:
+        await harness.deliver(Pay("42"), message_id="m")
+        await harness.advance(SECOND)
+        found = (await read_deliveries(connections, ["m"]))["m"]
+        assert {it.handler: it.state for it in found} == {"bill": "parked", "thank": "handled"}
+
+
+async def test_a_message_that_is_let_go_is_not_called_handled():
+    bus, errors = Bus("orders"), [ValueError("once")]
+
+    @bus.handler
+    async def bill(message: Pay, context): ...
+
+    @bus.incoming
+    async def screen(message, context, proceed):
+        if errors:
+            raise errors.pop()
+
+    async with Harness(bus, raise_errors=False) as harness, aclosing(Connections([bus])) as connections:
+        await harness.deliver(Pay("42"), message_id="m")
+        await harness.advance(SECOND)
+        assert await states(connections) == [("dropped", 2)]
+
+
+async def test_a_store_that_refuses_notes_costs_the_message_nothing_and_gets_them_later():
+    class Refusing(InMemorySagaStore):
+        refuses = True
+
+        async def insert(self, data_type, data):
+            if self.refuses and data_type in (NOTES, NOTES_BY_SAGA):
+                raise StoreUnavailableError("It is full.")
+            return await super().insert(data_type, data)
+
+    bus, store = failing_bus([ValueError("once")]), Refusing()
+    async with (
+        Harness(bus, store=store, raise_errors=False) as harness,
+        aclosing(Connections([bus])) as connections,
+    ):
+        await harness.deliver(Pay("42"), message_id="m")
+        await harness.advance(SECOND)
+        assert await store.find_by_correlation_id("orders.Order", "42")
+        assert await states(connections) == []
+
+        store.refuses = False
+        await harness.settle()
+        assert await states(connections) == [("handled", 2)]
+
+
+async def test_only_some_of_a_large_backlog_are_noted():
+    bus = failing_bus([])
+    async with Harness(bus) as harness:
+        await bus.pause(Pay, actor="ops")
+        for key in range(700):
+            await bus.send(Pay(str(key)))
+        await harness.settle()
+        assert 0 < len(await note_rows(harness.store)) <= 501
+
+
+async def test_notes_expire():
+    async with Harness(failing_bus([ValueError("once")]), raise_errors=False) as harness:
+        await harness.deliver(Pay("42"))
+        await harness.advance(timedelta(days=2))
+        assert len(await note_rows(harness.store)) == 2
+        await harness.advance(timedelta(days=3))
+        assert await note_rows(harness.store) == []

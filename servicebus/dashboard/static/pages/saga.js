@@ -7,23 +7,31 @@ import { STYLES, badge, card, facts, fold, heading, rowLink } from "../lib/parts
 import { links } from "../lib/routes.js";
 import { workflowActions } from "./actions.js";
 import { sagaActions } from "./calls.js";
-import { entryActions } from "./mending.js";
+import { conversation } from "./conversation.js";
+import { failing, poisoned, timers } from "./messages.js";
 import { timeline } from "./timeline.js";
 import { narrate, workflowCards, workflowTrouble } from "./workflow.js";
 
-const RELATIONS = { parent: "parent", child: "child", same_key: "same key", addressed: "request or reply" };
+const RELATIONS = { parent: "parent", child: "child", same_key: "same key", addressed: "request or reply", receiver: "took its message", sender: "sent it a message" };
+const USUAL_SECONDS = 10;
+const MOST_SHOWN = 50;
 
 export const title = ({ names }) => names.join(" ");
 
 export async function load({ names: [saga, key], filters: { before } }) {
   const route = path`instances/${saga}/${key}`;
   // A damaged history must not hide the saga.
-  const [it, history] = await Promise.all([get(route), get(`${route}/history`, { before }).catch((error) => ({ error }))]);
-  return { it, history };
+  const [it, history, earlier] = await Promise.all([
+    get(route),
+    get(`${route}/history`, { before }).catch((error) => ({ error })),
+    before && get(`${route}/messages`, { before }).catch(() => null),
+  ]);
+  return { it, history, messages: earlier || it.messages };
 }
 
-export function render({ it, history }, { filters }) {
+export function render({ it, history, messages }, { filters }) {
   const here = links.saga(it.saga, it.key);
+  const erased = it.status === "erased";
   const paging = [
     history.next && h("a", { href: `${here}?before=${history.next}` }, "← Earlier"),
     filters.before && h("a", { href: here }, "Latest →"),
@@ -34,37 +42,31 @@ export function render({ it, history }, { filters }) {
       [STYLES[it.style] ?? it.style, it.created_at && [" · started ", ago(it.created_at), " · last change ", ago(it.updated_at)]],
       [sagaActions(it), workflowActions(it)],
     ),
+    summary(it),
     it.problem && card("Its record cannot be read", { tone: "bad" }, h("p.padded", it.problem)),
     it.compensation_error && card("An undo handler failed", { tone: "bad" }, h("code.padded", it.compensation_error)),
     poisoned(it),
+    failing(it),
     it.workflow && workflowTrouble(it),
     h(
       "div.columns",
       h(
         "div.stack",
         it.workflow && workflowCards(it.workflow),
-        history.error ? card("Timeline", {}, h("p.padded.problem", history.error.message)) : timeline(history.entries, paging, it.style.startsWith("workflow") ? narrate : undefined),
+        history.error ? card("Timeline", {}, h("p.padded.problem", history.error.message)) : !erased && timeline(history.entries, [...messages.sent, ...messages.timeouts], paging, it.internal_messages ? narrate : undefined),
+        conversation(messages.conversation, it),
+        erased && details(it),
       ),
-      h("div.stack", !it.workflow && card("State", {}, jsonBlock(JSON.stringify(it.state))), scatters(it), pending(it, history), unsent(it), related(it), details(it)),
+      h("div.stack", !it.workflow && !erased && card("State", {}, jsonBlock(JSON.stringify(it.state))), scatters(it), timers(it), unconfirmed(it), related(it), !erased && details(it)),
     ),
   ];
 }
 
-function poisoned({ saga, key, open, poisoned: page, poison_problem }) {
-  if (!page) return card("The poison queue could not be read", { tone: "warn" }, h("p.padded", poison_problem));
-  const { total, entries } = page;
-  const own = entries.some((entry) => entry.saga === saga);
-  const item = (entry) =>
-    h("li", { "data-key": entry.entry }, h("div.heading",
-      h("div",
-        h("p", rowLink(links.entry(entry.entry), h("strong", entry.type ?? "Unknown type")), entry.handler && ` failed in ${entry.handler} `, h("span.dim", ago(entry.failed_at))),
-        h("code.reason", entry.error_type && `${entry.error_type}: `, entry.reason),
-      ),
-      h("div.row", entryActions(entry)),
-    ));
-  const all = total > entries.length && h("a", { href: links.poison({ saga_key: key }) }, `All ${total}`);
-  const title = own ? (open ? "Stuck on a poisoned message" : "A message for it is poisoned") : "A message with the same key is poisoned elsewhere";
-  return total > 0 && card(title, { tone: own ? "bad" : "warn", aside: all }, h("ul.items", entries.map(item)));
+function summary({ waiting_for, status, closed_at, messages: { own_entries, failing: held } }) {
+  if (status === "erased") {
+    return h("p.waiting-for.plain", "It was erased on ", moment(closed_at), ". Nothing is left but what stops a repeated message from starting it again.");
+  }
+  return waiting_for && h(`p.waiting-for.${own_entries.length ? "bad" : held.length ? "warn" : "busy"}`, waiting_for);
 }
 
 function scatters({ scatters: open }) {
@@ -73,21 +75,14 @@ function scatters({ scatters: open }) {
   return open.length > 0 && card("Open scatters", {}, h("ul.items", open.map(item)));
 }
 
-function pending({ timeouts, delayed }, { entries = [] }) {
-  const typeOf = (id) => entries.flatMap((it) => it.effects).find((it) => it.id === id)?.type ?? "A message";
-  const item = (id, name, due) =>
-    h("li", { "data-key": id }, h("div.row", h("span", name), h(secondsSince(due) > 0 ? "span.end.bad.toned" : "span.end.dim", "due ", ago(due))));
-  const items = [
-    ...timeouts.map((it) => item(it.id, it.name ? `${it.type} (${it.name})` : it.type, it.due_at)),
-    ...delayed.map((it) => item(it.id, `${typeOf(it.id)} (delayed)`, it.due_at)),
-  ];
-  return items.length > 0 && card("Pending timeouts", {}, h("ul.items", items));
-}
-
-function unsent({ unsent_effects: effects }) {
+/** Workers record a send a few seconds late, so only effects that are older, with no news of them, are a sign. */
+function unconfirmed({ unsent_effects, messages: { sent } }) {
+  const arrived = new Set(sent.filter((it) => it.state !== "saved").map((it) => it.message_id));
+  const effects = unsent_effects.filter((it) => !arrived.has(it.id) && secondsSince(it.created_at) > USUAL_SECONDS);
   const item = (it) =>
-    h("li", { "data-key": it.id }, h("div.row", h("span", it.type, it.to && ` to ${it.to}`), h("span.end.dim", ago(it.created_at))), it.body && fold("Body", jsonBlock(it.body)));
-  return effects.length > 0 && card("Unsent effects", {}, h("ul.items", effects.map(item)));
+    h("li", { "data-key": it.id }, h("div.row", h("span", it.type, it.to && ` to ${it.to}`), h("span.end.dim", "saved ", ago(it.created_at))), it.body && fold("Body", jsonBlock(it.body)));
+  const note = "They may have gone already. A worker sends them again, with the same ids.";
+  return effects.length > 0 && card("Not known to be sent", {}, h("ul.items", effects.slice(0, MOST_SHOWN).map(item)), h("footer", h("small", note)));
 }
 
 function related({ related: sagas }) {
@@ -103,13 +98,13 @@ function related({ related: sagas }) {
 const details = (it) =>
   card("Details", {}, h("div.padded", facts([
     ["Endpoint", it.endpoint],
-    ["Version", it.version],
+    ["Version", it.status !== "erased" && it.version],
     ["Definition", it.workflow && `version ${it.workflow.version}`],
     ["Payload", it.workflow?.payload],
     [it.workflow ? "Last escalation" : "Reason", it.reason],
     ["Result", it.result !== null && jsonBlock(JSON.stringify(it.result))],
     ["Started", it.created_at && moment(it.created_at)],
-    ["Ended", it.closed_at && moment(it.closed_at)],
+    [it.status === "erased" ? "Erased" : "Ended", it.closed_at && moment(it.closed_at)],
     ["Expires", it.expires_at && ago(it.expires_at)],
     ...it.links.map(({ name, value }) => [name, h("code", value)]),
   ])));

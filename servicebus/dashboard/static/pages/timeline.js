@@ -1,32 +1,41 @@
 // A saga's history, oldest first: each message in, the change it made, and what went out.
 
 import { h } from "../lib/dom.js";
-import { count, duration, jsonBlock, moment, words } from "../lib/format.js";
+import { count, duration, jsonBlock, moment, number, words } from "../lib/format.js";
 import { badge, card, empty, facts, fold, toneOf } from "../lib/parts.js";
+import { fate } from "./messages.js";
 
 const CHANGES_SHOWN = 8;
+const EFFECTS_SHOWN = 10;
 const VALUE_SHOWN = 160;
 
 /**
- * `paging` has the links to other parts of a long history. A workflow passes `narrate`, which puts the
- * engine's messages into words. Its changes are the engine's bookkeeping, so they are folded away.
+ * `sent` says what became of the messages. `paging` has the links to other parts of a long history.
+ * A workflow passes `narrate`, which puts the engine's messages into words.
+ * Its changes are the engine's bookkeeping, so they are folded away.
  */
-export function timeline(newestFirst, paging, narrate) {
-  const entries = newestFirst.toReversed();
+export function timeline(newestFirst, sent, paging, narrate) {
+  const fates = Map.groupBy(sent, (it) => it.message_id);
+  const instances = [...Map.groupBy(newestFirst.toReversed(), (it) => it.generation)];
+  const reused = instances.some(([generation]) => generation > 1);
+  const items = instances.map(([generation, entries]) => [
+    reused && h("li.instance", { "data-key": `instance ${generation}` }, `Saga ${generation} with this key`, generation < instances.at(-1)[0] && ", which has ended"),
+    entries.map((entry, index) => transition(entry, entries[index - 1], fates, narrate)),
+  ]);
   return card(
     "Timeline",
     { aside: paging },
-    entries.length
-      ? h("ol.timeline", entries.map((entry, index) => transition(entry, entries[index - 1], narrate)))
+    items.length
+      ? h("ol.timeline", items)
       : empty("No history", "This saga keeps none, or another program wrote it."),
   );
 }
 
-function transition(entry, previous, narrate) {
+function transition(entry, previous, fates, narrate) {
   const gap = previous && Math.max(0, Date.parse(entry.at) - Date.parse(previous.at)) / 1000;
   return h(
     `li.${entry.error ? "bad" : toneOf(entry.status)}`,
-    { "data-key": `${entry.version} ${entry.at}` },
+    { "data-key": `${entry.generation} ${entry.version} ${entry.at}` },
     h(
       "div.row",
       h("h3", narrate?.(entry.message_type, entry.body) ?? entry.message_type),
@@ -38,7 +47,7 @@ function transition(entry, previous, narrate) {
     facts([
       ["In", input(entry, narrate && entry.message_type)],
       ["Change", changes(entry.changes, narrate ? 0 : CHANGES_SHOWN)],
-      ["Out", entry.effects.length > 0 && entry.effects.map((it) => effect(it, narrate))],
+      ["Out", entry.effects.length > 0 && effects(entry.effects, fates, narrate)],
       ["Error", entry.error && h("code.bad.toned", entry.error)],
     ]),
     entry.trimmed && h("small", "This entry was too large to keep whole."),
@@ -52,6 +61,12 @@ function input(entry, label) {
     ...Object.entries(entry.headers).map(([name, value]) => [name, h("code", value)]),
   ]);
   return peek(h("code", label ?? cut(entry.body || "no body")), entry.body && jsonBlock(entry.body), about);
+}
+
+function effects(all, fates, narrate) {
+  const one = (it) => [effect(it, narrate), fates.get(it.id)?.filter(({ state }) => state !== "scheduled").map(fate)];
+  const rest = all.slice(EFFECTS_SHOWN);
+  return [all.slice(0, EFFECTS_SHOWN).map(one), rest.length > 0 && fold(`${number(rest.length)} more`, rest.map(one))];
 }
 
 function effect({ id, kind, type, to, body, due_at }, narrate) {

@@ -1,0 +1,33 @@
+// The messages around a saga, as a sequence diagram. Classes place each arrow, since styles may not be inline.
+
+import { h } from "../lib/dom.js";
+import { number, words } from "../lib/format.js";
+import { card } from "../lib/parts.js";
+import { links } from "../lib/routes.js";
+import { toneOfFate } from "./messages.js";
+
+export function conversation({ lanes, arrows, complete }, here) {
+  if (lanes.length < 2) return null;
+  const head = ({ name: text, saga, key }) => {
+    const name = text.split(/(?<=\.)/).map((part) => [part, h("wbr")]);
+    const isHere = saga === here.saga && key === here.key;
+    return h(isHere ? "li.here" : "li", key !== null && !isHere ? h("a", { href: links.saga(saga, key) }, name) : name);
+  };
+  return card(
+    "Conversation",
+    { aside: !complete && h("small", "The latest and nearest messages only") },
+    h(`div.sequence.lanes-${lanes.length}`,
+      h("ul.lanes", lanes.map(head)),
+      h("ol.arrows", arrows.map((it) => arrow(it, lanes))),
+    ),
+  );
+}
+
+function arrow({ source, target, type, state, at, count }, lanes) {
+  const way = source === target ? "self" : source < target ? "rightwards" : "leftwards";
+  const title = `From ${lanes[source].name} to ${lanes[target].name}, ${at}`;
+  return h(`li.from-${Math.min(source, target)}.span-${Math.abs(target - source)}.${toneOfFate(state)}`, { title },
+    h("p", h("span", h("strong", type), count > 1 && ` ×${number(count)}`, !["handled", "answered"].includes(state) && h("span.toned", ` ${words(state)}`))),
+    h(`div.arrow.${way}`, { role: "img", "aria-label": title }),
+  );
+}

@@ -1,0 +1,93 @@
+"""The one sentence that says what an open saga is waiting for."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Final
+
+from servicebus.formats.deliveries import UNSETTLED
+from servicebus.formats.scatters import scatters_in
+from servicebus.messages import headers as h
+from servicebus.operations.evidence import STRANDED
+from servicebus.operations.fates import Fate, utc
+from servicebus.operations.parties import Party
+from servicebus.operations.saga_timers import Timer
+
+_LATE: Final = timedelta(seconds=5)
+
+
+def waiting_for(
+    saga: Party,
+    sent: Sequence[Fate],
+    troubles: Sequence[Fate],
+    timers: Sequence[Timer],
+    queues: Mapping[str, str],
+    now: datetime,
+) -> str | None:
+    """`sent` is newest first. `queues` has a clause on each queue that there is no news from."""
+    if saga.kept.closed_at is not None:
+        return None
+    if troubles:
+        worst = next(it for state in UNSETTLED for it in troubles if it.state == state)
+        more = len(troubles) - 1
+        return _on(
+            worst.type,
+            worst.text,
+            f"; {more:,} more {'is' if more == 1 else 'are'} held up too" if more else "",
+        )
+    for fate in sent:
+        if fate.state == "saved" and fate.at is not None and now - fate.at > STRANDED:
+            return _on(fate.type, fate.text)
+    for timer in timers:
+        if timer.state in ("due", "saved") and now - timer.due_at > _LATE:
+            return _on(_named(timer), timer.text)
+    scatter = next(iter(scatters_in(saga.kept.notes).values()), None)
+    if scatter is None:
+        text = "It is waiting for its next message"
+    else:
+        answers = f"{scatter.unanswered:,} of the {scatter.count:,} answers"
+        text = f"It is waiting for {answers} to its scatter {scatter.name}"
+    timeouts = [it for it in timers if it.kind == "timeout"]
+    if timeout := next((it for it in timeouts if it.state in ("scheduled", "due", "saved")), None):
+        text += f" or for {'its deadline' if scatter else _named(timeout)} at {utc(timeout.due_at)}"
+    clauses = [
+        f"{_named(it)} {_predicate(it.text)}" for it in timeouts if it.state in ("discarded", "unknown")
+    ]
+    if scatter is None and (last := _unanswered(saga, sent)):
+        clauses.insert(0, _silence_since(last, queues))
+    return "; ".join([text, *clauses[:2]]) + "."
+
+
+def _unanswered(saga: Party, sent: Sequence[Fate]) -> Fate | None:
+    """Give the latest message to an endpoint that has said nothing since. A reply asks for nothing."""
+    heard: set[str | None] = set()
+    for entry in reversed(saga.entries):
+        source = entry.headers.get(h.SOURCE)
+        replies_to = source if h.REQUEST_ID in entry.headers else None
+        ids = {
+            it.id for it in entry.effects if it.kind == "message" and it.to not in (None, replies_to, *heard)
+        }
+        for fate in sent:
+            if fate.message_id in ids and fate.state not in ("answered", "scheduled"):
+                return fate
+        heard.add(source)
+    return None
+
+
+def _silence_since(last: Fate, queues: Mapping[str, str]) -> str:
+    if last.state not in ("sent", "saved", "handled"):
+        return f"its {last.type} {_predicate(last.text)}"
+    queue = "which was handled there" if last.state == "handled" else queues.get(last.endpoint or "")
+    return f"nothing has come from {last.endpoint} since {last.type}" + (f" ({queue})" if queue else "")
+
+
+def _named(timer: Timer) -> str:
+    return f"its {'timeout' if timer.kind == 'timeout' else 'delayed'} {timer.type}"
+
+
+def _on(what: str, text: str, more: str = "") -> str:
+    return f"It is waiting on {what}, which {_predicate(text)}{more}."
+
+
+def _predicate(text: str) -> str:
+    """Turn "It is late." into "is late"."""
+    return text.removeprefix("It ").removesuffix(".")
