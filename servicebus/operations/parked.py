@@ -23,7 +23,7 @@ from servicebus.operations.poison_entries import Entry, FullEntry, Group, Groups
 from servicebus.operations.poison_index import PoisonIndex
 from servicebus.operations.poison_queue import Kept, Outcome, Progress
 from servicebus.operations.poison_sagas import SagaFinder
-from servicebus.operations.retries import Fate, Recorder, Retries, fate_of, parked_fate, read_retries
+from servicebus.operations.retries import Recorder, Retries, RetryOutcome, fate_of, parked_fate, read_retries
 from servicebus.operations.views import NotFoundError
 from servicebus.ports.transport import Broker, broker_of
 
@@ -59,7 +59,7 @@ class PoisonPage(msgspec.Struct, frozen=True):
     age: int = 0
 
 
-class Followed(Fate, frozen=True, kw_only=True):
+class EntryOutcome(RetryOutcome, frozen=True, kw_only=True):
     """`parked` is its entry, while it has one. `stale` and `age` are as in a listing."""
 
     parked: PoisonedInFull | None
@@ -140,11 +140,11 @@ class PoisonQueues:
         _, it = await self._holder(name)
         return self._shown(it)
 
-    async def follow(self, name: str, place: Place | None) -> Followed:
+    async def follow(self, name: str, place: Place | None) -> EntryOutcome:
         """Say what became of an entry. Once it has left the queue, only its `place` leads to it."""
         if place is None:
             found, page = await self.show(name), await self.with_ids(())
-            return Followed(**asdict(parked_fate(found)), parked=found, stale=page.stale, age=page.age)
+            return EntryOutcome(**asdict(parked_fate(found)), parked=found, stale=page.stale, age=page.age)
         # The notes come first, since a message is parked before its note says so.
         notes = (await read_deliveries(self._connections, [place.message_id])).get(place.message_id, ())
         page = await self.with_ids([place.message_id])
@@ -153,7 +153,7 @@ class PoisonQueues:
         if fate.entry or page.unindexed:
             with suppress(NotFoundError):
                 fate = parked_fate(entry := await self.show(fate.entry or name))
-        return Followed(**asdict(fate), parked=entry, stale=page.stale, age=page.age)
+        return EntryOutcome(**asdict(fate), parked=entry, stale=page.stale, age=page.age)
 
     async def retries(self, *, error_type: str | None = None, handler: str | None = None) -> Retries:
         async def parked(ids: Collection[str]) -> tuple[Sequence[Entry], bool]:

@@ -46,7 +46,7 @@ _WORDS: Final[dict[State, str]] = {
 }
 
 
-class Fate(msgspec.Struct, frozen=True, kw_only=True):
+class RetryOutcome(msgspec.Struct, frozen=True, kw_only=True):
     """What became of a message that was parked. `unknown` has left the queue, and no note says where to."""
 
     message_id: str | None
@@ -72,7 +72,7 @@ class Retry(msgspec.Struct, frozen=True):
     types: list[str]
     states: dict[State, int]
     summary: str
-    messages: list[Fate]
+    messages: list[RetryOutcome]
 
 
 class Retries(msgspec.Struct, frozen=True):
@@ -152,7 +152,7 @@ async def read_retries(
     for entry in entries:
         parked.setdefault(entry.message_id, []).append(entry)
 
-    def fate(it: SentBack) -> Fate:
+    def fate(it: SentBack) -> RetryOutcome:
         id = it.place.message_id
         again = [entry for entry in parked.get(id, ()) if entry.entry != it.entry]
         return fate_of(it.place, again, notes.get(id, ()), behind=behind, type=it.type)
@@ -162,7 +162,7 @@ async def read_retries(
 
 def fate_of(
     place: Place, parked: Iterable[Entry], notes: Iterable[Delivery], *, behind: bool, type: str | None = None
-) -> Fate:
+) -> RetryOutcome:
     """`parked` and `notes` have the message's id. If the reader of the queue is `behind`, a note may lead."""
     noted = [it for it in notes if place.covers(it.endpoint, it.handler)]
     note = min(
@@ -173,7 +173,7 @@ def fate_of(
         if not (behind and note and _outdates(note, entry)):
             return parked_fate(entry)
     if note is None or (note.state == "parked" and not behind):
-        return Fate(
+        return RetryOutcome(
             message_id=place.message_id,
             type=note.type if note else type,
             queue=place.queue,
@@ -184,9 +184,9 @@ def fate_of(
     return noted_fate(note)
 
 
-def parked_fate(entry: Entry) -> Fate:
+def parked_fate(entry: Entry) -> RetryOutcome:
     how = "It was sent back, and is parked again" if entry.former_names else "It is parked"
-    return Fate(
+    return RetryOutcome(
         message_id=entry.message_id,
         type=entry.type,
         queue=entry.queue,
@@ -198,7 +198,7 @@ def parked_fate(entry: Entry) -> Fate:
     )
 
 
-def noted_fate(note: Delivery) -> Fate:
+def noted_fate(note: Delivery) -> RetryOutcome:
     by, error = f" by {note.actor}" if note.actor else "", _error(note.error_type, note.reason)
     no_news = " Its next try is past, and there is no news of that." if note.overdue else ""
     summaries = {
@@ -209,7 +209,7 @@ def noted_fate(note: Delivery) -> Fate:
         "discarded": f"It was discarded{by}.",
         "handled": f"It was handled by {note.endpoint}.",
     }
-    return Fate(
+    return RetryOutcome(
         message_id=note.message_id,
         type=note.type,
         queue=note.endpoint,
@@ -231,7 +231,7 @@ def _error(kind: str | None, reason: str | None) -> str:
     return ": ".join(filter(None, [kind, reason]))
 
 
-def _counted(retry: StoredRetry, fates: list[Fate]) -> Retry:
+def _counted(retry: StoredRetry, fates: list[RetryOutcome]) -> Retry:
     fates.sort(key=lambda it: _WORST_FIRST.index(it.state))
     states = Counter(it.state for it in fates)
     summary = ", ".join(f"{count:,} {_WORDS.get(state, state)}" for state, count in states.items())

@@ -10,7 +10,7 @@ from servicebus.dashboard.routing import route
 from servicebus.dashboard.shapes import Asked, Limit, Moment, Strict, Text
 from servicebus.errors import UsageError
 from servicebus.formats.retries import Place
-from servicebus.operations.parked import Followed, Job, PoisonedInFull, PoisonPage
+from servicebus.operations.parked import EntryOutcome, Job, PoisonedInFull, PoisonPage
 from servicebus.operations.poison_entries import Groups, Selection
 from servicebus.operations.retries import Retries
 
@@ -93,7 +93,7 @@ async def get_poison_entry(api: Api, entry: Text) -> PoisonedInFull:
 
 
 @route("GET", "/poison/{entry}/outcome")
-async def get_poison_outcome(api: Api, entry: Text, query: PlaceQuery) -> Followed:
+async def get_poison_outcome(api: Api, entry: Text, query: PlaceQuery) -> EntryOutcome:
     """What became of a parked message: it is parked, being retried, handled or discarded."""
     if query.message_id and query.queue:
         return await api.parked.follow(entry, Place(query.message_id, query.queue, query.handler or None))
