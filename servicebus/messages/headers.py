@@ -74,6 +74,7 @@ WAITED_FOR_SAGA: Final = "WaitedForSagaMs"
 WAITED_FOR_HANDLER: Final = "WaitedForHandlerMs"
 INTERRUPTION_COUNT: Final = "InterruptionCount"
 FAILED_IN_OUTAGE: Final = "FailedInOutage"  # It failed while its limit was tripped.
+NOTED: Final = "DeliveryNoted"  # A store has a note on it, which its end must bring up to date.
 HANDLED_BY: Final = "HandledBy"
 UNDELIVERED: Final = "Undelivered"  # an outgoing message that the broker refused, back with its sender
 
@@ -85,6 +86,8 @@ EXCEPTION_TYPE: Final = "ExceptionType"
 TIME_FAILED: Final = "TimeFailed"
 ATTEMPTS: Final = "FailedAttempts"
 DROPPED_HEADERS: Final = "DroppedHeaders"
+# On a message that was sent back from there: the names that its entries had.
+PARKED_AS: Final = "ParkedAs"
 
 # Set by a transport that could not parse the message's properties. The value is the reason.
 UNREADABLE: Final = "UnreadableProperties"
@@ -101,9 +104,9 @@ FAILURE: Final = frozenset(
 RESERVED: Final = frozenset(
     {
         *(TYPE_NAME, FULL_TYPE_NAME, MESSAGE_ID, OPERATION, SOURCE, DESTINATION, TIME_SENT),
-        *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE),
+        *(SAGA_TIMEOUT, SAGA_LINK, HANDLED_BY, UNDELIVERED, UNREADABLE, PUBLISHED_AS, TIME_DUE, NOTED),
         *(SAGA_PARENT, FOR_SAGA, RETRY_POLICY, ON_FAILURE, TOLD, PAGE, RETURNED, FORWARDED_BY),
-        *(RECURRENCE, TICK_OF, TICK_CLAIMS),
+        *(RECURRENCE, TICK_OF, TICK_CLAIMS, PARKED_AS),
         *COUNTS,
         *FAILURE,
     }

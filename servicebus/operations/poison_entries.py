@@ -6,17 +6,20 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from servicebus.formats.retries import former_names
 from servicebus.messages import headers as h
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import SagaAddress
+from servicebus.operations.poison_sagas import RelatedSaga, SagaFinder
 from servicebus.operations.views import Body, plain
 from servicebus.pipeline.poison import PoisonedMessage
 
 _in_order = msgspec.json.Encoder(order="sorted")
+_BY_HEADERS = SagaFinder()
 
 
 class Told(msgspec.Struct, frozen=True):
@@ -34,7 +37,7 @@ class Told(msgspec.Struct, frozen=True):
 
 class Entry(msgspec.Struct, frozen=True):
     entry: str
-    """Names this entry when its message has no id, or shares the id with others."""
+    """Names this failure of the message, which may have no id or share it with others."""
     message_id: str | None
     type: str | None
     queue: str | None
@@ -45,9 +48,13 @@ class Entry(msgspec.Struct, frozen=True):
     attempts: int
     failed_at: str | None
     told: Told | None
+    sagas: tuple[RelatedSaga, ...]
+    """Those that it failed in, is addressed to, was sent by, or names by their key."""
+    former_names: tuple[str, ...]
+    """The entries that it was sent back from before it failed again, oldest first."""
 
     @classmethod
-    def of(cls, envelope: Envelope) -> "Entry":
+    def of(cls, envelope: Envelope, finder: SagaFinder = _BY_HEADERS) -> "Entry":
         message = PoisonedMessage(envelope)
         told = SagaAddress.parse(envelope.text(h.TOLD))
         try:
@@ -66,7 +73,13 @@ class Entry(msgspec.Struct, frozen=True):
             attempts=message.attempts,
             failed_at=message.failed_at,
             told=None if told is None else Told(told.data_type, told.key),
+            sagas=finder.related_to(envelope),
+            former_names=former_names(envelope),
         )
+
+    def goes_by(self, name: str) -> bool:
+        """A former name leads a reader here. No action takes one, since it was meant for another failure."""
+        return name in (self.entry, self.message_id, *self.former_names)
 
     def failure_time(self) -> datetime | None:
         """Give None if the program that parked the entry gave no time that can be read."""
@@ -107,6 +120,7 @@ class Selection:
     error_type: str | None = None
     handler: str | None = None
     saga_key: str | None = None
+    """The key of any saga that the entry has to do with."""
     failed_before: datetime | None = None
     failed_after: datetime | None = None
     include_told: bool = False
@@ -123,7 +137,7 @@ class Selection:
             and (self.type is None or self.type == (entry.type or ""))
             and (self.error_type is None or self.error_type == (entry.error_type or ""))
             and (self.handler is None or self.handler == (entry.handler or ""))
-            and (self.saga_key is None or self.saga_key == (entry.saga_key or ""))
+            and (self.saga_key is None or _has_key(entry, self.saga_key))
             and (self.error is None or _tells_of(entry, self.error))
             and (not (self.failed_before or self.failed_after) or self._spans(entry.failure_time()))
         )
@@ -139,10 +153,25 @@ class Selection:
         return time is not None and (self.failed_after or time) <= time <= (self.failed_before or time)
 
 
+def _has_key(entry: Entry, key: str) -> bool:
+    return not spellings(key).isdisjoint((entry.saga_key or "", *(it.key for it in entry.sagas)))
+
+
+def spellings(key: str) -> set[str]:
+    """A pasted key often comes with a space, and a key may also really have one."""
+    return {key, key.strip() or key}
+
+
 def _tells_of(entry: Entry, error: str) -> bool:
     if not error.strip():  # As from an unset shell variable, which must not select everything.
         return not (entry.error_type or entry.reason)
     return error.casefold() in f"{entry.error_type or ''}: {entry.reason}".casefold()
+
+
+class Freshness(NamedTuple):
+    stale: bool = False
+    unindexed: int = 0
+    age: int = 0
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -153,6 +182,8 @@ class Listing(msgspec.Struct, frozen=True):
     """The queue has changed since it was read for this answer. Ask again soon."""
     unindexed: int = 0
     """How many of the newest entries are left out, to bound the reader's memory."""
+    age: int = 0
+    """For how many seconds the queue may have changed unseen."""
 
 
 class Group(msgspec.Struct):
@@ -166,6 +197,8 @@ class Group(msgspec.Struct):
     """The first 20, as with `queues`."""
     first_failed_at: str | None = None
     last_failed_at: str | None = None
+    parked_again: int = 0
+    """How many of them have been sent back before."""
 
 
 class Groups(msgspec.Struct, frozen=True):
@@ -173,6 +206,7 @@ class Groups(msgspec.Struct, frozen=True):
     groups: list[Group]
     stale: bool = False
     unindexed: int = 0
+    age: int = 0
 
 
 class Pager:
@@ -191,8 +225,8 @@ class Pager:
         if self._total > self._offset and len(self._entries) != self._limit:
             self._entries.append(entry)
 
-    def result(self, stale: bool, unindexed: int) -> Listing:
-        return Listing(self._total, dict(self._queues), self._entries, stale, unindexed)
+    def result(self, freshness: Freshness) -> Listing:
+        return Listing(self._total, dict(self._queues), self._entries, *freshness)
 
 
 class Grouper:
@@ -208,6 +242,7 @@ class Grouper:
         if (group := self._groups.get(key)) is None:
             group = self._groups[key] = Group(*key, entry.reason)
         group.count += 1
+        group.parked_again += bool(entry.former_names)
         group.reason = entry.reason
         if time := entry.failed_at:  # Workers do not park in the order of their clocks.
             group.first_failed_at = min(group.first_failed_at or time, time)
@@ -216,6 +251,6 @@ class Grouper:
             if name and name not in names and len(names) < self._NAMES:
                 names.append(name)
 
-    def result(self, stale: bool, unindexed: int) -> Groups:
+    def result(self, freshness: Freshness) -> Groups:
         groups = sorted(self._groups.values(), key=lambda group: -group.count)
-        return Groups(sum(group.count for group in groups), groups, stale, unindexed)
+        return Groups(sum(group.count for group in groups), groups, *freshness)
