@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from servicebus import Bus, Process, ProcessData
-from servicebus.formats.deliveries import NOTES, NOTES_BY_SAGA
 from servicebus.stores import InMemorySagaStore
 
 
@@ -107,8 +106,6 @@ class FailingStore(InMemorySagaStore):
         return await self._save(super().update, arguments)
 
     async def _save(self, save, arguments):
-        if arguments[0] in (NOTES, NOTES_BY_SAGA):  # Notes on messages are no saves of a saga.
-            return await save(*arguments)
         self.saves += 1
         if self.failures <= 0:
             return await save(*arguments)
