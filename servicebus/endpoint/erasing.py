@@ -174,7 +174,7 @@ class _Sweep:
         if (shared := self._eraser.adapters.shared) is None:
             return
         await self._eraser.open_shared_store()
-        erasure, book = self._remains.erasure, Notebook(shared.rows)
+        erasure, book = self._remains.erasure, Notebook(shared.notes)
         saga = NotedSaga(self._eraser.runner.storage.data_type, erasure.key)
         async for row in book.all_about(saga, erasure.sent):
             if not self._only_earlier or await self._is_earlier(saga, row):

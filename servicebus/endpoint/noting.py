@@ -28,7 +28,7 @@ class NoteWriter:
         self._session = session
         self._notes = session.sender.notes
         self._notes.kept = True
-        self._notebook = Notebook(store.rows)
+        self._notebook = Notebook(store.notes)
         self._clock = session.adapters.clock
         self._expire_at = self._clock.now() + _EXPIRE_EVERY / 10
         self._failing = False

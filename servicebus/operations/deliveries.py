@@ -154,7 +154,7 @@ def keeps_notes(connections: Connections, endpoint: str) -> bool:
 
 def _store_of(bus: Bus) -> ISharedRows | None:
     with suppress(ConfigurationError):
-        return None if (shared := view_of(bus).adapters().shared) is None else shared.rows
+        return None if (shared := view_of(bus).adapters().shared) is None else shared.notes
     return None
 
 

@@ -40,13 +40,15 @@ class SharedStore:
     timers: ISharedTimers
     forecast: ITimeoutForecast
     """It is of the same timers. A harness keeps it from their pumps, which would not see its clock move."""
+    notes: ISharedRows
+    """It has the notes on messages. A harness keeps them out of the store that its test looks at."""
 
     @classmethod
     def of(cls, store: object) -> Self | None:
         """Give None if the store lacks a port. Each shipped store has them all."""
         timers = getattr(store, "timeouts", None)
         if isinstance(store, ISharedRows) and isinstance(timers, ISharedTimers):
-            return cls(store, timers, timers) if isinstance(timers, ITimeoutForecast) else None
+            return cls(store, timers, timers, store) if isinstance(timers, ITimeoutForecast) else None
         return None
 
 

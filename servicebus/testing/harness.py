@@ -119,7 +119,7 @@ class Harness:
         shared = SharedStore.of(self.store) or SharedStore.of(InMemorySagaStore())
         assert shared is not None
         timers = self._timeouts if shared.timers is timeouts else watched(shared.timers, self._clock)
-        self._shared = replace(shared, timers=cast(ISharedTimers, timers))
+        self._shared = replace(shared, timers=cast(ISharedTimers, timers), notes=InMemorySagaStore())
         handled = {name for bus in buses for name in view_of(bus).subscriptions()}
         self._router = Router(_SENDER, {}, handled, {})
         self._stack = AsyncExitStack()

@@ -183,6 +183,7 @@ async def test_the_address_goes_from_every_place_and_another_customers_stays(sto
         assert set(erased.removed) - {"unsent_effects"} == {
             *("records", "history_pages", "scatter_pages", "links", "timers"),
             *("archived_records", "archived_pages", "waiting_messages", "parked_messages"),
+            "message_notes",
         }
         assert (erased.removed["archived_records"], erased.removed["parked_messages"]) == (2, 6)
         assert erased.not_reached == []

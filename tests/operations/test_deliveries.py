@@ -13,7 +13,6 @@ from servicebus import (
     StoreUnavailableError,
     TerminalError,
 )
-from servicebus.formats.deliveries import NOTES, NOTES_BY_SAGA
 from servicebus.operations.connections import Connections
 from servicebus.operations.deliveries import (
     read_deliveries,
@@ -21,7 +20,6 @@ from servicebus.operations.deliveries import (
     record_deliveries,
     saga_deliveries,
 )
-from servicebus.stores import InMemorySagaStore
 from servicebus.testing import Harness
 
 SECOND = timedelta(seconds=1)
@@ -68,8 +66,8 @@ async def test_a_message_is_followed_from_its_failure_to_its_success():
         await connections.aclose()
 
 
-async def note_rows(store):
-    return [it for it in await store.list_sagas(limit=10_000) if it.key.data_type in (NOTES, NOTES_BY_SAGA)]
+def note_rows(harness):
+    return harness._shared.notes.list_sagas(limit=10_000)
 
 
 async def test_success_and_conflicts_leave_no_note():
@@ -77,7 +75,7 @@ async def test_success_and_conflicts_leave_no_note():
         await harness.deliver(Pay("42"))
         await harness.advance(60 * SECOND)
         await harness.deliver(Pay("43"))
-        assert (await note_rows(harness.store), harness.poisoned) == ([], [])
+        assert (await note_rows(harness), harness.poisoned) == ([], [])
 
 
 async def test_a_workers_news_of_a_retry_stands_over_the_tools_later_write():
@@ -134,25 +132,18 @@ async def test_a_message_that_is_let_go_is_not_called_handled():
 
 
 async def test_a_store_that_refuses_notes_costs_the_message_nothing_and_gets_them_later():
-    class Refusing(InMemorySagaStore):
-        refuses = True
+    async def refuse(*_):
+        raise StoreUnavailableError("It is full.")
 
-        async def insert(self, data_type, data):
-            if self.refuses and data_type in (NOTES, NOTES_BY_SAGA):
-                raise StoreUnavailableError("It is full.")
-            return await super().insert(data_type, data)
-
-    bus, store = failing_bus([ValueError("once")]), Refusing()
-    async with (
-        Harness(bus, store=store, raise_errors=False) as harness,
-        aclosing(Connections([bus])) as connections,
-    ):
+    bus = failing_bus([ValueError("once")])
+    async with Harness(bus, raise_errors=False) as harness, aclosing(Connections([bus])) as connections:
+        harness._shared.notes.insert = refuse
         await harness.deliver(Pay("42"), message_id="m")
         await harness.advance(SECOND)
-        assert await store.find_by_correlation_id("orders.Order", "42")
+        assert await harness.store.find_by_correlation_id("orders.Order", "42")
         assert await states(connections) == []
 
-        store.refuses = False
+        del harness._shared.notes.insert
         await harness.settle()
         assert await states(connections) == [("handled", 2)]
 
@@ -164,13 +155,13 @@ async def test_only_some_of_a_large_backlog_are_noted():
         for key in range(700):
             await bus.send(Pay(str(key)))
         await harness.settle()
-        assert 0 < len(await note_rows(harness.store)) <= 501
+        assert 0 < len(await note_rows(harness)) <= 501
 
 
 async def test_notes_expire():
     async with Harness(failing_bus([ValueError("once")]), raise_errors=False) as harness:
         await harness.deliver(Pay("42"))
         await harness.advance(timedelta(days=2))
-        assert len(await note_rows(harness.store)) == 2
+        assert len(await note_rows(harness)) == 2
         await harness.advance(timedelta(days=3))
-        assert await note_rows(harness.store) == []
+        assert await note_rows(harness) == []

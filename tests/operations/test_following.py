@@ -8,7 +8,7 @@ import pytest
 
 from servicebus import Bus, Limit, Postpone, TerminalError, message
 from servicebus.bus import view_of
-from servicebus.dsl import define_saga, schedule
+from servicebus.dsl import define_saga, schedule, send
 from servicebus.operations.connections import Connections
 from servicebus.operations.deliveries import record_deliveries
 from servicebus.operations.instances import instance
@@ -213,10 +213,8 @@ async def test_a_timeout_shows_each_of_its_states():
 
 async def test_an_overdue_delayed_message_is_listed_until_it_leaves():
     bus = Bus("orders")
-    later = lambda *_: [schedule(ChargeCard(1), MINUTE, to="payments")]  # noqa: E731
-    bus.include(
-        define_saga("Order").state({}).correlate("order_id").on(OrderPlaced, later, starts=True).build()
-    )
+    later = lambda *_: [schedule(send(ChargeCard(1), to="payments"), MINUTE)]  # noqa: E731
+    bus.include(define_saga("Order").state({}).correlate("order_id").on(OrderPlaced, later).build())
     async with running(bus) as harness:
         await harness.deliver(OrderPlaced("42", 100))
         harness._clock.time += 2 * MINUTE
@@ -264,8 +262,10 @@ async def test_a_large_scatter_costs_few_reads_and_few_arrows():
     bus = images(bus_with(albums(), name="images"), silent={0})
     async with running(bus) as harness:
         await harness.deliver(Upload("a", 1500))
-        reads, find = [], harness.store.find_by_correlation_id
-        harness.store.find_by_correlation_id = lambda *key: reads.append(key) or find(*key)
+        reads = []
+        for store in (harness.store, harness._shared.notes):
+            find = store.find_by_correlation_id
+            store.find_by_correlation_id = lambda *key, find=find: reads.append(key) or find(*key)
 
         album = await harness.look("a", "Album")
 
@@ -281,8 +281,7 @@ async def test_erasing_a_saga_removes_its_notes_and_no_others():
 
         assert (await shop.orders.erase(shop.order, "42")).removed["message_notes"] == 1
 
-        rows = await harness.store.list_sagas()
-        assert len([it for it in rows if it.key.data_type.startswith("servicebus:deliveries")]) == 2
+        assert len(await harness._shared.notes.list_sagas()) == 2
         erased = await harness.look()
         assert (erased.status, erased.waiting_for, erased.messages.failing) == ("erased", None, [])
         assert len((await harness.look("43")).messages.failing) == 1
