@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 import msgspec
 
 from servicebus.messages import headers as h
-from servicebus.operations.fates import Fate, FateState
+from servicebus.operations.fates import FateState, MessageFate
 from servicebus.operations.parties import Parties, Party
 
 _MOST_LANES: Final = 6
@@ -53,10 +53,10 @@ class _Message(NamedTuple):
 
 
 def conversation(
-    parties: Parties, fates: Sequence[Fate], failing: Sequence[Fate], *, complete: bool
+    parties: Parties, fates: Sequence[MessageFate], failing: Sequence[MessageFate], *, complete: bool
 ) -> Conversation:
     """`fates` are of the messages that the sagas sent, and `failing` of those that are for the focus."""
-    by_id: dict[str, list[Fate]] = {}
+    by_id: dict[str, list[MessageFate]] = {}
     for fate in fates:
         by_id.setdefault(fate.message_id, []).append(fate)
     instances = parties.instances()
@@ -94,7 +94,7 @@ def conversation(
 
 
 def _messages_of(
-    parties: Parties, party: Party, generation: int, fates: dict[str, list[Fate]]
+    parties: Parties, party: Party, generation: int, fates: dict[str, list[MessageFate]]
 ) -> Iterator[_Message]:
     for entry in party.entries:
         id, sender = entry.message_id, parties.senders.get(entry.message_id)

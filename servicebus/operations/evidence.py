@@ -13,7 +13,7 @@ from servicebus.messages import headers as h
 from servicebus.messages.identity import SagaAddress, mark_of
 from servicebus.operations import fates
 from servicebus.operations.deliveries import Delivery, SagaRef
-from servicebus.operations.fates import Fate, FateState, utc
+from servicebus.operations.fates import FateState, MessageFate, utc
 from servicebus.operations.history import SentEffect, Transition
 from servicebus.operations.parked import Poisoned, PoisonPage
 from servicebus.operations.parties import Arrival, Parties, Party
@@ -56,7 +56,7 @@ class Evidence:
             for transition in party.entries:
                 self._note_answer(party, transition)
 
-    def note_failing(self, it: Fate) -> None:
+    def note_failing(self, it: MessageFate) -> None:
         """A reply that fails still shows that its request was answered."""
         if cause := self._parties.cause_of(self.focus, it.message_id, it.type, None):
             answer = _Answer(cause.endpoint, cause.handler, f"{it.type}, which has not been applied")
@@ -78,10 +78,10 @@ class Evidence:
             for it in takers
         )
 
-    def noted(self, note: Delivery) -> Fate:
+    def noted(self, note: Delivery) -> MessageFate:
         return fates.noted(note, left_poison_queue=self._all_parked and self.now - note.at > _FRESH)
 
-    def fates_of(self, effect: SentEffect) -> list[Fate]:
+    def fates_of(self, effect: SentEffect) -> list[MessageFate]:
         found = [fates.parked(it) for it in self._entries.get(effect.id, ())]
         notes = self.notes.get(effect.id, ())
         # A send is in one queue at a time, although it moves if its endpoint is retired.
@@ -115,7 +115,7 @@ class Evidence:
         )
         return "due", f"It was due at {due}, and {taken}."
 
-    def _without_news(self, effect: SentEffect) -> Fate:
+    def _without_news(self, effect: SentEffect) -> MessageFate:
         sender, entry = self._parties.senders.get(effect.id) or (self.focus, None)
         at = entry and entry.at
         if (row := self.rows.get(effect.id)) is not None:
@@ -177,7 +177,7 @@ def _only_request(party: Party, reply: Transition, source: str) -> str | None:
     return asked[0] if len(asked) == 1 else None
 
 
-def _reached(effect: SentEffect, arrival: Arrival, answer: str | None) -> Fate:
+def _reached(effect: SentEffect, arrival: Arrival, answer: str | None) -> MessageFate:
     party, entry = arrival
     return _fate(
         effect,
@@ -189,6 +189,6 @@ def _reached(effect: SentEffect, arrival: Arrival, answer: str | None) -> Fate:
     )
 
 
-def _fate(effect: SentEffect, state: FateState, text: str, **more: Any) -> Fate:
+def _fate(effect: SentEffect, state: FateState, text: str, **more: Any) -> MessageFate:
     fields: dict[str, Any] = {"endpoint": effect.to} | more
-    return Fate(message_id=effect.id, type=effect.type, state=state, text=text, **fields)
+    return MessageFate(message_id=effect.id, type=effect.type, state=state, text=text, **fields)

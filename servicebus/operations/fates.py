@@ -14,7 +14,7 @@ FateState: TypeAlias = Literal["saved", "scheduled", "due", "sent", "answered", 
 _REASON: Final = 200
 
 
-class Fate(msgspec.Struct, frozen=True, kw_only=True):
+class MessageFate(msgspec.Struct, frozen=True, kw_only=True):
     """What is known of a message at one endpoint. `text` says it all, and how old the news is.
 
     A message that is `sent` may be waiting, or may have been handled in silence.
@@ -37,9 +37,9 @@ class Fate(msgspec.Struct, frozen=True, kw_only=True):
     """The saga that took it."""
 
 
-def parked(entry: Entry) -> Fate:
+def parked(entry: Entry) -> MessageFate:
     text = f"It is parked at {entry.queue or 'an unknown queue'}{_error(entry.error_type, entry.reason)}"
-    return Fate(
+    return MessageFate(
         message_id=entry.message_id or "",
         type=entry.type or "message",
         endpoint=entry.queue,
@@ -53,9 +53,9 @@ def parked(entry: Entry) -> Fate:
     )
 
 
-def noted(it: Delivery, *, left_poison_queue: bool) -> Fate:
+def noted(it: Delivery, *, left_poison_queue: bool) -> MessageFate:
     gone = it.state == "parked" and left_poison_queue
-    return Fate(
+    return MessageFate(
         message_id=it.message_id,
         type=it.type,
         endpoint=it.endpoint,

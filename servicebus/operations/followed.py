@@ -21,7 +21,7 @@ _PATIENCE_SECONDS: Final = 2.0
 
 class FollowedSaga(Saga, frozen=True, kw_only=True):
     waiting_for: str | None
-    parked: list[fates.Fate]
+    parked: list[fates.MessageFate]
     """Its own entries in the poison queue. If that was not read, `messages.failing` has what was noted."""
     messages: Messages
 

@@ -18,12 +18,12 @@ from servicebus.operations.connections import Connections
 from servicebus.operations.conversation import Conversation, conversation
 from servicebus.operations.deliveries import Delivery, SagaRef, keeps_notes, read_deliveries, saga_deliveries
 from servicebus.operations.evidence import Evidence
-from servicebus.operations.fates import Fate
+from servicebus.operations.fates import MessageFate
 from servicebus.operations.history import SentEffect
 from servicebus.operations.parked import Poisoned, PoisonPage, PoisonQueues
 from servicebus.operations.parties import ENTRIES, MESSAGE_KINDS, Parties, Party, read_party
 from servicebus.operations.poison_entries import Selection
-from servicebus.operations.saga_timers import Timer, timeouts_asked, timers_of, with_state
+from servicebus.operations.saga_timers import SagaTimer, timeouts_asked, timers_of, with_state
 from servicebus.operations.waiting_for import waiting_for
 from servicebus.operations.whereabouts import about_queue, timer_rows
 from servicebus.ports.clock import from_millis, to_millis
@@ -39,12 +39,12 @@ _WITHOUT_NEWS: Final = ("sent", "saved")
 class Messages(msgspec.Struct, frozen=True, kw_only=True):
     """How a saga's messages have fared. Each list is bounded."""
 
-    sent: list[Fate] = []
+    sent: list[MessageFate] = []
     """What went out, newest first. An event has one for each subscriber that there is news of."""
-    failing: list[Fate] = []
+    failing: list[MessageFate] = []
     """Its own messages, and those for it, that are held up and are not among the poisoned."""
-    timers: list[Timer] = []
-    timeouts: list[Fate] = []
+    timers: list[SagaTimer] = []
+    timeouts: list[MessageFate] = []
     """The timeouts that it asked for, those that are over included."""
     own_entries: list[str] = []
     """The poisoned entries that are for this instance, or from it."""
@@ -221,14 +221,16 @@ def _sort_entries(
     return ours, earlier
 
 
-async def _queues(connections: Connections, bus: Bus, source: str, sent: Iterable[Fate]) -> dict[str, str]:
+async def _queues(
+    connections: Connections, bus: Bus, source: str, sent: Iterable[MessageFate]
+) -> dict[str, str]:
     since = {it.endpoint: it.at for it in sent if it.state in _WITHOUT_NEWS and it.endpoint and it.at}
     asked = list(since)[:_QUEUES_ASKED]
     clauses = await asyncio.gather(*(about_queue(connections, bus, source, it, since[it]) for it in asked))
     return {name: clause for name, clause in zip(asked, clauses, strict=True) if clause}
 
 
-def _with_queue(connections: Connections, it: Fate, queues: dict[str, str]) -> Fate:
+def _with_queue(connections: Connections, it: MessageFate, queues: dict[str, str]) -> MessageFate:
     if it.state not in _WITHOUT_NEWS or it.endpoint is None or it.endpoint not in queues:
         return it
     text = f"{it.text} Now {queues[it.endpoint]}."

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from servicebus.messages.identity import effect_id
 from servicebus.operations.evidence import Evidence
-from servicebus.operations.fates import Fate, FateState, utc
+from servicebus.operations.fates import FateState, MessageFate, utc
 from servicebus.operations.parties import Party
 from servicebus.ports.clock import from_millis, to_millis
 
 
-class Timer(msgspec.Struct, frozen=True):
+class SagaTimer(msgspec.Struct, frozen=True):
     """A timeout that its saga still expects, or a delayed message that has not left."""
 
     id: str
@@ -31,23 +31,24 @@ class Timer(msgspec.Struct, frozen=True):
         return effect_id(self.id, to_millis(self.due_at)) if self.recurs else self.id
 
 
-def timers_of(saga: Party, now: datetime, limit: int) -> list[Timer]:
+def timers_of(saga: Party, now: datetime, limit: int) -> list[SagaTimer]:
     """Give the nearest, in the order in which they are due."""
     kept = saga.kept
     timers = [
-        Timer(it.id, "timeout", it.type, it.name, from_millis(it.due_at), it.recurs) for it in kept.timeouts
+        SagaTimer(it.id, "timeout", it.type, it.name, from_millis(it.due_at), it.recurs)
+        for it in kept.timeouts
     ]
-    delayed = {id: Timer(id, "delayed", "message", None, from_millis(at)) for id, at in kept.delayed}
+    delayed = {id: SagaTimer(id, "delayed", "message", None, from_millis(at)) for id, at in kept.delayed}
     # The record forgets a delayed message that is due, although it may not have left.
     for _, it in saga.sent():
         if it.kind == "delayed" and it.due_at is not None:
-            delayed[it.id] = Timer(it.id, "delayed", it.type, None, it.due_at)
+            delayed[it.id] = SagaTimer(it.id, "delayed", it.type, None, it.due_at)
     timers.sort(key=lambda it: it.due_at)
     nearest = sorted(delayed.values(), key=lambda it: abs(it.due_at - now))
     return sorted(timers[:limit] + nearest[:limit], key=lambda it: it.due_at)
 
 
-def with_state(timer: Timer, evidence: Evidence, failing: Sequence[Fate]) -> Timer | None:
+def with_state(timer: SagaTimer, evidence: Evidence, failing: Sequence[MessageFate]) -> SagaTimer | None:
     """Give None for a delayed message that has left."""
     due, id = utc(timer.due_at), timer.message_id()
     if timer.due_at > evidence.now:
@@ -68,7 +69,7 @@ def with_state(timer: Timer, evidence: Evidence, failing: Sequence[Fate]) -> Tim
     return replace(timer, state="unknown", text=f"It was due at {due}, and {left}, with no news since.")
 
 
-def timeouts_asked(saga: Party, timers: Sequence[Timer], limit: int) -> list[Fate]:
+def timeouts_asked(saga: Party, timers: Sequence[SagaTimer], limit: int) -> list[MessageFate]:
     """Say what became of each timeout in the saga's history, newest first."""
     shown, live = {it.id: it for it in timers}, {it.id for it in saga.kept.timeouts}
     applied = {it.message_id for it in saga.entries}
@@ -84,5 +85,5 @@ def timeouts_asked(saga: Party, timers: Sequence[Timer], limit: int) -> list[Fat
             state, text = "handled", "It fired, and was applied."
         else:
             state, text = "ended", "It is no longer expected."
-        found.append(Fate(message_id=it.id, type=it.type, endpoint=it.to, state=state, text=text))
+        found.append(MessageFate(message_id=it.id, type=it.type, endpoint=it.to, state=state, text=text))
     return found

@@ -8,18 +8,18 @@ from servicebus.formats.deliveries import UNSETTLED
 from servicebus.formats.scatters import scatters_in
 from servicebus.messages import headers as h
 from servicebus.operations.evidence import STRANDED
-from servicebus.operations.fates import Fate, utc
+from servicebus.operations.fates import MessageFate, utc
 from servicebus.operations.parties import Party
-from servicebus.operations.saga_timers import Timer
+from servicebus.operations.saga_timers import SagaTimer
 
 _LATE: Final = timedelta(seconds=5)
 
 
 def waiting_for(
     saga: Party,
-    sent: Sequence[Fate],
-    troubles: Sequence[Fate],
-    timers: Sequence[Timer],
+    sent: Sequence[MessageFate],
+    troubles: Sequence[MessageFate],
+    timers: Sequence[SagaTimer],
     queues: Mapping[str, str],
     now: datetime,
 ) -> str | None:
@@ -57,7 +57,7 @@ def waiting_for(
     return "; ".join([text, *clauses[:2]]) + "."
 
 
-def _unanswered(saga: Party, sent: Sequence[Fate]) -> Fate | None:
+def _unanswered(saga: Party, sent: Sequence[MessageFate]) -> MessageFate | None:
     """Give the latest message to an endpoint that has said nothing since. A reply asks for nothing."""
     heard: set[str | None] = set()
     for entry in reversed(saga.entries):
@@ -73,14 +73,14 @@ def _unanswered(saga: Party, sent: Sequence[Fate]) -> Fate | None:
     return None
 
 
-def _silence_since(last: Fate, queues: Mapping[str, str]) -> str:
+def _silence_since(last: MessageFate, queues: Mapping[str, str]) -> str:
     if last.state not in ("sent", "saved", "handled"):
         return f"its {last.type} {_predicate(last.text)}"
     queue = "which was handled there" if last.state == "handled" else queues.get(last.endpoint or "")
     return f"nothing has come from {last.endpoint} since {last.type}" + (f" ({queue})" if queue else "")
 
 
-def _named(timer: Timer) -> str:
+def _named(timer: SagaTimer) -> str:
     return f"its {'timeout' if timer.kind == 'timeout' else 'delayed'} {timer.type}"
 
 
