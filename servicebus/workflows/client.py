@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Protocol, TypedDict, Unpack
+from typing import NotRequired, Protocol, TypedDict, Unpack
 from uuid import UUID
 
 from servicebus.engine.definition import SagaDefinition, Step, Transition
@@ -42,6 +42,9 @@ class Signature(TypedDict):
     actor: str
     reason: str
     operation_id: str
+    step: NotRequired[str | None]
+    revision: NotRequired[int | None]
+    """The action is refused unless these two are still the instance's `current_step` and `revision`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +142,7 @@ class WorkflowClient:
         return await self._act(key, "settle", by, verdict.fact, output)
 
     async def close(self, key: str | int | UUID, **by: Unpack[Signature]) -> WorkflowInstance:
-        """End it, claiming neither success nor rollback."""
+        """End it, claiming neither success nor rollback. Its gates are told to start nothing more."""
         return await self._act(key, "close", by)
 
     async def _act(

@@ -87,9 +87,10 @@ def count_changes(
         elif move.target == Status.MANUAL_INTERVENTION:
             telemetry.count(ESCALATED, data_type, now.failure_code or "")
     telemetry.count(UNKNOWN, data_type, amount=_unknown(now) - _unknown(was))
-    telemetry.count(REPEATS, data_type, amount=sum(it.number > 1 for it in now.attempts[len(was.attempts) :]))
+    sent = now.attempts[len(was.attempts) :]
+    telemetry.count(REPEATS, data_type, amount=sum(it.number > 1 and not it.is_notice for it in sent))
     telemetry.count(CONFLICTS, data_type, amount=len(now.conflicts) - len(was.conflicts))
 
 
 def _unknown(instance: WorkflowInstance) -> int:
-    return sum(attempt.outcome == Fact.UNKNOWN for attempt in instance.attempts)
+    return sum(it.outcome == Fact.UNKNOWN and not it.is_notice for it in instance.attempts)

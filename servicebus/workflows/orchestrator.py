@@ -47,7 +47,7 @@ from servicebus.workflows.core.errors import DefinitionError, WorkflowError
 from servicebus.workflows.core.instance import Action, ActionName, WorkflowInstance
 from servicebus.workflows.core.moves import Moves
 from servicebus.workflows.core.payloads import Sealed
-from servicebus.workflows.core.protocol import Result
+from servicebus.workflows.core.protocol import Objection, Result
 from servicebus.workflows.core.states import Fact, Status
 from servicebus.workflows.listing import WorkflowReader
 from servicebus.workflows.storing import OPEN_STATUSES, check_retention, gate_name, read, stored_status
@@ -94,6 +94,8 @@ class ActionRequest(msgspec.Struct, frozen=True, rename="camel"):
     operation_id: str
     verdict: Fact | None = None
     output: Sealed | None = None
+    step: str | None = None
+    revision: int | None = None
 
 
 @message("ServiceBus.Workflow.Timer")
@@ -151,10 +153,10 @@ class Orchestrator(Style):
         saga.history = newest.history
         self.start = replace(self._step("start", Start, "call", self._start), when_missing="start")
         self.action = self._step("action", ActionRequest, "call", self._action)
-        result = self._step("result", Result, "message", self._result)
+        answers = [self._step(it.__name__.lower(), it, "message", self._result) for it in (Result, Objection)]
         saga.calls = {step.name: step for step in (self.start, self.action)}
         saga.steps = [
-            replace(result, key_of=_key_of_result, mark_of=_mark_of_result),
+            *(replace(it, key_of=_key_of_result, mark_of=_mark_of_result) for it in answers),
             self._step("timer", Due, "timeout", self._timer),
         ]
 
@@ -201,7 +203,7 @@ class Orchestrator(Style):
         effects = Effects(runtime.router, (*state.address[1:], incoming.id, incoming.codec.name), state.now)
         context = ConsumeContext(incoming, effects, runtime.router)
         function = UserFunction(receive, f"{self.name}.result")
-        await function.run(runtime, incoming, effects, incoming.take(), context)
+        await function.run(runtime, incoming, effects, _result_in(incoming.take()), context)
         if not news[0]:
             runtime.telemetry.count(DUPLICATES, state.address.data_type)
             return None
@@ -216,9 +218,12 @@ class Orchestrator(Style):
     async def _action(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition | None:
         moves, asked = self._moves(state), incoming.take()
         action = Action(asked.action, asked.actor, asked.reason, asked.operation_id, moves.now, asked.verdict)
-        if (output := asked.output) is not None:
-            Sealed.of(output.open(), moves.step.output_contract, f"The output for step {moves.step.name}")
-        return self._after(moves, state, runtime) if actions.act(moves, action, output) else None
+        step = moves.step
+        if not actions.act(moves, action, asked.output, asked.step, asked.revision):
+            return None
+        if asked.output is not None:
+            Sealed.of(asked.output.open(), step.output_contract, f"The output for step {step.name}")
+        return self._after(moves, state, runtime)
 
     def _moves(self, state: SagaState) -> Moves:
         instance = read(WorkflowInstance, state.fields, state.address.key)
@@ -264,13 +269,17 @@ class Orchestrator(Style):
                 raise DefinitionError("definition_pin_broken", f"{fault} {_KEEP_THE_VERSION}")
 
 
+def _result_in(message: Result | Objection) -> Result:
+    return message.result if isinstance(message, Objection) else message
+
+
 def _key_of_result(incoming: Incoming) -> str:
-    return key_text(incoming.peek().identity.business_key, "The result's business key")
+    return key_text(_result_in(incoming.peek()).identity.business_key, "The result's business key")
 
 
 def _mark_of_result(incoming: Incoming, _: str) -> str:
     """The message's id is not used, since a forgery could borrow that from the genuine result."""
-    return mark_of(incoming.peek().id, "result")
+    return mark_of(_result_in(incoming.peek()).id, "result")
 
 
 def _now(state: SagaState) -> datetime:

@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Awaitable, Callable, Mapping
+from copy import copy
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -48,7 +49,7 @@ from servicebus.workflows.core.errors import DefinitionError, WorkflowError
 from servicebus.workflows.core.gate import Gate
 from servicebus.workflows.core.outcomes import CancelOutcome, CompensateOutcome, Outcome
 from servicebus.workflows.core.payloads import Payload, PayloadContract
-from servicebus.workflows.core.protocol import Command, Identity, Result, check_command, forged
+from servicebus.workflows.core.protocol import Command, Identity, Objection, Result, check_command, forged
 from servicebus.workflows.core.states import Phase
 from servicebus.workflows.storing import check_retention, gate_name, read
 
@@ -192,15 +193,15 @@ class Participant:
 
     async def _run_local_step(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
         gate, command = self._gate(state), incoming.peek()
-        answers: list[Result | bool] = []
+        before, answers = copy(gate), list[Result | bool]()
 
         async def handle(_: Command, context: StepContext) -> None:
             if (answer := gate.admit(self._step, command)) is True:
-                answer = gate.record(self._step, command, await self._call(context))
+                answer = gate.record(self._step, command, await self._call(context, gate))
             answers.append(answer)
 
         sent = await self._through_middleware(handle, incoming, runtime)
-        return _transition(gate, sent + self._reply(answers[0], incoming, runtime.router, state.now))
+        return _transition(gate, sent + self._reply(before, answers[0], incoming, runtime.router, state.now))
 
     async def _run_external_step(self, incoming: Incoming, saga: SagaHandle) -> None:
         outcomes = []
@@ -208,12 +209,12 @@ class Participant:
         async def handle(_: Command, context: StepContext) -> None:
             intent = await saga.save(self._admit)
             if intent is not None and not intent.marked:
-                outcomes.append(await self._call(context))
+                outcomes.append(await self._call(context, read(Gate, intent.fields, saga.key)))
 
         async def merge(incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
-            gate = self._gate(state)
+            gate = copy(before := self._gate(state))
             result = gate.record(self._step, incoming.peek(), outcomes[0])
-            return _transition(gate, sent + self._reply(result, incoming, runtime.router, state.now))
+            return _transition(gate, sent + self._reply(before, result, incoming, runtime.router, state.now))
 
         sent = await self._through_middleware(handle, incoming, saga.runtime)
         if outcomes:
@@ -222,10 +223,10 @@ class Participant:
             await saga.runtime.sender.deliver(sent)
 
     async def _admit(self, incoming: Incoming, state: SagaState, runtime: Runtime) -> Transition:
-        gate = self._gate(state)
+        gate = copy(before := self._gate(state))
         answer = gate.admit(self._step, incoming.peek())
         # An intent leaves no mark, so a crash during the call brings the command back to the handler.
-        sent = self._reply(answer, incoming, runtime.router, state.now)
+        sent = self._reply(before, answer, incoming, runtime.router, state.now)
         return _transition(gate, sent, marked=answer is not True)
 
     async def _through_middleware(
@@ -243,7 +244,11 @@ class Participant:
         await UserFunction(handle, name, limit=limit).run(runtime, incoming, effects, command, context)
         return effects.messages
 
-    async def _call(self, context: StepContext) -> Any:
+    async def _call(self, context: StepContext, gate: Gate) -> Any:
+        command = context._command
+        if context.target_phase == Phase.COMPENSATE and not command.outputs and gate.output is not None:
+            # The step was settled without its output, which the gate has from the handler.
+            context._command = msgspec.structs.replace(command, outputs={self._step.name: gate.output})
         return await getattr(self._handler, context.identity.phase)(context)
 
     def _gate(self, state: SagaState) -> Gate:
@@ -258,12 +263,13 @@ class Participant:
         return gate
 
     def _reply(
-        self, answer: Result | bool, incoming: Incoming, router: Router, now: datetime
+        self, before: Gate, answer: Result | bool, incoming: Incoming, router: Router, now: datetime
     ) -> list[Outgoing]:
         if isinstance(answer, bool):
             return []
         to = incoming.envelope.text(h.SOURCE)
-        reply = router.compose(answer, id=answer.id, to=to, headers=None, now=to_millis(now))
+        message = Objection(answer) if before.objects(incoming.peek(), answer) else answer
+        reply = router.compose(message, id=answer.id, to=to, headers=None, now=to_millis(now))
         reply.headers[h.FOR_SAGA] = self._workflow.name
         return [reply]
 

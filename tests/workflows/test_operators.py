@@ -62,15 +62,6 @@ async def test_a_step_that_is_settled_as_succeeded_passes_its_output_on(halted):
     assert instance.transitions[2].trigger_id == "ticket-1"
 
 
-async def test_a_settled_step_that_must_then_be_undone_halts_since_its_gate_saw_no_success(halted):
-    halted.script("C.execute", Rejected())
-
-    await halted.act("settle", Succeeded())
-
-    assert await halted.state() == "manual: compensation_halted"
-    assert (await halted.get()).entry("B").reason == "compensation_contract_violation"
-
-
 async def test_a_repeated_operation_does_nothing_more_and_its_id_serves_no_other(halted):
     await halted.act("settle", Rejected(), operation_id="1")
     before = await halted.tokens()

@@ -195,7 +195,7 @@ async def test_a_local_step_that_answers_unknown_halts_until_it_is_settled(rig):
 
     await rig.act("settle", Rejected())
 
-    assert (await rig.state(), rig.sent) == ("compensated", ["A.execute"])
+    assert (await rig.state(), rig.sent) == ("compensated", ["A.execute", "A.resolve"])
 
 
 async def test_an_exception_is_no_outcome_and_the_handler_runs_again():

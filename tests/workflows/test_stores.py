@@ -101,7 +101,7 @@ async def test_a_worker_does_not_start_without_the_version_of_an_open_instance(s
         if paused:
             await rig.act("resume")
         await rig.act("settle", Rejected())
-        assert [(it.identity.step, it.identity.version) for it in rig.commands()] == [("A", 1)]
+        assert [(it.identity.step, it.identity.version) for it in rig.commands()] == [("B", 1), ("A", 1)]
         [answer] = rig.results("A.compensate")
 
     async with running(second, store=store, raise_errors=False) as rig:

@@ -2,7 +2,8 @@
 
 from typing import NoReturn
 
-from servicebus.workflows.core import names, plan, triggers
+from servicebus.errors import UsageError
+from servicebus.workflows.core import names, plan, rulings, triggers
 from servicebus.workflows.core.errors import WorkflowError
 from servicebus.workflows.core.instance import Action
 from servicebus.workflows.core.moves import Moves
@@ -10,14 +11,29 @@ from servicebus.workflows.core.payloads import Sealed
 from servicebus.workflows.core.states import Fact, Status, merged
 
 
-def check_signature(actor: object, reason: object, operation_id: object) -> None:
+def check_signature(
+    actor: object, reason: object, operation_id: object, step: object = None, revision: object = None
+) -> None:
+    if step is not None:
+        names.check_text("The step", step, 128)
+    if revision is not None and type(revision) is not int:
+        raise UsageError(f"The revision is {revision!r:.100}. Pass the instance's `revision`.")
     names.check_text("The actor", actor, 128)
     names.check_text("The reason", reason, 512)
     names.check_text("The operation_id", operation_id, 190)
 
 
-def act(moves: Moves, action: Action, output: Sealed | None = None) -> bool:
-    """Take the action, or give False if it was taken already. `output` goes with a verdict of success."""
+def act(
+    moves: Moves,
+    action: Action,
+    output: Sealed | None = None,
+    step: str | None = None,
+    revision: int | None = None,
+) -> bool:
+    """Take the action, or give False if it was taken already.
+
+    `output` goes with a verdict of success. `step` and `revision` are what the operator was looking at.
+    """
     instance = moves.instance
     for done in instance.actions:
         if done.operation_id == action.operation_id:
@@ -25,8 +41,11 @@ def act(moves: Moves, action: Action, output: Sealed | None = None) -> bool:
                 text = "has had that operation_id for another action. Use a new one"
                 _refuse(moves, "operation_id_reused", text)
             return False
-    instance.actions.append(action)
+    _check_unchanged(moves, step, revision)
     moves.trigger = ("admin", action.operation_id)
+    if not instance.paused:
+        rulings.review(moves)
+    instance.actions.append(action)
     if action.action == "resume":
         _resume(moves)
     elif instance.paused:
@@ -42,10 +61,20 @@ def act(moves: Moves, action: Action, output: Sealed | None = None) -> bool:
     elif action.action == "retry_resolution":
         _retry_resolution(moves, action.operation_id)
     elif action.action == "settle":
-        _settle(moves, action.verdict, output)
+        _settle(moves, action, output)
     else:
+        rulings.announce_close(moves, action.operation_id)
         moves.go(Status.MANUALLY_CLOSED)
     return True
+
+
+def _check_unchanged(moves: Moves, step: str | None, revision: int | None) -> None:
+    instance = moves.instance
+    now = f"is {instance.status} at step {instance.current_step}"
+    if step not in (None, instance.current_step):
+        _refuse(moves, "instance_changed", f"{now}, and this action is for {step!r:.140}. Look at it again")
+    if revision not in (None, instance.revision):
+        _refuse(moves, "instance_changed", f"has changed since you looked, and {now}. Look at it again")
 
 
 def _resume(moves: Moves) -> None:
@@ -61,6 +90,8 @@ def _resume(moves: Moves) -> None:
 
 
 def _retry_compensation(moves: Moves, operation_id: str) -> None:
+    if moves.instance.plan is None and moves.instance.failure_code == "effect_after_close":
+        plan.adopt(moves.definition, moves.instance)
     if (left := plan.unfinished(moves.definition, moves.instance)) is None:
         _refuse(moves, "plan_not_intact", "has no plan that its journal bears out. Settle or close it")
     if left and left[0].compensation == Fact.UNKNOWN:
@@ -79,20 +110,22 @@ def _retry_resolution(moves: Moves, operation_id: str) -> None:
     moves.open_round(operation_id)
 
 
-def _settle(moves: Moves, verdict: Fact | None, output: Sealed | None) -> None:
-    instance, entry = moves.instance, moves.entry
+def _settle(moves: Moves, action: Action, output: Sealed | None) -> None:
+    instance, entry, verdict = moves.instance, moves.entry, action.verdict
     if verdict is None or verdict not in (Fact.SUCCEEDED, Fact.REJECTED):
         _refuse(moves, "verdict_invalid", "needs a verdict. Pass Succeeded() or Rejected()")
-    if instance.direction != "forward":
+    if instance.direction != "forward" and instance.failure_code != "unknown_after_settlement":
         _refuse(moves, "already_compensating", "is being undone. Retry its compensation, or close it")
-    if instance.conflicts:
+    if instance.conflicts and instance.direction == "forward":
         _refuse(moves, "instance_has_conflicts", "has contradicting answers. Mend it by hand, and close it")
-    if entry.forward in (Fact.TIMED_OUT, Fact.UNKNOWN, Fact.HALTED):
-        entry.forward = verdict
-    elif not entry.forward.definite or merged(entry.forward, verdict) is None:
-        _refuse(moves, "verdict_contradicts", f"has {entry.step} as {entry.forward}. Agree with that")
     if verdict == Fact.SUCCEEDED:
         entry.output = entry.output or output
+    if entry.forward in (Fact.TIMED_OUT, Fact.UNKNOWN, Fact.HALTED):
+        entry.forward = verdict
+        rulings.announce_settlement(moves, action.operation_id, verdict)
+    elif not entry.forward.definite or merged(entry.forward, verdict) is None:
+        _refuse(moves, "verdict_contradicts", f"has {entry.step} as {entry.forward}. Agree with that")
+    if verdict == Fact.SUCCEEDED and instance.direction == "forward":
         moves.succeed()
     else:
         moves.unwind()

@@ -1,13 +1,14 @@
 """One run of a workflow, as it is stored and as callers see it."""
 
 from datetime import datetime
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 import msgspec
 
 from servicebus.workflows.core.payloads import Payload, Sealed
 from servicebus.workflows.core.protocol import Result
-from servicebus.workflows.core.states import Fact, Phase, Status
+from servicebus.workflows.core.states import NO_EFFECT, Fact, Phase, Status, fate_of_cancel
 
 TimerKind: TypeAlias = Literal["step", "poll", "budget", "deadline"]
 Trigger: TypeAlias = Literal["event", "timer", "admin"]
@@ -30,6 +31,9 @@ class JournalEntry(_Stored):
     reason: str | None = None
     output: Sealed | None = None
 
+    def fate_of(self, target: Phase) -> Fact:
+        return self.compensation if target == Phase.COMPENSATE else self.forward
+
 
 class Attempt(_Stored):
     step: str
@@ -45,6 +49,18 @@ class Attempt(_Stored):
     reason: str | None = None
     answered_at: datetime | None = None
 
+    @property
+    def is_notice(self) -> bool:
+        """Whether it tells the gate of a settlement or a close."""
+        return self.recovery_operation_id is not None and self.phase != Phase.COMPENSATE and not self.round
+
+    @property
+    def fate(self) -> Fact | None:
+        """What its answer says of its target."""
+        if self.phase == Phase.CANCEL and self.outcome is not None:
+            return fate_of_cancel(self.outcome, self.terminal_status)
+        return self.outcome
+
 
 class Timer(_Stored):
     id: str
@@ -54,7 +70,7 @@ class Timer(_Stored):
 
 
 class Plan(_Stored):
-    """The steps to undo, in that order. It never changes."""
+    """The steps to undo, in that order. Only a step that took effect against a settlement can join it."""
 
     steps: list[str]
     digest: str
@@ -123,6 +139,34 @@ class WorkflowInstance(_Stored):
     @property
     def outputs(self) -> dict[str, Payload]:
         return {entry.step: entry.output.open() for entry in self.journal if entry.output is not None}
+
+    @property
+    def revision(self) -> int:
+        """It grows with every move, answer and action. An action that names it is refused once it has."""
+        answers = sum(it.outcome is not None for it in self.attempts)
+        return answers + len(self.transitions) + len(self.conflicts) + len(self.actions)
+
+    def step_of(self, action: Action) -> str | None:
+        """Give the step that an entry of `actions` was about. A pause or a resume has none."""
+        if action.action == "close" and action is self.actions[-1] and self.status.terminal:
+            return self.current_step
+        for attempt in self.attempts:
+            if attempt.recovery_operation_id == action.operation_id:
+                return attempt.step
+        if action.action != "settle":
+            return None
+        # The first release sent no notice. But each move to RUNNING begins the next step.
+        earlier = takewhile(lambda it: it.trigger_id != action.operation_id, self.transitions)
+        return self.journal[sum(it.target == Status.RUNNING for it in earlier)].step
+
+    def _settlements(self, step: str) -> list[Fact]:
+        return [it.verdict for it in self.actions if it.verdict and self.step_of(it) == step]
+
+    def _has_belied_success(self) -> bool:
+        """Whether an owner has said that a step which was settled as succeeded had no effect."""
+        return any(
+            it.refused in NO_EFFECT and Fact.SUCCEEDED in self._settlements(it.step) for it in self.conflicts
+        )
 
     def entry(self, step: str) -> JournalEntry:
         return next(entry for entry in self.journal if entry.step == step)

@@ -2,9 +2,12 @@
 
 - Only `go` changes the status. It refuses an illegal edge, logs the move, and drops the outdated timers.
 - Every command is sent with a timer, and every kind of retry has a limit, at which a person is called.
+- A notice to a gate is sent once and has no timer, since the instance does not wait for its answer.
 """
 
 from datetime import datetime, timedelta
+
+from msgspec.structs import replace
 
 from servicebus.workflows.core import names, plan
 from servicebus.workflows.core.definition import (
@@ -23,7 +26,7 @@ from servicebus.workflows.core.instance import (
     Trigger,
     WorkflowInstance,
 )
-from servicebus.workflows.core.protocol import Command, Identity
+from servicebus.workflows.core.protocol import Command, Identity, Ruling
 from servicebus.workflows.core.states import TRANSITIONS, Fact, FailureCode, Phase, Status
 
 
@@ -52,6 +55,9 @@ class Moves:
         return [attempt for attempt in attempts if attempt.round == self.instance.rounds]
 
     def advance(self) -> None:
+        if self.instance._has_belied_success():
+            self.escalate("cross_phase_fact_conflict")
+            return
         later = self.definition.steps[self.definition.steps.index(self.step) + 1 :]
         if later or self.instance.status == Status.MANUAL_INTERVENTION:
             self.go(Status.RUNNING)
@@ -68,19 +74,24 @@ class Moves:
             self.advance()
 
     def unwind(self) -> None:
-        instance = self.instance
-        if isinstance(frozen := plan.freeze(self.definition, instance.journal), str):
-            self.escalate(frozen)
-            return
-        instance.plan, instance.direction = frozen, "compensating"
-        for step in frozen.steps:
-            instance.entry(step).compensation = Fact.PENDING
-        self.compensate_next()
+        if (fault := plan.adopt(self.definition, self.instance)) is not None:
+            self.escalate(fault)
+        else:
+            self.compensate_next()
 
     def compensate_next(self, recovery: str | None = None) -> None:
         left = plan.unfinished(self.definition, self.instance)
-        if left is None or (left and left[0].compensation != Fact.PENDING):
+        stalled = left[0] if left and left[0].compensation != Fact.PENDING else None
+        if left is None or (stalled and not self.instance.attempts_at(stalled.step, Phase.COMPENSATE)):
             self.escalate("compensation_plan_drift")
+            return
+        if stalled:
+            # A late effect had interrupted this entry, which is taken up where it was.
+            self.instance.current_step = stalled.step
+            if stalled.compensation == Fact.UNKNOWN:
+                self.open_round()
+            else:
+                self.escalate("compensation_halted")
             return
         if left or self.instance.status != Status.COMPENSATING:
             self.go(Status.COMPENSATING)
@@ -168,8 +179,18 @@ class Moves:
             undoing = target == Phase.COMPENSATE
             own = {name: it for name, it in outputs.items() if undoing and name == step.name}
             command = Command(identity, outputs=own, recovery_operation_id=recovery)
+        if phase == Phase.COMPENSATE and instance._settlements(step.name):
+            command = replace(command, ruling="succeeded")
         self.commands.append(command)
         self.arm("step", step.timeout, phase, number)
+
+    def notify(self, step: str, phase: Phase, target: Phase, operation_id: str, ruling: Ruling) -> None:
+        instance = self.instance
+        number, output = len(instance.attempts_at(step, phase)) + 1, instance.entry(step).output
+        instance.attempts.append(Attempt(step, phase, number, target, self.now, 0, operation_id))
+        identity = Identity.of(self.definition, instance.key, step, phase, number, target)
+        own = {} if output is None else {step: output}
+        self.commands.append(Command(identity, None, None, own, operation_id, ruling))
 
     def arm(self, kind: TimerKind, after: timedelta, label: str, count: int) -> None:
         id = names.timer_id(self.instance.saga_id, self.instance.current_step, label, count)

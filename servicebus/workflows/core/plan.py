@@ -27,11 +27,26 @@ def freeze(definition: WorkflowDefinition, journal: Sequence[JournalEntry]) -> P
     return Plan([step.name for step in done], names.digest(definition.digest, len(done), *numbered))
 
 
+def adopt(definition: WorkflowDefinition, instance: WorkflowInstance) -> FailureCode | None:
+    """Give the instance the plan that its journal bears out, or give the reason why there is none."""
+    if isinstance(frozen := freeze(definition, instance.journal), str):
+        return frozen
+    instance.plan, instance.direction = frozen, "compensating"
+    for entry in map(instance.entry, frozen.steps):
+        if entry.compensation == Fact.NONE:
+            entry.compensation = Fact.PENDING
+    return None
+
+
 def unfinished(definition: WorkflowDefinition, instance: WorkflowInstance) -> list[JournalEntry] | None:
     """Give the entries still to be undone, or None unless the journal still gives the frozen plan."""
     if instance.plan is None or freeze(definition, instance.journal) != instance.plan:
         return None
     members = [instance.entry(step) for step in instance.plan.steps]
+    # A step that took effect against a settlement has joined at the front, when the rest may have begun.
+    joined = [members.pop(0)] if members and Fact.REJECTED in instance._settlements(members[0].step) else []
     while members and members[0].compensation == Fact.SUCCEEDED:
         del members[0]
-    return members if all(entry.compensation == Fact.PENDING for entry in members[1:]) else None
+    if any(entry.compensation != Fact.PENDING for entry in members[1:]):
+        return None
+    return [entry for entry in joined if entry.compensation != Fact.SUCCEEDED] + members

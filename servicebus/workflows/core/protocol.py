@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, TypeAlias
 
 import msgspec
 
@@ -11,7 +12,10 @@ from servicebus.workflows.core import names
 from servicebus.workflows.core.definition import StepDefinition, WorkflowDefinition
 from servicebus.workflows.core.errors import WorkflowError
 from servicebus.workflows.core.payloads import Sealed
-from servicebus.workflows.core.states import ANSWERS, FATES, Fact, Phase
+from servicebus.workflows.core.states import ANSWERS, FATES, Fact, Phase, fate_of_cancel
+
+Ruling: TypeAlias = Literal["succeeded", "rejected", "fence"]
+"""An operator's word to a gate: what became of the execute, or only that the target must not start again."""
 
 
 class Identity(msgspec.Struct, frozen=True, rename="camel"):
@@ -58,6 +62,8 @@ class Command(msgspec.Struct, frozen=True, rename="camel"):
     outputs: dict[str, Sealed] = {}
     """An execute has the earlier steps' outputs. A compensate, or a poll about one, has its own step's."""
     recovery_operation_id: str | None = None
+    ruling: Ruling | msgspec.UnsetType = msgspec.UNSET
+    """A notice has one. So has the compensation of a settled step, which may overtake the notice."""
 
 
 @message("ServiceBus.Workflow.Result")
@@ -74,12 +80,36 @@ class Result(msgspec.Struct, frozen=True, rename="camel"):
     def id(self) -> str:
         return names.result_id(self.identity.command_id, self.status, self.terminal_status)
 
+    @property
+    def fate(self) -> Fact:
+        """What it says of its target."""
+        if self.identity.phase == Phase.CANCEL:
+            return fate_of_cancel(self.status, self.terminal_status)
+        return self.status
+
+
+@message("ServiceBus.Workflow.Objection")
+class Objection(msgspec.Struct, frozen=True, rename="camel"):
+    """A result that belies an operator's word. The first release would file a `Result` and call nobody."""
+
+    _never_quoted = True
+
+    result: Result
+
 
 _TARGETS = {
     Phase.EXECUTE: {Phase.EXECUTE},
     Phase.CANCEL: {Phase.EXECUTE},
     Phase.COMPENSATE: {Phase.COMPENSATE},
     Phase.RESOLVE: {Phase.EXECUTE, Phase.COMPENSATE},
+}
+_RULINGS = {
+    (Phase.RESOLVE, Phase.EXECUTE, "succeeded"),
+    (Phase.RESOLVE, Phase.EXECUTE, "rejected"),
+    (Phase.RESOLVE, Phase.EXECUTE, "fence"),
+    (Phase.RESOLVE, Phase.COMPENSATE, "fence"),
+    (Phase.CANCEL, Phase.EXECUTE, "fence"),
+    (Phase.COMPENSATE, Phase.COMPENSATE, "succeeded"),
 }
 
 
@@ -100,6 +130,8 @@ def check_command(definition: WorkflowDefinition, command: Command) -> StepDefin
             if (source := definition.step(name)) is None:
                 raise forged(identity, "has the output of an unknown step")
             Sealed.of(output.open(), source.output_contract, f"The output of {name}")
+    if command.ruling and (identity.phase, identity.target_phase, command.ruling) not in _RULINGS:
+        raise forged(identity, f"has the ruling {command.ruling}, which does not fit")
     if identity.target_phase == Phase.COMPENSATE and not step.compensable:
         raise forged(identity, "is about undoing a step that cannot be undone")
     return step

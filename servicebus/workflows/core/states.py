@@ -17,6 +17,9 @@ FailureCode: TypeAlias = Literal[
     "deadline_exceeded",
     "attempt_outcome_conflict",
     "cross_phase_fact_conflict",
+    "effect_after_settlement",
+    "unknown_after_settlement",
+    "effect_after_close",
     "compensation_plan_drift",
     "plan_unsettled_step",
     "plan_contains_succeeded_pivot",
@@ -39,7 +42,7 @@ class Status(StrEnum):
 
     @property
     def terminal(self) -> bool:
-        return not TRANSITIONS[self]
+        return self in (Status.COMPLETED, Status.COMPENSATED, Status.MANUALLY_CLOSED)
 
 
 def _table(**rows: str) -> Mapping[Status, frozenset[Status]]:
@@ -52,8 +55,12 @@ TRANSITIONS: Final = _table(
     waiting_resolution="waiting_resolution running completed compensating manual_intervention",
     compensating="compensating waiting_resolution compensated manual_intervention",
     manual_intervention="compensating waiting_resolution running manually_closed",
+    completed="manual_intervention",
+    compensated="manual_intervention",
+    manually_closed="manual_intervention",
 )
-"""These are all the legal edges. Only an operator leaves `MANUAL_INTERVENTION`."""
+"""These are all the legal edges. Only an operator leaves `MANUAL_INTERVENTION`, and an ended instance returns
+to it only when an answer belies an operator's word."""
 
 
 class Phase(StrEnum):

@@ -5,13 +5,13 @@ Silence proves nothing, so no timer leads straight to compensation: a cancel or 
 
 from datetime import datetime
 
-from servicebus.workflows.core import names
+from servicebus.workflows.core import names, rulings
 from servicebus.workflows.core.definition import CancelMode, WorkflowDefinition
 from servicebus.workflows.core.instance import Attempt, Conflict, JournalEntry, Timer, WorkflowInstance
 from servicebus.workflows.core.moves import Moves
 from servicebus.workflows.core.payloads import Sealed
 from servicebus.workflows.core.protocol import Result, check_result, forged
-from servicebus.workflows.core.states import Fact, Phase, Status, fate_of_cancel, merged
+from servicebus.workflows.core.states import NO_EFFECT, Fact, Phase, Status, merged
 
 _AWAITED = {
     Status.RUNNING: Phase.EXECUTE,
@@ -70,21 +70,23 @@ def apply(moves: Moves, result: Result) -> None:
     if attempt.outcome is not None:
         kept, refused = attempt.terminal_status or attempt.outcome, result.terminal_status or result.status
         _conflict(moves, Conflict("attempt_terminal", *_place(attempt), result.id, kept, refused))
+        rulings.review(moves)
         return
     attempt.outcome, attempt.terminal_status = result.status, result.terminal_status
     attempt.reason, attempt.answered_at = result.reason, moves.now
     awaited = (attempt.step, attempt.phase) == (instance.current_step, _AWAITED.get(instance.status))
     if awaited and attempt.phase == Phase.RESOLVE:
         awaited = attempt.round == instance.rounds
+    known = moves.entry.fate_of(attempt.target)
     if not awaited:
-        if attempt is instance.attempts_at(attempt.step, attempt.phase)[-1]:
-            _merge(moves, attempt, result)
-    elif attempt.phase in (Phase.RESOLVE, Phase.COMPENSATE) and _fate(moves.entry, attempt) == Fact.SUCCEEDED:
+        _take_late(moves, attempt, result)
+    elif attempt.phase in (Phase.RESOLVE, Phase.COMPENSATE) and known == Fact.SUCCEEDED:
         if result.status == Fact.SUCCEEDED:
             _merge(moves, attempt, result)  # It may bring the output that the first word of success lacked.
         _act(moves, attempt, Fact.SUCCEEDED)
     elif _merge(moves, attempt, result):
-        _act(moves, attempt, _says(result))
+        _act(moves, attempt, result.fate)
+    rulings.review(moves)
 
 
 def fire(moves: Moves, timer_id: str) -> bool:
@@ -114,6 +116,23 @@ def fire(moves: Moves, timer_id: str) -> bool:
         case Status.COMPENSATING, _:
             moves.compensate_again()
     return True
+
+
+def _take_late(moves: Moves, attempt: Attempt, result: Result) -> None:
+    instance, fate = moves.instance, result.fate
+    entry = instance.entry(attempt.step)
+    verdicts = instance._settlements(attempt.step) if attempt.target == Phase.EXECUTE else []
+    if verdicts[-1:] == [Fact.REJECTED]:
+        # `review` takes a success from the log of attempts. Its compensation will need the output.
+        entry.output = entry.output or result.output
+        if fate in NO_EFFECT and entry.forward == Fact.UNKNOWN:
+            entry.forward = fate
+    elif verdicts or instance.status == Status.MANUALLY_CLOSED:
+        # After an operator's word any attempt can bring a verdict, and a call for a person is no news.
+        if fate == Fact.SUCCEEDED or fate in NO_EFFECT:
+            _merge(moves, attempt, result)
+    elif attempt is instance.attempts_at(attempt.step, attempt.phase)[-1]:
+        _merge(moves, attempt, result)
 
 
 def _time_out(moves: Moves) -> None:
@@ -149,11 +168,11 @@ def _act(moves: Moves, attempt: Attempt, fate: Fact) -> None:
 
 def _merge(moves: Moves, attempt: Attempt, result: Result) -> bool:
     """Write the result into the journal, or give False if the journal contradicts it."""
-    entry, fate = moves.instance.entry(attempt.step), _says(result)
+    entry, fate = moves.instance.entry(attempt.step), result.fate
     undoing = attempt.target == Phase.COMPENSATE
     verdicts = (Fact.SUCCEEDED,) if undoing else (Fact.SUCCEEDED, Fact.REJECTED)
     if attempt.phase != Phase.RESOLVE or fate in verdicts:
-        old = _fate(entry, attempt)
+        old = entry.fate_of(attempt.target)
         if (new := merged(old, fate, compensation=undoing)) is None:
             _conflict(moves, Conflict("cross_phase_fact", *_place(attempt), result.id, old, fate))
             return False
@@ -185,16 +204,6 @@ def _attempt_of(instance: WorkflowInstance, result: Result) -> Attempt:
     if (attempt := attempts[identity.attempt - 1]).target != identity.target_phase:
         raise forged(identity, "answers another question than was asked")
     return attempt
-
-
-def _says(result: Result) -> Fact:
-    if result.identity.phase == Phase.CANCEL:
-        return fate_of_cancel(result.status, result.terminal_status)
-    return result.status
-
-
-def _fate(entry: JournalEntry, attempt: Attempt) -> Fact:
-    return entry.compensation if attempt.target == Phase.COMPENSATE else entry.forward
 
 
 def _place(attempt: Attempt) -> tuple[str, Phase, int]:

@@ -44,9 +44,9 @@ def journal(forwards, steps="ABC"):
     return [JournalEntry(step, Fact(it)) for step, it in zip(steps, forwards.split(), strict=True)]
 
 
-def test_the_table_has_the_25_edges_and_three_ends():
+def test_the_table_has_the_28_edges_and_three_ends():
     assert {(source, target) for source in Status for target in TRANSITIONS[source]} == EDGES
-    assert len(EDGES) == 25
+    assert len(EDGES) == 28
     assert {status for status in Status if status.terminal} == ENDS
 
 

@@ -5,6 +5,7 @@ from tests.workflows.search.exhaustive import Bounds
 SHORT = [
     Bounds(steps=1, attempts=(2, 2, 2), recoveries=1),
     Bounds(steps=1, attempts=(1, 1, 1), recoveries=1, held=1),
+    Bounds(steps=1, attempts=(1, 1, 1), recoveries=1, mends=True),
     Bounds(steps=2, attempts=(1, 1, 1), recoveries=0),
 ]
 LONG = [

@@ -16,7 +16,7 @@ from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
 
-from servicebus.workflows import Status
+from servicebus.workflows import Phase, Status
 from servicebus.workflows.core import names, triggers
 from servicebus.workflows.core.instance import Action
 from servicebus.workflows.core.protocol import Identity, Result
@@ -34,7 +34,7 @@ from tests.workflows.search.invariants import (
 )
 from tests.workflows.search.owners import Owner, Possible
 from tests.workflows.search.shapes import define, describe, shapes
-from tests.workflows.search.summaries import Question, bag, bag_after, gist, unanswered
+from tests.workflows.search.summaries import Question, bag, bag_after, gist, heard, unanswered
 
 
 class Bounds(NamedTuple):
@@ -45,6 +45,8 @@ class Bounds(NamedTuple):
     """Retries and settlements by an operator, who may also close whenever it waits for a person."""
     held: int | None = None
     """Results and timers that come during each of any number of pauses. None for no pauses."""
+    mends: bool = False
+    """Whether it goes on, with any further actions, once an answer has belied an operator's word."""
 
 
 def search(bounds, tally, *, reduced=True):
@@ -80,6 +82,8 @@ class _Node:
     def __init__(self, instance):
         self.status, self.paused = instance.status, instance.paused
         self.step = instance.journal.index(instance.entry(instance.current_step))
+        self.heard = heard(instance, instance.current_step)
+        self.belied = self.status == MANUAL and "_after_" in instance.failure_code
         self.timers = [("timer", kind) for kind, timer in instance.timers.items() if not timer.fired]
         self.held = len(instance.held) + len(instance.timers) - len(self.timers)
         self.edges, self.states, self.timers_left = {}, [], None
@@ -121,7 +125,6 @@ class _Search:
                 if (state := queue.popleft()).covered:
                     continue
                 path = state.path
-                self._check_ending(state)
                 for label, possible, spent in self._inputs(state):
                     path = lambda state=state, label=label: [*state.path(), label]  # noqa: E731
                     if (edge := self._edge(state, label)) is None:
@@ -129,6 +132,8 @@ class _Search:
                     answered = label[1] if label[0] == "result" else None
                     questions = bag_after(state.questions, answered, edge.asked, edge.round_goes_on)
                     after = _State(edge.node, questions, _sent(possible, edge.asked), spent, state, label)
+                    # A state that covers this one may still await a notice's answer, and so promise less.
+                    self._check_ending(after)
                     if self._is_new(after):
                         queue.append(after)
                 self._tally.counts["states"] += 1
@@ -142,6 +147,8 @@ class _Search:
 
     def _inputs(self, state):
         node, possible, spent, bounds = state.node, state.possible, state.spent, self._bounds
+        if node.belied and not bounds.mends:
+            return
         if not node.paused or node.held < bounds.held:
             for label in node.timers:
                 yield label, possible, spent
@@ -155,11 +162,12 @@ class _Search:
             yield ("action", "pause", None), possible, spent
         if node.status == MANUAL:
             yield ("action", "close", None), possible, spent
-        if node.status == MANUAL and spent < bounds.recoveries:
-            yield ("action", "retry_compensation", None), possible, spent + 1
-            yield ("action", "retry_resolution", None), possible, spent + 1
-            for verdict, left in possible[node.step].verdicts():
-                yield ("action", "settle", verdict), _with(possible, node.step, left), spent + 1
+        spent += not node.belied
+        if node.status == MANUAL and spent <= bounds.recoveries:
+            yield ("action", "retry_compensation", None), possible, spent
+            yield ("action", "retry_resolution", None), possible, spent
+            for verdict, left in possible[node.step].verdicts(node.heard):
+                yield ("action", "settle", verdict), _with(possible, node.step, left), spent
 
     def _is_new(self, state):
         if (key := (state.node, state.questions, state.possible, state.spent)) in self._seen:
@@ -192,6 +200,8 @@ class _Search:
             return None
         after = self._rearmed(moves.instance)
         asked = tuple(Question.of(after, it) for it in after.attempts[len(before.attempts) :])
+        rulings = [it.ruling or "" for it in moves.commands]
+        require(rulings == [it.ask.ruling for it in asked], 9, "a command lacks the operator's word")
         round_goes_on = after.status == Status.WAITING_RESOLUTION and after.rounds == before.rounds
         return _Edge(self._node(after), asked, round_goes_on)
 
@@ -227,9 +237,11 @@ class _Search:
         return self.nodes[key]
 
     def _check_ending(self, state):
-        for possible in state.possible if state.node.status in ENDS else ():
-            for truth in possible.truths:
+        for step, possible in enumerate(state.possible if state.node.status in ENDS else ()):
+            notices = {it.ask.phase for it, _ in state.questions if it.step == step and it.ask.is_notice}
+            for truth in () if Phase.CANCEL in notices else possible.truths:
                 parties.check_ending(state.node.status, truth)
+            require(notices or not possible.can_start, 9, "a handler can start after the end")
 
 
 def _count_timers(node, most):

@@ -1,15 +1,21 @@
 """One commit of the real core, and the invariants that can be judged from it alone.
 
-1. Only the 25 edges are taken, and logged without a gap. An end is final, and only a person leaves MANUAL.
+1. Only the 28 edges are taken, and logged without a gap. Only a person leaves MANUAL, and an end is final
+   unless an operator has settled or closed.
 2. COMPLETED means that every effect exists, and COMPENSATED that every effect there will ever be is undone.
-3. Compensation follows a plan that never changes, in order, and nothing is executed once there is one.
+   A rejection that its owner could not vouch for counts once the gate has answered, or a person is called.
+3. Compensation follows the plan in order, and nothing is executed once there is one. Only a step that took
+   effect against a settlement joins it.
 4. A step takes effect and is undone at most once each, and takes no effect after a fence.
 5. An input that is replayed after a crash gives the same commit, and one that is repeated changes nothing.
 6. Outcomes and definite facts are written once, and honest answers conflict only over a HALTED.
 7. An instance under way has a timer, and timers alone bring it to a person within the limits.
 8. Nothing is sent while it is paused, waits for a person or has ended. Each action is audited once.
+9. An operator's word reaches the gate. A settled success can be undone, and once the gates of an ended
+   instance have answered, no handler can start. An effect that ran all the same calls a person, who
+   can undo it.
 
-2 and 4 need to know what really happened, and so are in `parties`.
+2, 4 and 9 need to know what really happened, and so are also in `parties` and `owners`.
 """
 
 from collections import Counter
@@ -22,6 +28,7 @@ from servicebus.workflows.core import actions, triggers
 from servicebus.workflows.core.instance import Action
 from servicebus.workflows.core.moves import Moves
 from servicebus.workflows.core.protocol import Result
+from servicebus.workflows.core.states import NO_EFFECT
 from tests.workflows.search.shapes import OWNER
 
 KEY = "order-1"
@@ -44,6 +51,7 @@ EDGES = {
         "waiting_resolution": _FORWARD,
         "compensating": "compensating waiting_resolution compensated manual_intervention",
         "manual_intervention": "compensating waiting_resolution running manually_closed",
+        **dict.fromkeys(ENDS, "manual_intervention"),
     }.items()
     for target in targets.split()
 }
@@ -98,7 +106,15 @@ def commit(definition, before, input, now, tally, *, honest=True):
         require(same, 5, "a repeated input or a dropped timer has an effect")
     _check_log(before, after, input, tally)
     _check_facts(before, after, input, honest)
-    require(before.plan in (None, after.plan), 3, "the plan has changed")
+    if before.plan not in (None, after.plan):
+        joined, *rest = after.plan.steps or [None]
+        require(rest == before.plan.steps and joined in _rejected(after), 3, "the plan has changed")
+    if after.status == Status.COMPLETED:
+        settled = {after.step_of(it) for it in after.actions if it.verdict}
+        belied = any(it.step in settled and it.refused in NO_EFFECT for it in after.conflicts)
+        require(not belied, 9, "completed, though an owner denies a settled success")
+    if honest:
+        _check_late_effect(definition, before, after, input, now)
     require(after.status not in UNDER_WAY or after.timers.keys() - {"deadline"}, 7, "no timer is armed")
     require(len(moves.commands) == len(after.attempts) - len(before.attempts), 8, "a command is not logged")
     audited = [input] if isinstance(input, Action) else []
@@ -133,6 +149,26 @@ def handle(definition, instance, input, now):
     return moves if changed else None
 
 
+def _rejected(instance):
+    return {instance.step_of(it) for it in instance.actions if it.verdict == Fact.REJECTED}
+
+
+def _check_late_effect(definition, before, after, input, now):
+    if before.paused or not isinstance(input, Result) or input.fate != Fact.SUCCEEDED:
+        return
+    step, target = input.identity.step, input.identity.target_phase
+    known = before.entry(step).fate_of(target)
+    if known == Fact.SUCCEEDED or (known, target) == (Fact.HALTED, Phase.EXECUTE):
+        return
+    belied = target == Phase.EXECUTE and step in _rejected(before)
+    if belied or before.status == Status.MANUALLY_CLOSED:
+        require(after.status == MANUAL, 9, "an effect ran all the same, and nobody is called")
+        if target == Phase.EXECUTE and definition.step(step).compensable and not after.conflicts:
+            undo = handle(definition, after, Action("retry_compensation", "a", "b", "undo", now), now)
+            sent = [(it.identity.step, it.identity.phase) for it in undo.commands] if undo else []
+            require(sent == [(step, Phase.COMPENSATE)], 9, "a late effect cannot be undone")
+
+
 def _check_log(before, after, input, tally):
     known, status = len(before.transitions), before.status
     require(after.transitions[:known] == before.transitions, 1, "the log is rewritten")
@@ -141,6 +177,8 @@ def _check_log(before, after, input, tally):
         require((status, move.target) in EDGES, 1, "an edge is not in the table")
         by_person = isinstance(input, Action) and input.action != "resume" and move.trigger == "admin"
         require(status != MANUAL or by_person, 1, "it stops waiting for a person by itself")
+        ruled = any(it.action in ("settle", "close") for it in before.actions)
+        require(status not in ENDS or ruled, 1, "an end is not final")
         tally.edges.add((status, move.target))
         status = move.target
     require(status == after.status, 1, "a move is not logged")
@@ -162,6 +200,8 @@ def _check_facts(before, after, input, honest):
             was, now = getattr(old, column), getattr(new, column)
             outranked = column == "compensation" and now == Fact.SUCCEEDED
             mended = was == Fact.HALTED and (action == mended_by or outranked)
+            belied = column == "forward" and was in NO_EFFECT and old.step in _rejected(before)
+            mended |= belied and now in (Fact.SUCCEEDED, Fact.UNKNOWN)
             require(was not in _DEFINITE or was == now or mended, 6, f"{column} goes from {was} to {now}")
     for conflict in after.conflicts if honest else ():
         require(Fact.HALTED in (conflict.kept, conflict.refused), 6, "honest answers conflict")

@@ -13,6 +13,7 @@ MUTANTS = {}
 
 _MOVES = "servicebus.workflows.core.moves.Moves"
 _TRIGGERS = "servicebus.workflows.core.triggers"
+_RULINGS = "servicebus.workflows.core.rulings"
 _GATE = "servicebus.workflows.core.gate.Gate"
 
 
@@ -23,6 +24,7 @@ class Mutant:
     """It is given the original first."""
     breaks: int
     needs_lies: bool
+    needs_settlement: bool
 
     @contextmanager
     def applied(self):
@@ -31,9 +33,9 @@ class Mutant:
             yield
 
 
-def mutant(target, breaks, needs_lies=False):
+def mutant(target, breaks, needs_lies=False, needs_settlement=False):
     def register(stand_in):
-        MUTANTS[stand_in.__name__] = Mutant(target, stand_in, breaks, needs_lies)
+        MUTANTS[stand_in.__name__] = Mutant(target, stand_in, breaks, needs_lies, needs_settlement)
 
     return register
 
@@ -97,6 +99,47 @@ def _forgetting(decide, gate, *rest):
     was, answer = gate.forward, decide(gate, *rest)
     gate.forward = was
     return answer
+
+
+# An operator's word: it reaches the gate, and an answer that belies it calls a person.
+
+
+@mutant(f"{_RULINGS}.announce_settlement", breaks=2, needs_settlement=True)
+def a_rejection_does_not_reach_the_gate(announce, moves, operation_id, verdict):
+    if verdict == Fact.SUCCEEDED:
+        announce(moves, operation_id, verdict)
+
+
+@mutant(f"{_RULINGS}._fence_came_late", breaks=2, needs_settlement=True)
+def an_execute_that_had_begun_calls_nobody(*_):
+    return False
+
+
+@mutant(f"{_GATE}._take_ruling", breaks=9, needs_settlement=True)
+def a_gate_ignores_a_settled_success(take, gate, command):
+    if command.ruling != "succeeded":
+        take(gate, command)
+
+
+@mutant(f"{_MOVES}.escalate", breaks=9, needs_settlement=True)
+def an_effect_after_a_settlement_calls_nobody(escalate, moves, code):
+    if code != "effect_after_settlement":
+        escalate(moves, code)
+
+
+@mutant("servicebus.workflows.WorkflowInstance._has_belied_success", breaks=9, needs_lies=True)
+def a_denied_success_calls_nobody(*_):
+    return False
+
+
+@mutant(f"{_RULINGS}.announce_close", breaks=9)
+def a_close_fences_nothing(*_):
+    pass
+
+
+@mutant(f"{_RULINGS}._review_close", breaks=9)
+def an_effect_after_a_close_calls_nobody(*_):
+    pass
 
 
 # One for each of the other invariants.

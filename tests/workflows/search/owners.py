@@ -10,11 +10,13 @@ same share their answers. There is no inbox, so a repeat meets the gate itself. 
 pool their running handlers and their answers.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from servicebus.workflows import Fact, Phase
-from servicebus.workflows.core.gate import Gate
+from servicebus.workflows.core.gate import CLOSED, FENCED, SETTLED, Gate
 from servicebus.workflows.core.protocol import Command, Identity
 from tests.workflows.search import parties
 from tests.workflows.search.invariants import KEY
@@ -24,10 +26,21 @@ class Ask(NamedTuple):
     phase: Phase
     target: Phase
     recovery: bool
+    ruling: str
 
     @classmethod
-    def of(cls, attempt):
-        return cls(attempt.phase, attempt.target, attempt.recovery_operation_id is not None)
+    def of(cls, instance, attempt):
+        ruling = ""
+        if attempt.is_notice:
+            [action] = (it for it in instance.actions if it.operation_id == attempt.recovery_operation_id)
+            ruling = str(action.verdict) if action.verdict and attempt.phase == Phase.RESOLVE else "fence"
+        elif attempt.phase == Phase.COMPENSATE and instance._settlements(attempt.step):
+            ruling = "succeeded"
+        return cls(attempt.phase, attempt.target, attempt.recovery_operation_id is not None, ruling)
+
+    @property
+    def is_notice(self):
+        return bool(self.ruling) and self.phase != Phase.COMPENSATE
 
 
 class Answer(NamedTuple):
@@ -42,7 +55,7 @@ class Owner:
     def __init__(self, definition, step):
         self._definition, self._step = definition, step
         self.possible, self.moves = cache(self._possible), cache(self._moves)
-        self.untouched = self.closed(frozenset(), {((Fact.NONE,) * 4, parties.Truth()): frozenset()})
+        self.untouched = self.closed(frozenset(), {((*[Fact.NONE] * 4, None), parties.Truth()): frozenset()})
 
     def closed(self, sent, states):
         """`states` gives, for a gate and a truth, the asks that are running and the answers that are out."""
@@ -64,10 +77,16 @@ class Owner:
     def _possible(self, sent, states):
         return Possible(self, sent, dict(states))
 
+    def starts_a_handler(self, columns, ask):
+        return ask.phase == ask.target and Gate("", *columns).admit(self._step, self._command(ask)) is True
+
+    def _command(self, ask):
+        identity = Identity.of(self._definition, KEY, self._step.name, ask.phase, 1, ask.target)
+        recovery = "recovery" if ask.recovery else None
+        return Command(identity, recovery_operation_id=recovery, ruling=ask.ruling or UNSET)
+
     def _moves(self, state, ask, running):
-        (columns, truth), step, found = state, self._step, []
-        identity = Identity.of(self._definition, KEY, step.name, ask.phase, 1, ask.target)
-        command = Command(identity, recovery_operation_id="recovery" if ask.recovery else None)
+        (columns, truth), step, command, found = state, self._step, self._command(ask), []
 
         def finish(columns):
             for outcome, after in parties.outcomes(step, ask.phase, ask.target, truth):
@@ -75,6 +94,7 @@ class Owner:
                 answer(gate, after, gate.record(step, command, outcome))
 
         def answer(gate, truth, result):
+            parties.check_answer(command, result)
             said = [Answer(ask, result.status, result.terminal_status)] if result else []
             found.append(((_columns(gate), truth), frozenset(said)))
 
@@ -103,6 +123,11 @@ class Possible:
         )
         self._known_to_cover = cache(self._covers)
 
+    @cached_property
+    def can_start(self):
+        """Whether an execute or a compensation that was sent could still be let in."""
+        return any(self._owner.starts_a_handler(it, ask) for it, _ in self._states for ask in self._sent)
+
     def covers(self, other):
         return self is other or self._known_to_cover(other)
 
@@ -125,15 +150,16 @@ class Possible:
             self._sent, frozenset(it for it in self._states.items() if answer in it[1])
         )
 
-    def _verdicts(self):
+    def _verdicts(self, heard):
         """The same, for what an honest operator may settle it as."""
         found = {}
         for (columns, truth), out in self._states.items():
-            for verdict, after in parties.verdicts(truth):
+            for verdict, after in parties.settlements(truth, heard):
                 states = found.setdefault(verdict.fact, {})
                 states[columns, after] = out | states.get((columns, after), out)
         return [(fact, self._owner.closed(self._sent, found[fact])) for fact in sorted(found)]
 
 
 def _columns(gate):
-    return gate.forward, gate.cancel, gate.compensation, gate.resolution
+    mark = gate.reason if gate.reason in (SETTLED, FENCED, CLOSED) else None
+    return gate.forward, gate.cancel, gate.compensation, gate.resolution, mark

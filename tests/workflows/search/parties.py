@@ -47,6 +47,12 @@ def verdicts(truth):
         yield Rejected(), truth._replace(effect=REFUSED)
 
 
+def settlements(truth, heard):
+    """An operator can see that a silent owner has had no effect, but not that its execute will never run."""
+    for verdict, after in verdicts(truth):
+        yield verdict, after if heard or verdict == Succeeded() else truth
+
+
 def outcomes(step, phase, target, truth):
     if not step.external:
         return _local(phase, truth)
@@ -87,6 +93,11 @@ def fences(target, status, terminal):
 
 def check_fence(truth):
     require(truth.effect in (NOTHING, REFUSED), 4, "an execute can take effect after its fence")
+
+
+def check_answer(command, result):
+    refused = result and result.reason == "compensation_contract_violation"
+    require(not (command.ruling and refused), 9, "a settled success cannot be undone")
 
 
 def check_ending(status, truth):

@@ -20,6 +20,7 @@ from servicebus.workflows.core.states import ANSWERS, FATES
 from tests.workflows.search import parties
 from tests.workflows.search.invariants import EPOCH, KEY, MANUAL, UNDER_WAY, commit, most_timers, require
 from tests.workflows.search.shapes import define, describe, shapes
+from tests.workflows.search.summaries import heard
 
 _SHAPES = shapes(3)
 _EVENTS = 150
@@ -41,12 +42,9 @@ def walk(seed, tally):
 
 class _Owner:
     def __init__(self, definition):
-        self.gate, self.truth, self.inbox, self.fenced = (
-            Gate(definition.digest),
-            parties.Truth(),
-            set(),
-            False,
-        )
+        self.gate, self.truth, self.fenced = Gate(definition.digest), parties.Truth(), False
+        self.misled = False
+        self.inbox = {}  # It has the answer to each command.
 
 
 class _Run:
@@ -82,6 +80,10 @@ class _Run:
         # However late a command comes, the ending must stay true.
         for command in list(self.commands.values()):
             self._admit(command)
+        for command in [
+            it for it in self.commands.values() if it.identity.phase == Phase.CANCEL and it.ruling
+        ]:
+            self._commit(self.owners[command.identity.step].inbox[command.identity.command_id])
         for owner in self.owners.values() if self.honest else ():
             parties.check_ending(self.instance.status, owner.truth)
 
@@ -107,10 +109,15 @@ class _Run:
         step, owner = check_command(self.definition, command), self.owners[command.identity.step]
         if command.identity.command_id in owner.inbox:
             return
+        if not self.honest and command.ruling and command.identity.target_phase == Phase.COMPENSATE:
+            # A gate takes the orchestrator's word for a success, which a lie may have given it.
+            owner.misled |= owner.truth.effect != parties.DONE
+            owner.truth = owner.truth._replace(effect=parties.DONE)
         gate = copy(owner.gate)
         answer = gate.admit(step, command)
         replayed = (again := copy(owner.gate)).admit(step, command)
         require((again, replayed) == (gate, answer), 5, "a crash before the gate's commit changes it")
+        require(answer is not True or not self._is_over(command), 9, "a handler starts after the end")
         owner.gate = gate
         if answer is not True:
             self._answer(owner, command, answer)
@@ -119,8 +126,15 @@ class _Run:
             self.calls.append((step, command, None))
         else:
             self._answer(owner, command, gate.record(step, command, self._call(step, command)))
-        if owner.fenced:
+        if owner.fenced and not owner.misled:
             parties.check_fence(owner.truth)
+
+    def _is_over(self, command):
+        """Whether it is work for an instance that has ended, and whose notices the gate has answered."""
+        identity, instance = command.identity, self.instance
+        notices = [it for it in instance.attempts if it.step == identity.step and it.is_notice]
+        ended = self.honest and instance.status.terminal and all(it.outcome for it in notices)
+        return ended and identity.phase == identity.target_phase
 
     def _go_on(self):
         step, command, outcome = self.calls.pop(self.random.randrange(len(self.calls)))
@@ -142,20 +156,24 @@ class _Run:
         return outcome
 
     def _answer(self, owner, command, result):
-        owner.inbox.add(command.identity.command_id)
+        owner.inbox[command.identity.command_id] = result
+        if self.honest:
+            parties.check_answer(command, result)
         if result:
             self.network.append(result)
             owner.fenced |= parties.fences(
                 command.identity.target_phase, result.status, result.terminal_status
             )
-        if owner.fenced:
+        if owner.fenced and not owner.misled:
             parties.check_fence(owner.truth)
 
     def _lie(self):
-        identity = self.random.choice(list(self.commands.values())).identity
+        self._commit(self._any_answer(self.random.choice(list(self.commands.values())).identity))
+
+    def _any_answer(self, identity):
         status = self.random.choice(sorted(ANSWERS[identity.phase]))
         terminal = self.random.choice(sorted(FATES)) if status == Fact.ALREADY_TERMINAL else None
-        self._commit(Result(identity, status, terminal))
+        return Result(identity, status, terminal)
 
     def _fire(self):
         armed = [timer.id for timer in self.instance.timers.values()]
@@ -169,7 +187,9 @@ class _Run:
         owner = self.owners[self.instance.current_step]
         truth = owner.truth
         if name == "settle":
-            outcome, truth = self.random.choice(list(parties.verdicts(truth)))
+            outcome, truth = self.random.choice(
+                list(parties.settlements(truth, heard(self.instance, self.instance.current_step)))
+            )
             verdict = outcome.fact
         if self._commit(self._action(name, verdict)):
             owner.truth = truth
@@ -205,6 +225,8 @@ class _Run:
                 same = (old.phase == new.phase) == (old.effect_id == new.effect_id)
                 require(same, 4, "a provider is given the wrong key")
             self.commands[new.command_id] = command
+            if command.ruling and not self.honest:
+                self.network.append(self._any_answer(new))  # Or few lies would be about a settlement.
             self.network.append(msgspec.json.decode(msgspec.json.encode(command), type=type(command)))
 
 

@@ -1,14 +1,14 @@
 """What the exhaustive search hashes of an instance: all that its future depends on.
 
-Left out are ids, times, the logs, answered attempts, and the journal's cancel and resolution columns, which
-are written and decide nothing.
+Left out are ids, times, the logs, most of what answered attempts said, and the journal's cancel and
+resolution columns, which are written and decide nothing.
 """
 
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from servicebus.workflows import Phase, Status
+from servicebus.workflows import Fact, Phase, Status
 from tests.workflows.search.owners import Ask
 
 
@@ -24,7 +24,7 @@ class Question(NamedTuple):
     def of(cls, instance, attempt):
         return cls(
             instance.journal.index(instance.entry(attempt.step)),
-            Ask.of(attempt),
+            Ask.of(instance, attempt),
             attempt is instance.attempts_at(attempt.step, attempt.phase)[-1],
             instance.status == Status.WAITING_RESOLUTION and attempt.round == instance.rounds,
         )
@@ -43,11 +43,36 @@ def gist(instance):
     ]
     return (
         (instance.status, instance.paused, instance.plan and instance.plan.digest),
-        instance.status.terminal
+        (instance.status.terminal and not (forward and instance.status == Status.MANUALLY_CLOSED))
         or (step, spent, forward and (instance.entry(step).timed_out, bool(instance.conflicts))),
-        tuple((entry.forward, entry.compensation) for entry in instance.journal),
+        tuple((it.forward, it.compensation, _rulings(instance, it)) for it in instance.journal),
+        instance.status == Status.MANUAL_INTERVENTION
+        and "_after_" in instance.failure_code
+        and instance.failure_code,
         frozenset((kind, timer.fired) for kind, timer in instance.timers.items()),
         tuple(held),
+    )
+
+
+def heard(instance, step):
+    return any(it.step == step and it.outcome is not None for it in instance.attempts)
+
+
+def _rulings(instance, entry):
+    """What decides an operator's notice to the step's gate, and how its answers are judged."""
+    undos = entry.compensation != Fact.SUCCEEDED and len(instance.attempts_at(entry.step, Phase.COMPENSATE))
+    if not (verdicts := instance._settlements(entry.step)):
+        if entry.forward == Fact.SUCCEEDED:
+            return undos
+        return entry.forward.definite or heard(instance, entry.step)
+    asked = [it for it in instance.attempts if (it.step, it.target) == (entry.step, Phase.EXECUTE)]
+    said = {it.fate for it in asked}
+    fence = [(it.phase, it.outcome is None) for it in asked if it.is_notice][-1:]
+    return (
+        tuple(verdicts),
+        undos,
+        instance._has_belied_success(),
+        fence == [(Phase.CANCEL, True)] and not said & {Fact.SUCCEEDED, Fact.REJECTED, Fact.CANCELLED},
     )
 
 

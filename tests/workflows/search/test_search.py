@@ -32,6 +32,9 @@ HONEST_FAILURES = {
     "compensation_halted",
     "deadline_exceeded",
     "cross_phase_fact_conflict",
+    "effect_after_settlement",
+    "unknown_after_settlement",
+    "effect_after_close",
 }
 
 
@@ -63,7 +66,9 @@ def test_the_invariants_hold_in_every_state_and_every_definition_reaches_every_e
 def test_the_exhaustive_search_meets_every_edge_action_and_reason_to_call_a_person():
     tallies = [searched(bounds)[0] for bounds in SHORT]
 
-    assert set().union(*(it.edges for it in tallies)) == EDGES
+    # Only a wrong settlement or a lie reopens a completed instance, and the seeded runs meet that.
+    reopened = (Status.COMPLETED, Status.MANUAL_INTERVENTION)
+    assert set().union(*(it.edges for it in tallies)) == EDGES - {reopened}
     assert set().union(*(it.actions for it in tallies)) == set(get_args(ActionName))
     assert set().union(*(it.failures for it in tallies)) == HONEST_FAILURES
 
@@ -93,8 +98,10 @@ def test_a_seed_replays_its_run():
 
 @pytest.mark.parametrize("name", [name for name, it in MUTANTS.items() if not it.needs_lies])
 def test_the_exhaustive_search_catches(name):
+    bounds = Bounds(1, (1, 1, 1), 1) if MUTANTS[name].needs_settlement else Bounds(1, (1, 1, 1), 0, held=1)
+
     with MUTANTS[name].applied(), pytest.raises(Violation) as caught:
-        search(Bounds(1, (1, 1, 1), 0, held=1), Tally())
+        search(bounds, Tally())
 
     assert caught.value.invariant == MUTANTS[name].breaks
 
