@@ -2,19 +2,23 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from enum import StrEnum
 from typing import Annotated, Final, TypeVar
 from uuid import uuid4
 
 import typer
+from msgspec import structs
 
 from servicebus.cli import printing
 from servicebus.cli.options import Actor, Group, JsonOption, actor_or_login, grouped
 from servicebus.cli.printing import say
 from servicebus.cli.target import Target, with_bus
+from servicebus.operations.connections import Connections
 from servicebus.operations.workflows import InstanceView, Workflow
-from servicebus.workflows import Status, WorkflowPage
+from servicebus.workflows import Status, WorkflowPage, WorkflowSummary
 from servicebus.workflows.client import Signature
 from servicebus.workflows.core.instance import ActionName
 
@@ -50,7 +54,20 @@ def _signature(reason: Reason, actor: Actor = None, operation_id: OperationId = 
     )
 
 
+def _aimed_signature(
+    reason: Reason,
+    actor: Actor = None,
+    operation_id: OperationId = None,
+    step: Annotated[str | None, typer.Option(help="Refuse unless the instance is at this step.")] = None,
+    revision: Annotated[int | None, typer.Option(help="Refuse unless `show` would still give this.")] = None,
+) -> Signature:
+    by = _signature(reason, actor, operation_id)
+    by["step"], by["revision"] = step, revision
+    return by
+
+
 Signed = Annotated[Signature, Group(_signature)]
+Aimed = Annotated[Signature, Group(_aimed_signature)]
 
 
 @app.command("list")
@@ -82,8 +99,12 @@ def show(target: Orchestrator, key: Key, workflow: Name = None, as_json: JsonOpt
     Examples:
       servicebus workflows show A-17 --bus shop:bus
     """
-    instance = _run(target, workflow, lambda it: it.show(key))
-    printing.print_result(instance, as_json, _print_instance)
+
+    async def read(it: Workflow) -> InstanceView:
+        async with aclosing(Connections([target.needed_bus("A workflow")])) as connections:
+            return await it.show(key, connections)
+
+    printing.print_result(_run(target, workflow, read), as_json, _print_instance)
 
 
 @app.command()
@@ -94,7 +115,7 @@ def settle(
     verdict: Annotated[
         Settlement, typer.Argument(help="Rejected promises that no effect exists or ever will.")
     ],
-    by: Signed,
+    by: Aimed,
     output: Annotated[str | None, typer.Option(help="What the step would have given, as JSON.")] = None,
     workflow: Name = None,
     as_json: JsonOption = False,
@@ -102,27 +123,60 @@ def settle(
     """Say what became of the current step, and let the instance go on or unwind.
 
     Examples:
-      servicebus workflows settle A-17 rejected --bus shop:bus --reason "The bank has no such charge"
+      servicebus workflows settle A-17 rejected --step charge --bus shop:bus --reason "The bank has none"
     """
     succeeded = verdict == Settlement.SUCCEEDED
     data = None if output is None else os.fsencode(output)
-    _act(target, workflow, lambda it: it.settle(key, succeeded=succeeded, output=data, **by), as_json)
+
+    async def work(it: Workflow) -> InstanceView:
+        aimed = await _aim(it, key, by)
+        doubt = None if data is None else await it.unusual_fields(key, data)
+        settled = await it.settle(key, succeeded=succeeded, output=data, **aimed)
+        if doubt is not None:
+            printing.note(f"Warning: {doubt}")
+        return settled
+
+    _act(target, workflow, work, as_json)
 
 
 def _add_action(action: ActionName, summary: str) -> None:
     name = action.replace("_", "-")
     example = f'servicebus workflows {name} A-17 --bus shop:bus --reason "Ticket 4711"'
 
-    @app.command(name, help=f"{summary}\n\nExamples:\n  {example}")
-    @grouped
-    def command(
+    def at_any_time(
         target: Orchestrator, key: Key, by: Signed, workflow: Name = None, as_json: JsonOption = False
     ) -> None:
         _act(target, workflow, lambda it: it.act(key, action, **by), as_json)
 
+    def remedy(
+        target: Orchestrator, key: Key, by: Aimed, workflow: Name = None, as_json: JsonOption = False
+    ) -> None:
+        async def work(it: Workflow) -> InstanceView:
+            return await it.act(key, action, **await _aim(it, key, by))
+
+        _act(target, workflow, work, as_json)
+
+    command = at_any_time if action in ("pause", "resume") else remedy
+    app.command(name, help=f"{summary}\n\nExamples:\n  {example}")(grouped(command))
+
 
 for _action in _ACTIONS.items():
     _add_action(*_action)
+
+
+async def _aim(workflow: Workflow, key: str, by: Signature) -> Signature:
+    """Name the step and revision that the instance has now, unless the operator has named them."""
+    it, aimed = await workflow.show(key), by.copy()
+    if by.get("step") is None:
+        aimed["step"] = it.current_step
+        # The instance may have moved since the person looked. A script is never asked.
+        warnings = "".join(f" {each.warning}" for each in it.under_way)
+        question = f"{it.workflow} {key!r} is at step {it.current_step}.{warnings}"
+        if it.why_stopped and sys.stdin.isatty() and not printing.agreed(question):
+            raise typer.Exit(1)
+    if by.get("revision") is None:
+        aimed["revision"] = it.revision
+    return aimed
 
 
 def _run(target: Target, name: str | None, work: Callable[[Workflow], Awaitable[T]]) -> T:
@@ -140,10 +194,19 @@ def _act(
     else:
         status = _status(it.status, it.paused)
         say(f"{it.workflow} {it.key!r} is {status}, at step {it.current_step}.")
+    if it.actions[-1]["action"] in ("settle", "close"):
+        printing.note(f"The {it.actions[-1]['action']} was for step {it.actions[-1]['step']}.")
+        for each in it.under_way:
+            if each.step == it.actions[-1]["step"] or it.status.terminal:
+                printing.note(f"Warning: {each.warning}")
 
 
 def _status(status: Status, paused: bool) -> str:
     return f"{status} (paused)" if paused else status
+
+
+def _failure(it: WorkflowSummary) -> str | None:
+    return it.failure_code if it.status in (Status.MANUAL_INTERVENTION, Status.MANUALLY_CLOSED) else None
 
 
 def _print_page(page: WorkflowPage) -> None:
@@ -151,7 +214,7 @@ def _print_page(page: WorkflowPage) -> None:
         printing.print_table(
             ["Key", "Version", "Status", "Step", "Failure", "Created"],
             (
-                [i.key, i.version, _status(i.status, i.paused), i.current_step, i.failure_code, i.created_at]
+                [i.key, i.version, _status(i.status, i.paused), i.current_step, _failure(i), i.created_at]
                 for i in page.instances
             ),
             whole="Key",
@@ -169,6 +232,9 @@ def _print_instance(it: InstanceView) -> None:
             "Key": it.key,
             "Status": _status(it.status, it.paused),
             "Step": it.current_step,
+            "Revision": it.revision,
+            "Waiting": it.waiting_for,
+            "Why": it.why_stopped,
             "Failure": it.failure_code,
             "Plan": None if it.plan is None else ", ".join(it.plan) or "nothing to undo",
             "Payload": it.payload,
@@ -177,8 +243,12 @@ def _print_instance(it: InstanceView) -> None:
             **{f"{kind.capitalize()} timer": due_at for kind, due_at in it.timers.items()},
         }
     )
+    for each in it.under_way if it.why_stopped or it.status.terminal else ():
+        say(f"Warning: {each.warning}")
+    failing = [structs.asdict(each) | structs.asdict(each.delivery) for each in it.failing]
     for title, entries, columns in (
-        ("Journal", it.journal, "step forward cancel compensation resolution reason output"),
+        ("Not got through", failing, "step phase number state attempt next_try error_type reason"),
+        ("Journal", it.journal, "step forward cancel compensation resolution reason settled output"),
         (
             "Attempts",
             it.attempts,
@@ -186,7 +256,7 @@ def _print_instance(it: InstanceView) -> None:
         ),
         ("Transitions", it.transitions, "sequence at source target trigger"),
         ("Conflicts", it.conflicts, "kind step phase attempt kept refused"),
-        ("Operators' actions", it.actions, "at action verdict actor reason"),
+        ("Operators' actions", it.actions, "at action step verdict actor reason"),
     ):
         if entries:
             printing.print_heading(title)

@@ -74,7 +74,7 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
         summary, view, described = summary_of(row), saga_in_row(row.key, row.data), saga.describe()
         bookkeeping = None if summary.problem else record.split(saga.data_type, row.data)[1]
         has_steps = bookkeeping and bookkeeping.status != record.ERASED and saga.style.plans
-        workflow = await _workflow(saga, key) if has_steps else None
+        workflow = await _workflow(connections, saga, key) if has_steps else None
         related: dict[tuple[str, str], Related] = {}
         async for it in _related(connections, saga, key, bookkeeping):
             if (it.saga, it.key) != row.key and len(related) < _RELATED:
@@ -102,9 +102,9 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
     )
 
 
-async def _workflow(saga: RegisteredSaga, key: str) -> WorkflowDetail:
+async def _workflow(connections: Connections, saga: RegisteredSaga, key: str) -> WorkflowDetail:
     workflow = Workflow(saga.bus, saga.definition.name)
-    view = await workflow.show(key)
+    view = await workflow.show(key, connections)
     return WorkflowDetail(
         **msgspec.structs.asdict(view),
         steps=saga.steps(view.version),

@@ -3,25 +3,58 @@
 from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
+from difflib import get_close_matches
 from itertools import product
-from typing import Any, Unpack, get_args
+from typing import Any, Final, Unpack, get_args
 from uuid import uuid4
 
 import msgspec
 
 from servicebus.bus import Bus, view_of
 from servicebus.errors import UsageError
+from servicebus.formats.deliveries import UNSETTLED
+from servicebus.operations import workflow_words as words
+from servicebus.operations.connections import Connections
+from servicebus.operations.deliveries import Delivery, read_deliveries
+from servicebus.operations.ignored import IgnoredFieldsError
 from servicebus.operations.views import NotFoundError
-from servicebus.workflows import Payload, Rejected, Status, Succeeded, WorkflowInstance, WorkflowPage
+from servicebus.workflows import (
+    Payload,
+    Rejected,
+    Status,
+    Succeeded,
+    WorkflowDefinition,
+    WorkflowInstance,
+    WorkflowPage,
+)
 from servicebus.workflows.client import Signature
-from servicebus.workflows.core import actions
+from servicebus.workflows.core import actions, rulings
 from servicebus.workflows.core.errors import WorkflowError
-from servicebus.workflows.core.instance import Action, ActionName
+from servicebus.workflows.core.instance import Action, ActionName, Attempt
 from servicebus.workflows.core.moves import Moves
-from servicebus.workflows.core.names import check_text, effect_id
+from servicebus.workflows.core.names import check_text, command_id, effect_id
 from servicebus.workflows.core.payloads import Sealed
-from servicebus.workflows.core.states import Fact
+from servicebus.workflows.core.states import Fact, Phase
 from servicebus.workflows.listing import WorkflowReader
+
+_OUTPUTS_COMPARED: Final = 50
+
+
+class UnderWay(msgspec.Struct, frozen=True):
+    """A step's execute or compensation that has no answer, and could still take effect."""
+
+    step: str
+    phase: Phase
+    warning: str
+
+
+class FailingCommand(msgspec.Struct, frozen=True):
+    """The latest news of an unanswered command that has not succeeded at its owner."""
+
+    step: str
+    phase: Phase
+    number: int
+    delivery: Delivery
 
 
 class InstanceView(msgspec.Struct, frozen=True):
@@ -33,7 +66,15 @@ class InstanceView(msgspec.Struct, frozen=True):
     paused: bool
     direction: str
     current_step: str
+    revision: int
+    """An action that names it is refused if the instance has changed since."""
+    waiting_for: str | None
+    """One sentence, unless it has ended."""
     failure_code: str | None
+    why_stopped: str | None
+    """Why it needs a person at the current step, late answers included."""
+    under_way: list[UnderWay]
+    failing: list[FailingCommand]
     created_at: datetime
     payload: str | None
     """Its contract and size."""
@@ -78,8 +119,13 @@ class Workflow:
     ) -> WorkflowPage:
         return await self._listing.page(status=status, paused=paused, after=after, limit=limit)
 
-    async def show(self, key: str) -> InstanceView:
-        return _view(await self._get(key))
+    async def show(self, key: str, connections: Connections | None = None) -> InstanceView:
+        """Given `connections`, it also reads what has become of the unanswered commands."""
+        instance = await self._get(key)
+        view = self._view(instance)
+        if connections is None:
+            return view
+        return msgspec.structs.replace(view, failing=await _failing(connections, instance))
 
     async def allowed_actions(self, key: str) -> list[ActionName]:
         """Find the actions that the instance would take now, by trying each on a copy."""
@@ -97,7 +143,7 @@ class Workflow:
     async def act(self, key: str, action: ActionName, **by: Unpack[Signature]) -> InstanceView:
         """Take any action but `settle`."""
         async with self._bus:
-            return _view(await getattr(self._bus.workflow(self._orchestrator.newest), action)(key, **by))
+            return self._view(await getattr(self._bus.workflow(self._orchestrator.newest), action)(key, **by))
 
     async def settle(
         self, key: str, *, succeeded: bool, output: bytes | None = None, **by: Unpack[Signature]
@@ -109,10 +155,34 @@ class Workflow:
                 raise UsageError("A step that was rejected has no output. Leave the output out.")
             instance = await self._get(key)
             definition = self._orchestrator.versions.get(instance.version)
-            step = definition and definition.step(instance.current_step)
+            step = definition and definition.step(by.get("step") or instance.current_step)
             verdict = Succeeded(Payload(output, step.output_contract) if step else Payload(output))
         async with self._bus:
-            return _view(await self._bus.workflow(self._orchestrator.newest).settle(key, verdict, **by))
+            return self._view(await self._bus.workflow(self._orchestrator.newest).settle(key, verdict, **by))
+
+    async def unusual_fields(self, key: str, output: bytes, *, strict: bool = False) -> str | None:
+        """Warn of fields in a settlement's output that the step's handler has not given, or raise that.
+
+        A definition names no class for an output, so the outputs of other instances stand in for one.
+        """
+        step, known = (await self._get(key)).current_step, set[str]()
+        for other in await self._listing.sample(Status.COMPLETED, _OUTPUTS_COMPARED):
+            settled = any(it.verdict and other.step_of(it) == step for it in other.actions)
+            if step in other.outputs and not settled:
+                known |= _fields_in(other.outputs[step].data)
+        if not known or not (unusual := sorted(_fields_in(output) - known)):
+            return None
+        named = ", ".join(
+            f"{it!r:.100}" + "".join(f" (did you mean {near}?)" for near in get_close_matches(it, known, 1))
+            for it in unusual[:10]
+        )
+        warning = f"Other outputs of step {step} have no field {named}, so later steps may ignore it."
+        if strict:
+            raise IgnoredFieldsError(f"{warning} Check the spelling.")
+        return warning
+
+    def _view(self, instance: WorkflowInstance) -> InstanceView:
+        return _view(instance, self._orchestrator.versions.get(instance.version))
 
     async def _get(self, key: str) -> WorkflowInstance:
         if (instance := await self._listing.get(check_text("The business key", key, 256))) is None:
@@ -122,7 +192,13 @@ class Workflow:
         return instance
 
 
-def _view(it: WorkflowInstance) -> InstanceView:
+def _view(it: WorkflowInstance, definition: WorkflowDefinition | None) -> InstanceView:
+    # A worker of the first release files an answer that belies a settlement, and calls nobody.
+    judged = deepcopy(it)
+    if definition is not None and not it.paused:
+        rulings.review(Moves(definition, judged, it.created_at))
+    stopped = it.status in (Status.MANUAL_INTERVENTION, Status.MANUALLY_CLOSED)
+    running = dict.fromkeys((each.step, each.phase) for each in rulings.could_still_run(it))
     return InstanceView(
         workflow=it.workflow,
         version=it.version,
@@ -132,22 +208,66 @@ def _view(it: WorkflowInstance) -> InstanceView:
         paused=it.paused,
         direction=it.direction,
         current_step=it.current_step,
-        failure_code=it.failure_code,
+        revision=it.revision,
+        waiting_for=words.waiting_for(judged, definition),
+        failure_code=it.failure_code if stopped else None,
+        why_stopped=words.why_stopped(judged, definition),
+        under_way=[UnderWay(step, phase, _warning(definition, step, phase)) for step, phase in running],
+        failing=[],
         created_at=it.created_at,
         payload=_described(it.start),
         plan=None if it.plan is None else it.plan.steps,
         timers={kind: timer.due_at for kind, timer in it.timers.items()},
         held_results=len(it.held),
-        journal=[_whole(each) | {"output": _described(each.output)} for each in it.journal],
+        journal=[words.step_facts(it, each) | {"output": _described(each.output)} for each in it.journal],
         # The effect's id is what a person looks up in the other system.
         attempts=[
-            _whole(each) | {"target_effect_id": effect_id(it.saga_id, it.version, each.step, each.target)}
+            _whole(each)
+            | {"target_effect_id": effect_id(it.saga_id, it.version, each.step, each.target)}
+            | {"command_id": _command_id(it, each), "notice": each.is_notice}
             for each in it.attempts
         ],
         transitions=[_whole(each) for each in it.transitions],
         conflicts=[_whole(each) for each in it.conflicts],
-        actions=[_whole(each) for each in it.actions],
+        actions=[_whole(each) | {"step": it.step_of(each)} for each in it.actions],
     )
+
+
+def _warning(definition: WorkflowDefinition | None, step: str, phase: Phase) -> str:
+    command = "execute" if phase == Phase.EXECUTE else "undo"
+    return (
+        f"The command to {command} {step} has no answer from {words.owner_of(definition, step)}. "
+        "It may be queued, running or waiting for a retry, and could still take effect."
+    )
+
+
+def _command_id(it: WorkflowInstance, attempt: Attempt) -> str:
+    return command_id(effect_id(it.saga_id, it.version, attempt.step, attempt.phase), attempt.number)
+
+
+async def _failing(connections: Connections, it: WorkflowInstance) -> list[FailingCommand]:
+    unanswered = {_command_id(it, each): each for each in it.attempts if each.outcome is None}
+    found = await read_deliveries(connections, unanswered)
+    return [
+        FailingCommand(attempt.step, attempt.phase, attempt.number, found[id][0])
+        for id, attempt in unanswered.items()
+        if id in found and found[id][0].state in UNSETTLED
+    ]
+
+
+def _fields_in(data: bytes) -> set[str]:
+    """Give the paths of the fields in JSON. A key that is no identifier may be data, and is left out."""
+
+    def within(value: object, path: str) -> set[str]:
+        if isinstance(value, list):
+            return {found for item in value for found in within(item, path)}
+        items = [it for it in value.items() if it[0].isidentifier()] if isinstance(value, dict) else []
+        return {found for key, item in items for found in (path + key, *within(item, f"{path}{key}."))}
+
+    try:
+        return within(msgspec.json.decode(data), "")
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return set()  # It has another contract, or the settlement will refuse it.
 
 
 def _whole(entry: msgspec.Struct) -> dict[str, Any]:

@@ -68,6 +68,9 @@ class WorkflowReader:
                     yield row
                 after = rows[-1].key.correlation_id
 
+    async def sample(self, status: Status, limit: int) -> list[WorkflowInstance]:
+        return [it for it in map(self.instance_of, await self._rows(status.value, None, limit)) if it]
+
     def instance_of(self, row: ListedSaga) -> WorkflowInstance | None:
         """Give None if the row is unreadable, since raising would hide every row behind it."""
         if is_erased(row.data):

@@ -3,6 +3,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -162,3 +163,25 @@ def test_a_mistake_is_one_line_and_changes_nothing(cli):
     assert work("A-17") == before
     assert cli.json("workflows", "list", "--bus", "shop:several", "--type", "refund")["instances"] == []
     assert cli.json("workflows", "list", "--bus", "shop:bus", "--type", "shop.checkout")["instances"]
+
+
+def test_an_action_is_for_the_step_and_revision_that_were_shown(cli):
+    shown = cli.json("workflows", "show", "--bus", "shop:bus", "A-17")
+    settle = ("workflows", "settle", "--bus", "shop:bus", "A-17", "succeeded", "--reason", "x")
+
+    assert_one_line(cli(*settle, "--step", "reserve"), 1, "this action is for 'reserve'")
+    assert_one_line(cli(*settle, "--revision", str(shown["revision"] - 1)), 1, "instance_changed")
+    done = cli(*settle, "--step", "charge", "--revision", str(shown["revision"]), "--output", "19.90")
+
+    assert done.stderr == "The settle was for step charge.\n"
+    assert work("A-17")[0].outputs["charge"].data == b"19.90"
+
+
+def test_a_person_at_a_terminal_who_names_no_step_is_asked(cli, monkeypatch):
+    asked = []
+    monkeypatch.setattr("servicebus.cli.workflows.sys", Mock())
+    monkeypatch.setattr("servicebus.cli.printing.agreed", asked.append)
+
+    assert cli("workflows", "close", "--bus", "shop:bus", "A-17", "--reason", "x").returncode == 1
+
+    assert (asked, work("A-17")[0].actions) == (["checkout 'A-17' is at step charge."], [])

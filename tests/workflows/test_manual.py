@@ -12,7 +12,8 @@ def state_diagram(transitions):
     lines = [f"[*] --> {Status.RUNNING}"]
     for source, targets in transitions.items():
         label = ": operator" if source == Status.MANUAL_INTERVENTION else ""
-        lines += [f"{source} --> {it}{label}" for it in Status if it in targets] or [f"{source} --> [*]"]
+        lines += [f"{source} --> {it}{label}" for it in Status if it in targets]
+        lines += [f"{source} --> [*]"] * source.terminal
     return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)
 
 

@@ -31,7 +31,7 @@ class JournalEntry(_Stored):
     reason: str | None = None
     output: Sealed | None = None
 
-    def fate_of(self, target: Phase) -> Fact:
+    def _fate_of(self, target: Phase) -> Fact:
         return self.compensation if target == Phase.COMPENSATE else self.forward
 
 
@@ -55,7 +55,7 @@ class Attempt(_Stored):
         return self.recovery_operation_id is not None and self.phase != Phase.COMPENSATE and not self.round
 
     @property
-    def fate(self) -> Fact | None:
+    def _fate(self) -> Fact | None:
         """What its answer says of its target."""
         if self.phase == Phase.CANCEL and self.outcome is not None:
             return fate_of_cancel(self.outcome, self.terminal_status)

@@ -8,7 +8,7 @@
 """
 
 from servicebus.workflows.core import plan
-from servicebus.workflows.core.instance import Attempt, JournalEntry
+from servicebus.workflows.core.instance import Attempt, JournalEntry, WorkflowInstance
 from servicebus.workflows.core.moves import Moves
 from servicebus.workflows.core.states import NO_EFFECT, Fact, Phase, Status
 
@@ -55,10 +55,25 @@ def review(moves: Moves) -> None:
         _review_close(moves)
 
 
+def could_still_run(it: WorkflowInstance) -> list[Attempt]:
+    """Give the executes and compensations that have no answer, and that no other answer has ruled out."""
+
+    def is_ruled_out(command: Attempt) -> bool:
+        about = [each for each in it.attempts if (each.step, each.target) == (command.step, command.phase)]
+        if any(each.is_notice and each.outcome is not None for each in about):
+            return True
+        if command.phase == Phase.COMPENSATE:
+            return it.entry(command.step).compensation == Fact.SUCCEEDED
+        return any(each._fate is not None and each._fate.definite for each in about)
+
+    unanswered = (each for each in it.attempts if each.outcome is None and each.phase == each.target)
+    return [each for each in unanswered if not is_ruled_out(each)]
+
+
 def _review_rejection(moves: Moves, entry: JournalEntry) -> None:
     instance = moves.instance
     asked = [it for it in instance.attempts if (it.step, it.target) == (entry.step, Phase.EXECUTE)]
-    said = {it.fate for it in asked}
+    said = {it._fate for it in asked}
     if Fact.SUCCEEDED in said:
         before = entry.forward, instance.plan
         entry.forward = Fact.SUCCEEDED
@@ -80,6 +95,6 @@ def _review_close(moves: Moves) -> None:
     instance = moves.instance
     for it in instance.attempts:
         fenced = it.recovery_operation_id == instance.actions[-1].operation_id
-        if fenced and instance.entry(it.step).fate_of(it.target) == Fact.SUCCEEDED:
+        if fenced and instance.entry(it.step)._fate_of(it.target) == Fact.SUCCEEDED:
             instance.current_step = it.step
             moves.escalate("effect_after_close")

@@ -77,7 +77,7 @@ def apply(moves: Moves, result: Result) -> None:
     awaited = (attempt.step, attempt.phase) == (instance.current_step, _AWAITED.get(instance.status))
     if awaited and attempt.phase == Phase.RESOLVE:
         awaited = attempt.round == instance.rounds
-    known = moves.entry.fate_of(attempt.target)
+    known = moves.entry._fate_of(attempt.target)
     if not awaited:
         _take_late(moves, attempt, result)
     elif attempt.phase in (Phase.RESOLVE, Phase.COMPENSATE) and known == Fact.SUCCEEDED:
@@ -172,7 +172,7 @@ def _merge(moves: Moves, attempt: Attempt, result: Result) -> bool:
     undoing = attempt.target == Phase.COMPENSATE
     verdicts = (Fact.SUCCEEDED,) if undoing else (Fact.SUCCEEDED, Fact.REJECTED)
     if attempt.phase != Phase.RESOLVE or fate in verdicts:
-        old = entry.fate_of(attempt.target)
+        old = entry._fate_of(attempt.target)
         if (new := merged(old, fate, compensation=undoing)) is None:
             _conflict(moves, Conflict("cross_phase_fact", *_place(attempt), result.id, old, fate))
             return False

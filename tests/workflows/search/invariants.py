@@ -157,7 +157,7 @@ def _check_late_effect(definition, before, after, input, now):
     if before.paused or not isinstance(input, Result) or input.fate != Fact.SUCCEEDED:
         return
     step, target = input.identity.step, input.identity.target_phase
-    known = before.entry(step).fate_of(target)
+    known = before.entry(step)._fate_of(target)
     if known == Fact.SUCCEEDED or (known, target) == (Fact.HALTED, Phase.EXECUTE):
         return
     belied = target == Phase.EXECUTE and step in _rejected(before)

@@ -66,7 +66,7 @@ def _rulings(instance, entry):
             return undos
         return entry.forward.definite or heard(instance, entry.step)
     asked = [it for it in instance.attempts if (it.step, it.target) == (entry.step, Phase.EXECUTE)]
-    said = {it.fate for it in asked}
+    said = {it._fate for it in asked}
     fence = [(it.phase, it.outcome is None) for it in asked if it.is_notice][-1:]
     return (
         tuple(verdicts),

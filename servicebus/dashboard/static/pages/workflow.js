@@ -5,25 +5,19 @@ import { count, isJson, moment, words } from "../lib/format.js";
 import { badge, card, facts, fold, table, toneOf } from "../lib/parts.js";
 import { remedies } from "./actions.js";
 
-const WHY = {
-  step_halted: "Its handler halted, and asks for a person to look.",
-  compensation_halted: "The handler that undoes it halted.",
-  resolution_halted: "The handler that asks what became of it halted.",
-  deadline_exceeded: "The workflow's deadline passed.",
-  resolution_budget_exhausted: "Time ran out before its outcome was known.",
-  resolve_attempts_exhausted: "No poll found out its outcome.",
-  cancel_attempts_exhausted: "No attempt to cancel it was confirmed.",
-  compensation_attempts_exhausted: "No attempt to undo it succeeded.",
-  unknown_not_allowed: "It is a local step, yet its outcome is unknown.",
-  attempt_outcome_conflict: "One attempt gave two answers that contradict each other.",
-  cross_phase_fact_conflict: "Its answers contradict each other.",
-};
+const ENDS = ["completed", "compensated", "manually_closed"];
+const RULINGS = { succeeded: "settled as succeeded", rejected: "settled as rejected", fence: "start nothing more" };
+const DELIVERIES = { retrying: "is being retried", parked: "is in the poison queue", held: "is held", postponed: "is postponed", sent_back: "was sent back to its queue" };
+
+const answered = ({ identity, status }) => identity && `${identity.phase} ${identity.step}: ${words(status)}`;
 
 const MESSAGES = {
   "ServiceBus.Workflow.Start": () => "Start",
   "ServiceBus.Workflow.Timer": () => "Timer",
-  "ServiceBus.Workflow.Command": ({ identity }) => identity && `${identity.phase} ${identity.step}`,
-  "ServiceBus.Workflow.Result": ({ identity, status }) => identity && `${identity.phase} ${identity.step}: ${words(status)}`,
+  "ServiceBus.Workflow.Command": ({ identity, ruling }) =>
+    identity && (ruling && identity.phase !== "compensate" ? `notice to ${identity.step}: ${RULINGS[ruling]}` : `${identity.phase} ${identity.step}`),
+  "ServiceBus.Workflow.Result": answered,
+  "ServiceBus.Workflow.Objection": ({ result }) => result && `${answered(result)}, against an operator's word`,
   // The case of its fields is the codec's choice.
   "ServiceBus.Workflow.Action": (body) => {
     const { action, actor } = Object.fromEntries(Object.entries(body).map(([name, it]) => [name.toLowerCase(), it]));
@@ -35,26 +29,36 @@ const MESSAGES = {
 export const narrate = (type, body) => MESSAGES[type]?.(body && isJson(body) ? JSON.parse(body) : {});
 
 export function workflowTrouble(it) {
-  const { status, paused, current_step, failure_code, attempts, held_results } = it.workflow;
-  const last = attempts.findLast((attempt) => attempt.step === current_step);
+  const { status, paused, current_step, why_stopped, attempts, held_results, under_way, failing } = it.workflow;
+  const last = attempts.findLast((attempt) => attempt.step === current_step && !attempt.notice);
   return [
     paused && card("Paused", { tone: "warn" }, h("p.padded", `It holds ${count(held_results, "result")}, and sends nothing until it is resumed.`)),
-    status === "manual_intervention" &&
+    why_stopped &&
       card("It needs a person", { tone: "bad" }, h("div.padded", h("div.heading",
         h("div",
-          h("p", "Stopped at ", h("strong", current_step), ". ", WHY[failure_code] ?? words(failure_code ?? "")),
+          h("p", "Stopped at ", h("strong", current_step), ". ", why_stopped),
           facts([["Its answer", last?.reason && h("code", last.reason)], ["Effect id", last && h("code", last.target_effect_id)]]),
         ),
         h("div.row", remedies(it)),
       ))),
+    ENDS.includes(status) && under_way.length > 0 &&
+      card("It has ended, but a command could still run", { tone: "warn" }, h("ul.items", under_way.map((each) => h("li", each.warning)))),
+    failing.length > 0 && card("Commands that have not got through", { tone: "warn" }, h("ul.items", failing.map(failure))),
   ];
 }
+
+const failure = ({ step, phase, number, delivery: it }) =>
+  h("li", { "data-key": it.message_id },
+    h("p", h("strong", `${phase} ${step}, command ${number}`), ` ${DELIVERIES[it.state]} at ${it.endpoint}`, it.attempt > 0 && `, after ${count(it.attempt, "attempt")}`, ". ",
+      it.next_try && [it.overdue ? "Its next try was due at " : "Next try at ", moment(it.next_try), "."]),
+    it.reason && h("code.reason", it.error_type && `${it.error_type}: `, it.reason),
+  );
 
 export const workflowCards = (workflow) => [steps(workflow), conflicts(workflow), auditTrail(workflow)];
 
 function steps(workflow) {
   const { journal, plan, attempts, status, current_step } = workflow;
-  const ended = ["completed", "compensated", "manually_closed"].includes(status);
+  const ended = ENDS.includes(status);
   // If this bus lacks the instance's version, the journal still names the steps that were reached.
   const declared = workflow.steps.length ? workflow.steps : journal.map(({ step }) => ({ name: step }));
   const item = (step, index) => {
@@ -67,10 +71,11 @@ function steps(workflow) {
       h("div", h("h3", h("span.dim", `${index + 1} `), step.name), h("small", traits.filter(Boolean).join(" · "))),
       facts([
         ["Execute", fact("forward") || h("span.dim", "not reached")],
+        ["Settled", entry?.settled && `as ${entry.settled}`],
         ["Cancel", fact("cancel")],
         ["Resolve", fact("resolution")],
-        ["Undo", fact("compensation")],
-        ["Reason", entry?.reason && h("code", entry.reason)],
+        ["Undo", fact("compensation") || (plan?.includes(step.name) && h("span.dim", "not done"))],
+        ["Last reason", entry?.reason && h("code", entry.reason)],
         ["Output", entry?.output],
       ]),
     );
@@ -82,8 +87,8 @@ function steps(workflow) {
     plan && h("footer", h("span.dim", "Plan: "), plan.length ? `undo ${plan.join(", then ")}.` : "there is nothing to undo."),
     h("footer", fold("Attempts", table(["Step", "Phase", "Outcome", "Sent.wide", "Effect id.wide"], attempts, (it) => `${it.step} ${it.phase} ${it.number}`, (it) => [
       it.step,
-      `${it.phase} ${it.number}`,
-      [badge(it.outcome ?? "pending"), " ", it.reason && h("code", it.reason)],
+      it.notice ? "notice" : `${it.phase} ${it.number}`,
+      [badge(it.outcome ?? "no_answer"), " ", it.reason && h("code", it.reason)],
       moment(it.sent_at),
       h("code", it.target_effect_id),
     ]))),
@@ -102,5 +107,5 @@ const conflicts = ({ conflicts: all }) =>
 const auditTrail = ({ actions }) =>
   actions.length > 0 &&
   card("Audit trail", {}, h("ul.items", actions.map((it) =>
-    h("li", h("div.row", h("strong", words(it.action)), it.verdict && badge(it.verdict), h("span.dim", "by ", it.actor), h("small.end", moment(it.at))), h("p", it.reason)),
+    h("li", h("div.row", h("strong", words(it.action)), it.step && h("code", it.step), it.verdict && badge(it.verdict), h("span.dim", "by ", it.actor), h("small.end", moment(it.at))), h("p", it.reason)),
   )));
