@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from servicebus.workflows import Fact, Phase, Status, WorkflowDefinition, WorkflowInstance
-from servicebus.workflows.core.instance import Attempt, JournalEntry
+from servicebus.workflows.core.instance import JournalEntry
 
 _IN_DOUBT: Final = {
     "deadline_exceeded": "The workflow's deadline passed.",

@@ -49,9 +49,7 @@ async def begin_settling(page, verdict, output=""):
     await page.get_by_label("Reason").fill("Asked the bank")
 
 
-async def test_a_settled_charge_keeps_its_digits_and_is_refunded(
-    browser, url, checkout
-):
+async def test_a_settled_charge_keeps_its_digits_and_is_refunded(browser, url, checkout):
     async with checkout.payments.consuming():
         await checkout.patient.start("ok")
         await ended(checkout.patient, "ok", "completed")

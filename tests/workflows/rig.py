@@ -200,9 +200,9 @@ class Rig:
         return found and found.data
 
     async def tokens(self):
-        """Of every row, so that any save shows."""
+        """Of every row but the notes on failed messages, so that any save shows."""
         store = self.harness.store
-        rows = await store.list_sagas(limit=1000)
+        rows = [it for it in await store.list_sagas(limit=1000) if ":deliveries:" not in it.key.data_type]
         return {row.key: (await store.find_by_correlation_id(*row.key)).concurrency_token for row in rows}
 
 

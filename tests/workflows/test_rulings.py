@@ -168,7 +168,7 @@ async def test_a_late_effect_interrupts_the_plan_which_goes_on_once_that_is_undo
 async def test_a_pivot_that_ran_after_a_rejection_can_only_be_closed(rig):
     rig.hold("C.execute", "C.resolve", "C.cancel")
     await rig.start()
-    await rig.advance(100)
+    await rig.advance(130)
     await rig.act("settle", Rejected())
 
     await rig.release("C.execute")
@@ -231,7 +231,7 @@ async def test_an_execute_that_ran_after_a_close_can_be_undone(silent):
 async def test_an_action_is_refused_once_an_answer_has_come_but_its_own_repeat_is_not(silent):
     seen = await silent.get()
     await silent.release("B.execute")
-    with pytest.raises(WorkflowError, match="changed since you looked.*instance_changed"):
+    with pytest.raises(WorkflowError, match=r"changed since you looked.*instance_changed"):
         await silent.flow.close(KEY, **by(), step="B", revision=seen.revision)
 
     aimed = by() | {"step": "B", "revision": (await silent.get()).revision}
