@@ -30,7 +30,9 @@ class Arrow(msgspec.Struct):
     type: str
     state: FateState
     at: datetime
-    count: int = 1
+    count: int
+    message_id: str
+    """That of the first."""
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -87,7 +89,7 @@ def conversation(
     place = {lane: index for index, lane in enumerate(lanes)}
     last = len(lanes) - 1
     arrows = [
-        Arrow(place.get(source, last), place.get(target, last), it.type, it.state, it.at, count)
+        Arrow(place.get(source, last), place.get(target, last), it.type, it.state, it.at, count, it.id)
         for source, target, it, count in rows
     ]
     return Conversation(lanes, arrows, complete)
@@ -140,6 +142,8 @@ def _in_order(messages: list[_Message]) -> list[_Message]:
 def _lane(end: Party | str, focus: Party, sagas: set[Party]) -> Lane:
     if isinstance(end, str):
         return Lane(end)
+    if end.internal:
+        return Lane(end.endpoint)
     alike = sum(it.saga == end.saga and it is not focus for it in sagas)
     if end is focus or alike <= 1:
         return Lane(f"{end.saga} {end.key}", end.saga, end.key)

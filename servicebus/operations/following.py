@@ -69,6 +69,7 @@ async def follow(
     *,
     likely: Iterable[SagaKey] = (),
     before: str | None = None,
+    own_words: str | None = None,
 ) -> Course:
     """`likely` are sagas that it may have to do with. Without `parked`, only notes tell what is parked."""
     known = next((it for it in connections.catalog if it.data_type == saga.data_type), None)
@@ -87,12 +88,22 @@ async def follow(
         except TimeoutError:
             parties.complete = False
         return await _course(
-            connections, parked, connections.buses[0] if known is None else known.bus, store, parties
+            connections,
+            parked,
+            connections.buses[0] if known is None else known.bus,
+            store,
+            parties,
+            own_words,
         )
 
 
 async def _course(
-    connections: Connections, parked: PoisonQueues | None, bus: Bus, store: ISagaStore, parties: Parties
+    connections: Connections,
+    parked: PoisonQueues | None,
+    bus: Bus,
+    store: ISagaStore,
+    parties: Parties,
+    own_words: str | None,
 ) -> Course:
     focus, now = parties.focus, connections.clock.now()
     own, timers = _sent_by(focus), timers_of(focus, now, _MOST_SHOWN)
@@ -140,9 +151,8 @@ async def _course(
         earlier_entries=[it.entry for it in earlier[:_MOST_SHOWN]],
         conversation=conversation(parties, known, incoming, complete=whole),
     )
-    sentence = waiting_for(
-        focus, present, [it for it in troubles if it.entry not in told], timers, queues, now
-    )
+    untold = [it for it in troubles if it.entry not in told]
+    sentence = waiting_for(focus, present, untold, timers, queues, now, own_words)
     return Course(sentence, page and _shown(page, focus, [*ours, *earlier]), problem, messages, parties)
 
 

@@ -87,7 +87,8 @@ async def instance(
 ) -> Instance:
     found = await detail(connections, saga, key)
     likely = [SagaKey(it.saga, it.key) for it in found.related if it.status]
-    course = await follow(connections, parked, saga.store, SagaKey(saga.data_type, key), likely=likely)
+    name, words = SagaKey(saga.data_type, key), found.workflow.waiting_for if found.workflow else None
+    course = await follow(connections, parked, saga.store, name, likely=likely, own_words=words)
     related = {(it.saga, it.key): it for it in found.related}
     for took, it in course.parties.neighbours(course.parties.focus) if course.parties else ():
         related.setdefault(

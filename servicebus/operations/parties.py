@@ -43,6 +43,8 @@ class Party:
     endpoint: str
     kept: Bookkeeping
     entries: list[Transition]
+    internal: bool = False
+    """Whether the bus made it, to keep the marks of a handler or a workflow's step."""
 
     def sent(self) -> Iterator[tuple[Transition, SentEffect]]:
         """Give its messages, newest first."""
@@ -160,7 +162,7 @@ class Parties:
             with suppress(ServiceBusError):
                 async with self._connections.opened(saga.store) as store:
                     if party := await read_party(store, *name, saga.bus.name):
-                        self._read[name] = party
+                        self._read[name], party.internal = party, saga.style.internal
                         self._add(party)
         return self._read[name]
 

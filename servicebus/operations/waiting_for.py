@@ -22,12 +22,20 @@ def waiting_for(
     timers: Sequence[SagaTimer],
     queues: Mapping[str, str],
     now: datetime,
+    own_words: str | None,
 ) -> str | None:
-    """`sent` is newest first. `queues` has a clause on each queue that there is no news from."""
+    """`sent` is newest first. `queues` has a clause on each queue that there is no news from.
+
+    A saga that knows what it waits for, as a workflow does, has its `own_words`.
+    """
     if saga.kept.closed_at is not None:
         return None
-    if troubles:
-        worst = next(it for state in UNSETTLED for it in troubles if it.state == state)
+    worst = next((it for state in UNSETTLED for it in troubles if it.state == state), None)
+    if own_words is not None:
+        return (
+            own_words if worst is None else f"{own_words.rstrip('.')}; {worst.type} {_predicate(worst.text)}."
+        )
+    if worst is not None:
         more = len(troubles) - 1
         return _on(
             worst.type,
@@ -76,6 +84,8 @@ def _unanswered(saga: Party, sent: Sequence[MessageFate]) -> MessageFate | None:
 def _silence_since(last: MessageFate, queues: Mapping[str, str]) -> str:
     if last.state not in ("sent", "saved", "handled"):
         return f"its {last.type} {_predicate(last.text)}"
+    if last.reached is not None:
+        return f"its {last.type} has reached {last.reached.saga} {last.reached.key}"
     queue = "which was handled there" if last.state == "handled" else queues.get(last.endpoint or "")
     return f"nothing has come from {last.endpoint} since {last.type}" + (f" ({queue})" if queue else "")
 

@@ -44,7 +44,9 @@ async def test_a_stuck_order_is_found_mended_and_seen_to_complete(urls):
         await api.post(at("Order", "B", "/cancel"), {"reason": "Fraud"})
 
         await worker.workflow(checkout).start("C", {})
-        await api.reached("checkout", "C", status="manual_intervention")
+        halted = await api.reached("checkout", "C", status="manual_intervention")
+        assert halted["waiting_for"] == halted["workflow"]["waiting_for"]
+        assert halted["waiting_for"].startswith("It waits for a person to decide")
         await api.post(at("checkout", "C", "/actions/settle"), {"reason": "Paid", "verdict": "succeeded"})
 
         seen = await api.get("/overview")

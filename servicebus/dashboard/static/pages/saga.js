@@ -3,7 +3,7 @@
 import { get, path } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { ago, jsonBlock, moment, number, secondsSince, words } from "../lib/format.js";
-import { STYLES, badge, card, facts, fold, heading, rowLink } from "../lib/parts.js";
+import { STYLES, badge, card, facts, fold, heading, rowLink, toneOf } from "../lib/parts.js";
 import { links } from "../lib/routes.js";
 import { workflowActions } from "./actions.js";
 import { sagaActions } from "./calls.js";
@@ -32,6 +32,7 @@ export async function load({ names: [saga, key], filters: { before } }) {
 export function render({ it, history, messages }, { filters }) {
   const here = links.saga(it.saga, it.key);
   const erased = it.status === "erased";
+  const narrator = it.internal_messages ? narrate : undefined;
   const paging = [
     history.next && h("a", { href: `${here}?before=${history.next}` }, "← Earlier"),
     filters.before && h("a", { href: here }, "Latest →"),
@@ -53,8 +54,8 @@ export function render({ it, history, messages }, { filters }) {
       h(
         "div.stack",
         it.workflow && workflowCards(it.workflow),
-        history.error ? card("Timeline", {}, h("p.padded.problem", history.error.message)) : !erased && timeline(history.entries, [...messages.sent, ...messages.timeouts], paging, it.internal_messages ? narrate : undefined),
-        conversation(messages.conversation, it),
+        history.error ? card("Timeline", {}, h("p.padded.problem", history.error.message)) : !erased && timeline(history.entries, [...messages.sent, ...messages.timeouts], paging, narrator),
+        conversation(messages.conversation, it, history.entries, narrator),
         erased && details(it),
       ),
       h("div.stack", !it.workflow && !erased && card("State", {}, jsonBlock(JSON.stringify(it.state))), scatters(it), timers(it), unconfirmed(it), related(it), !erased && details(it)),
@@ -66,7 +67,7 @@ function summary({ waiting_for, status, closed_at, messages: { own_entries, fail
   if (status === "erased") {
     return h("p.waiting-for.plain", "It was erased on ", moment(closed_at), ". Nothing is left but what stops a repeated message from starting it again.");
   }
-  return waiting_for && h(`p.waiting-for.${own_entries.length ? "bad" : held.length ? "warn" : "busy"}`, waiting_for);
+  return waiting_for && h(`p.waiting-for.${own_entries.length ? "bad" : held.length ? "warn" : toneOf(status)}`, waiting_for);
 }
 
 function scatters({ scatters: open }) {
