@@ -2,6 +2,7 @@
 
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 from playwright.async_api import expect
@@ -77,6 +78,18 @@ async def test_a_failing_reply_shows_its_error_its_attempt_and_its_next_try(tmp_
             "failed at orders in Order.paid on attempt 1 (KeyError: 'receipt')"
         )
         await expect(held).to_contain_text("next try in")
+
+
+async def test_a_timeout_says_that_it_is_parked_and_then_that_it_was_discarded(tmp_path):
+    settings = {"errors": {"overdue": TerminalError("no")}, "reply": None, "patience": timedelta(0)}
+    async with watching(tmp_path, **settings) as (_, page):
+        state = card(page, "Pending timeouts").locator(".badge")
+        await expect(state).to_have_text("parked")
+
+        await button(card(page, "Stuck on a poisoned message"), "Discard…").click()
+        await page.get_by_role("dialog").get_by_role("button", name="Discard").click()
+
+        await expect(state).to_have_text("discarded")
 
 
 async def test_a_reused_key_is_told_apart_and_an_erased_saga_says_so(tmp_path):

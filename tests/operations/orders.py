@@ -48,6 +48,7 @@ class Shop:
     options: dict = field(default_factory=dict)
     limit: object = None
     history: bool = True
+    patience: timedelta = QUARTER
 
     def __post_init__(self):
         self.order = order = Process("Order", ProcessData, correlate_by="order_id", history=self.history)
@@ -60,7 +61,7 @@ class Shop:
         @order.starts_with
         async def placed(message: OrderPlaced, data, context):
             context.send(ChargeCard(message.cents), to=self.to)
-            context.request_timeout(PaymentOverdue(), after=QUARTER)
+            context.request_timeout(PaymentOverdue(), after=self.patience)
 
         @order.on_reply
         async def paid(message: CardCharged, data, context):
