@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 import msgspec
 
 from servicebus.messages import headers as h
-from servicebus.operations.fates import Fate, FateState
+from servicebus.operations.fates import FateState, MessageFate
 from servicebus.operations.parties import Parties, Party
 
 _MOST_LANES: Final = 6
@@ -30,7 +30,9 @@ class Arrow(msgspec.Struct):
     type: str
     state: FateState
     at: datetime
-    count: int = 1
+    count: int
+    message_id: str
+    """That of the first."""
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -53,10 +55,10 @@ class _Message(NamedTuple):
 
 
 def conversation(
-    parties: Parties, fates: Sequence[Fate], failing: Sequence[Fate], *, complete: bool
+    parties: Parties, fates: Sequence[MessageFate], failing: Sequence[MessageFate], *, complete: bool
 ) -> Conversation:
     """`fates` are of the messages that the sagas sent, and `failing` of those that are for the focus."""
-    by_id: dict[str, list[Fate]] = {}
+    by_id: dict[str, list[MessageFate]] = {}
     for fate in fates:
         by_id.setdefault(fate.message_id, []).append(fate)
     instances = parties.instances()
@@ -87,14 +89,14 @@ def conversation(
     place = {lane: index for index, lane in enumerate(lanes)}
     last = len(lanes) - 1
     arrows = [
-        Arrow(place.get(source, last), place.get(target, last), it.type, it.state, it.at, count)
+        Arrow(place.get(source, last), place.get(target, last), it.type, it.state, it.at, count, it.id)
         for source, target, it, count in rows
     ]
     return Conversation(lanes, arrows, complete)
 
 
 def _messages_of(
-    parties: Parties, party: Party, generation: int, fates: dict[str, list[Fate]]
+    parties: Parties, party: Party, generation: int, fates: dict[str, list[MessageFate]]
 ) -> Iterator[_Message]:
     for entry in party.entries:
         id, sender = entry.message_id, parties.senders.get(entry.message_id)
@@ -140,6 +142,8 @@ def _in_order(messages: list[_Message]) -> list[_Message]:
 def _lane(end: Party | str, focus: Party, sagas: set[Party]) -> Lane:
     if isinstance(end, str):
         return Lane(end)
+    if end.internal:
+        return Lane(end.endpoint)
     alike = sum(it.saga == end.saga and it is not focus for it in sagas)
     if end is focus or alike <= 1:
         return Lane(f"{end.saga} {end.key}", end.saga, end.key)

@@ -87,7 +87,8 @@ async def instance(
 ) -> Instance:
     found = await detail(connections, saga, key)
     likely = [SagaKey(it.saga, it.key) for it in found.related if it.status]
-    course = await follow(connections, parked, saga.store, SagaKey(saga.data_type, key), likely=likely)
+    name, words = SagaKey(saga.data_type, key), found.workflow.waiting_for if found.workflow else None
+    course = await follow(connections, parked, saga.store, name, likely=likely, own_words=words)
     related = {(it.saga, it.key): it for it in found.related}
     for took, it in course.parties.neighbours(course.parties.focus) if course.parties else ():
         related.setdefault(
@@ -113,7 +114,7 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
         summary, view, described = summary_of(row), saga_in_row(row.key, row.data), saga.describe()
         bookkeeping = None if summary.problem else record.split(saga.data_type, row.data)[1]
         has_steps = bookkeeping and bookkeeping.status != record.ERASED and saga.style.plans
-        workflow = await _workflow(saga, key) if has_steps else None
+        workflow = await _workflow(connections, saga, key) if has_steps else None
         related: dict[tuple[str, str], Related] = {}
         async for it in _related(connections, saga, key, bookkeeping):
             if (it.saga, it.key) != row.key and len(related) < _RELATED:
@@ -142,9 +143,9 @@ async def detail(connections: Connections, saga: RegisteredSaga, key: str) -> De
     )
 
 
-async def _workflow(saga: RegisteredSaga, key: str) -> WorkflowDetail:
+async def _workflow(connections: Connections, saga: RegisteredSaga, key: str) -> WorkflowDetail:
     workflow = Workflow(saga.bus, saga.definition.name)
-    view = await workflow.show(key)
+    view = await workflow.show(key, connections)
     return WorkflowDetail(
         **msgspec.structs.asdict(view),
         steps=saga.steps(view.version),
