@@ -13,6 +13,7 @@ from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import IClock
 from servicebus.ports.outbox import IOutbox
 from servicebus.ports.transport import ITransport
+from servicebus.stores import InMemorySagaStore
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +35,9 @@ class Adapters:
     """Whether the clock moves while a task sleeps. A harness's does not."""
     thread: Executor | None = None
     """A test's own thread, to run the `def` handlers in place of a pool."""
+
+    @property
+    def seen_by_others(self) -> SharedStore | None:
+        """The shared store, unless it is in memory or a harness's, where no other process can see it."""
+        hidden = self.shared is None or isinstance(self.shared.rows, InMemorySagaStore)
+        return self.shared if self.time_passes and not hidden else None

@@ -33,7 +33,6 @@ from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import SagaKey
 from servicebus.ports.timers import listing_of
-from servicebus.stores import InMemorySagaStore
 from servicebus.telemetry import metrics
 from servicebus.timers.gathering import LOOK_SECONDS, Gatherer, TimersOfSaga
 from servicebus.timers.pump import Pump
@@ -62,12 +61,7 @@ class Moves:
         self._endpoint = session.registry.name
         self._included = {it.data_type: _described(it) for it in adapters.storages.values()}
         self._gatherers = list(_gatherers(session))
-        shared = adapters.shared
-        # No other process can see a store in memory, or a harness's.
-        is_seen = (
-            shared is not None and adapters.time_passes and not isinstance(shared.rows, InMemorySagaStore)
-        )
-        self._store = shared if is_seen else None
+        self._store = adapters.seen_by_others
         self._homes: dict[str, _Home] = {}
         """By data type, where the sagas are that this worker does not include."""
         self._announced = False

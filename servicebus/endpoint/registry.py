@@ -19,6 +19,7 @@ from servicebus.pipeline.retry import RetryPolicy, check_policy
 from servicebus.pipeline.routing import Router
 from servicebus.processes.transactional import as_saga
 from servicebus.telemetry.tally import Tally
+from servicebus.telemetry.throughput import Throughput
 from servicebus.timers.schedules.definition import Schedule
 from servicebus.workflows.core.definition import WorkflowDefinition
 from servicebus.workflows.registry import Workflows
@@ -45,6 +46,7 @@ class Registry:
     resources: list[Resource[Any]] = field(default_factory=list)
     sent: dict[type, MessageCodec[Any]] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
+    throughput: Throughput = field(default_factory=Throughput)
 
     def add_handler(
         self,

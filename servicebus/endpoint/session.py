@@ -51,7 +51,7 @@ class Session:
         )
         self._stack = stack
         self._requester: Requester | None = None
-        self._stores_open = self._shared_store_open = False
+        self._stores_open = self.shared_store_is_open = False
         self._opening = asyncio.Lock()
         self.runtime = Runtime(
             endpoint=registry.name,
@@ -107,11 +107,11 @@ class Session:
 
     async def open_shared_store(self) -> None:
         """It may be none of the stores that `open_stores` opens."""
-        if not self._shared_store_open and (shared := self.adapters.shared) is not None:
+        if not self.shared_store_is_open and (shared := self.adapters.shared) is not None:
             async with self._opening:
-                if not self._shared_store_open and isinstance(shared.rows, AbstractAsyncContextManager):
+                if not self.shared_store_is_open and isinstance(shared.rows, AbstractAsyncContextManager):
                     await self._stack.enter_async_context(shared.rows)
-                self._shared_store_open = True
+                self.shared_store_is_open = True
 
     async def send(
         self,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Final
+from typing import Final, Literal
 
 from servicebus.errors import Postpone
 from servicebus.messages import headers as h
@@ -148,15 +148,17 @@ class PutBack:
                 del self._backlogs[name]
             else:
                 seconds = min(now, backlog.back_at) - backlog.began_at
-                yield Stall("put_off", name, seconds, _why_put_back(backlog.latest))
+                yield _put_back("put_off", name, seconds, backlog.latest)
         for streaks in (self._streaks, self._long_waits):
             for name, streak in list(streaks.items()):
                 if now > streak.back_at + _REMEMBERED_SECONDS:
                     del streaks[name]
                 elif now <= streak.back_at + _OVER_AFTER_SECONDS:
-                    yield Stall("put_back", name, streak.seconds, _why_put_back(streak.latest))
+                    yield _put_back("put_back", name, streak.seconds, streak.latest)
 
 
-def _why_put_back(failed: FailedCopy) -> str:
+def _put_back(kind: Literal["put_off", "put_back"], name: str, seconds: float, failed: FailedCopy) -> Stall:
     envelope, reason = failed.envelope, reason_of(failed.failure.error)
-    return f"Messages keep being put back, such as {envelope.type_name} {envelope.message_id!r}. {reason}"
+    detail = f"Messages keep being put back, such as {envelope.type_name} {envelope.message_id!r}. {reason}"
+    # A backlog's latest message may only be waiting behind other sagas.
+    return Stall(kind, name, seconds, detail, failed.failure.saga_key if kind == "put_back" else None)

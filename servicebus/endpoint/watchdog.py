@@ -21,6 +21,7 @@ ROUND_SECONDS: Final = 5.0
 STALLED_AFTER: Final = 30.0
 _REMIND_SECONDS: Final = 60.0
 _MOST_LISTED: Final = 10
+_MOST_SAVED: Final = 50
 
 
 class Watchdog:
@@ -28,6 +29,8 @@ class Watchdog:
         self.sources: list[Callable[[], Iterable[Stall]]] = []
         """Each is asked once a round, and may list stalls of any age."""
         self.gauges: list[Series] = []
+        self.longest: list[Stall] = []
+        """For the heartbeat. Unlike the log and the gauges, it tells the sagas of one type apart."""
         self._telemetry = telemetry
         self._stalls: dict[tuple[str, str], Stall] = {}
         """The oldest of each kind and name, longest first."""
@@ -50,9 +53,13 @@ class Watchdog:
     async def look(self) -> None:
         old = [stall for source in self.sources for stall in source() if stall.seconds >= STALLED_AFTER]
         found: dict[tuple[str, str], Stall] = {}
-        for kind, name, seconds, detail in sorted(old, key=lambda stall: -stall.seconds):
-            if (kind, name) not in found:
-                found[kind, name] = Stall(kind, plain(name), round(seconds), plain(redact(detail), 1024))
+        of_sagas: list[Stall] = []
+        for stall in sorted(old, key=lambda stall: -stall.seconds):
+            if (stall.kind, stall.name) not in found:
+                found[stall.kind, stall.name] = _fit_to_show(stall)
+            elif stall.key is not None and len(of_sagas) < _MOST_SAVED:
+                of_sagas.append(_fit_to_show(stall))
+        self.longest = [*found.values(), *of_sagas][:_MOST_SAVED]
         self._log(found)
         self._show(found)
 
@@ -66,7 +73,7 @@ class Watchdog:
             if key not in found:
                 del self._logged_at[key]
                 log.info("No longer stalled", kind=stall.kind, stalled=stall.name, seconds=stall.seconds)
-        for key, (kind, name, seconds, detail) in found.items():
+        for key, (kind, name, seconds, detail, _) in found.items():
             logged_at = self._logged_at.get(key)
             if logged_at is None or now - logged_at >= _REMIND_SECONDS:
                 self._logged_at[key] = now
@@ -82,3 +89,7 @@ class Watchdog:
             )
             for key in self._ever_seen
         ]
+
+
+def _fit_to_show(it: Stall) -> Stall:
+    return it._replace(name=plain(it.name), seconds=round(it.seconds), detail=plain(redact(it.detail), 1024))

@@ -13,6 +13,7 @@ from typing import Any
 from servicebus.endpoint import assembly, resources
 from servicebus.endpoint.django_connections import HandlerThreads, SharedConnections
 from servicebus.endpoint.former import FormerEndpoints
+from servicebus.endpoint.heartbeat import Heartbeat
 from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
@@ -103,6 +104,8 @@ class Worker:
             runner.outbox.on_scheduled.add(pump.expect)
             stack.callback(runner.outbox.on_scheduled.discard, pump.expect)
         stack.push_async_callback(self._intake.close)
+        # It ends after the drain, so that its last beat has all the counts.
+        beating = await stack.enter_async_context(AsyncExitStack())
         try:
             await self.follow_pauses()
         finally:
@@ -113,6 +116,9 @@ class Worker:
                 for job in self.jobs
             ]
             self._background.append(asyncio.create_task(self.reviewer.repeat(), name="review"))
+            if (store := session.adapters.seen_by_others) is not None:
+                heartbeat = Heartbeat(session, store, self.watchdog, self.receiver.in_hand)
+                await beating.enter_async_context(heartbeat.beating())
 
     async def failure(self) -> BaseException:
         """Wait until intake has ended for good, and give the reason."""

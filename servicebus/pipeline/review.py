@@ -91,4 +91,4 @@ def _shorten(line: Line, limit: int) -> None:
 def _stall_of_work(line: Line) -> Stall:
     what = f"the handler {line.name}" if isinstance(line, PoolLine) else line.describe()
     detail = f"No message has succeeded for {what}. Find what it waits for, or give the handler a timeout=."
-    return Stall("work", line.name, line.idle * REVIEW_SECONDS, detail)
+    return Stall("work", line.name, line.idle * REVIEW_SECONDS, detail, getattr(line, "key", None))

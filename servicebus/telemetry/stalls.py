@@ -10,3 +10,5 @@ class Stall(NamedTuple):
     seconds: float
     detail: str
     """One sentence, with the saga's key if there is one, the cause and the next move."""
+    key: str | None = None
+    """That of the saga which it holds up, if one is known."""

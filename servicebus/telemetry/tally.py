@@ -29,6 +29,7 @@ class Tally:
         self._series: dict[tuple[Metric, Labels], list[float]] = {}
         self._admitted: defaultdict[Metric, set[Labels]] = defaultdict(set)
         self._values: defaultdict[tuple[Metric, int], set[str]] = defaultdict(set)
+        self._taken: Tally | None = None
 
     def count(self, metric: Metric, labels: Labels, amount: float = 1) -> None:
         (self._series.get((metric, labels)) or self._open(metric, labels))[0] += amount
@@ -50,7 +51,14 @@ class Tally:
     def take_counts(self) -> list[Series]:
         """What has been counted since the last call."""
         taken, self._series = self._series, {}
-        return [Series(*key, values) for key, values in taken.copy().items()]
+        counts = [Series(*key, values) for key, values in taken.copy().items()]
+        self._taken = self._taken or Tally()
+        self._taken.add(counts)
+        return counts
+
+    def lifetime_counts(self) -> list[Series]:
+        """Also what has been taken, so a series may come twice."""
+        return self.counts() + (self._taken.counts() if self._taken else [])
 
     def bounded(self, metric: Metric, labels: Labels) -> Labels:
         """Labels can come from messages, so neither their length nor their number may grow for ever."""

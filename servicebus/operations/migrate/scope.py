@@ -10,6 +10,7 @@ import msgspec
 from servicebus.bus import Bus, view_of
 from servicebus.errors import StoredFormatError
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState
+from servicebus.formats.heartbeats import HEARTBEATS
 from servicebus.formats.record import SIDE_ROWS
 from servicebus.formats.timers import read_payload, saga_of, saga_queue
 from servicebus.formats.waiting import PAUSES, limit_type
@@ -75,6 +76,8 @@ class Scope:
             return f"records of {data_type}" if self._owns(data_type) else None
         if data_type in BY_ENDPOINT:
             return BY_ENDPOINT[data_type]
+        if data_type == HEARTBEATS:
+            return None  # They are of workers that ran on this store, and they expire.
         _, kind, name = (*data_type.split(":", 2), "")[:3]
         if kind == "limit":
             return LIMITS if data_type in self.limits else None
