@@ -12,9 +12,10 @@ from servicebus.demo.shop import TYPE_NAMES
 from servicebus.drivers.sqlite import Database, absolute_path
 from servicebus.errors import BrokerUnavailableError
 from servicebus.formats.endpoints import ENDPOINTS
+from servicebus.formats.heartbeats import HEARTBEATS, key_prefix
 from servicebus.formats.record import side_type
 from servicebus.formats.timers import PREFIXES
-from servicebus.ports.store import ISagaListing
+from servicebus.ports.store import ISagaListing, SagaKey
 from servicebus.transports.sqlite import tables
 
 _PAGE = 500
@@ -30,6 +31,11 @@ async def remove_sagas(bus: Bus) -> None:
             ):
                 await asyncio.gather(*(store.delete(*saga.key) for saga in page))
     await bus.store.delete(ENDPOINTS, bus.name)
+    if isinstance(bus.store, ISagaListing):
+        after = SagaKey(HEARTBEATS, key_prefix(bus.name))
+        for row in await bus.store.list_sagas(data_type=HEARTBEATS, after=after, limit=_PAGE):
+            if row.data.get("endpoint") == bus.name:
+                await bus.store.delete(*row.key)
     timeouts = getattr(bus.store, "timeouts", None)
     later = datetime.now(UTC) + _PAST_EVERY_DEADLINE
     for line in PREFIXES.values():

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import NoReturn
 from urllib.parse import quote
 
+from servicebus.demo.back_office import RETRIED, STALLED, BackOffice
 from servicebus.demo.showcase import CURRENCIES, OrderPlaced, Showcase, exchanges
 
 _GOODS = ("kettle", "teapot", "mug", "grinder", "scales", "filter")
@@ -29,6 +30,8 @@ TOUR = (
     f'Order {_MISSPELLED} was charged in "EURO". Edit its message to say "EUR".',
     "Exchanges X-3 and X-4 wait for a person. Settle one, and retry the other's compensation.",
     f'Delivery {_SLOW} takes a day. Send it the signal "redirect", or cancel it.',
+    f"Return {RETRIED} is being retried. {STALLED} hangs, and shows as stalled within a minute.",
+    "A newsletter waits for a limit, and requests for reviews are paused. Resume them, or run a schedule.",
 )
 
 
@@ -37,10 +40,15 @@ async def open_showcase() -> AsyncIterator[Showcase]:
     """Run a worker in this process, on a temporary SQLite file, and put every fault in place."""
     with TemporaryDirectory(prefix="servicebus-demo-") as folder:
         shop = Showcase(f"sqlite:///{quote(folder)}/demo.db")
+        office = BackOffice(shop.bus)
         async with shop.bus.consuming():
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                await _cause_faults(shop)
-            yield shop
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await office.cause_trouble()
+                    await _cause_faults(shop)
+                yield shop
+            finally:
+                office.closing.set()
 
 
 async def trade(shop: Showcase) -> NoReturn:

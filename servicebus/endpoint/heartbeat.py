@@ -8,7 +8,7 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sized
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Final, NoReturn
 from uuid import uuid4
 
@@ -123,12 +123,13 @@ class Heartbeat:
     async def _save(self, state: HeartbeatState) -> None:
         row = {KEY: self._key, **msgspec.json.decode(msgspec.json.encode(state))}
         row[BOOKKEEPING] = {"expiresAt": state.seen_at + KEPT_MS}
-        with suppress(ConcurrencyError, DuplicateSagaError):
-            return await self._write(row)
-        # An earlier write went through after all, or the row has been removed.
-        found = await self._rows.find_by_correlation_id(HEARTBEATS, self._key)
-        self._token = found.concurrency_token if found else None
-        await self._write(row)
+        try:
+            await self._write(row)
+        except (ConcurrencyError, DuplicateSagaError):
+            # An earlier write went through after all, or the row has been removed.
+            found = await self._rows.find_by_correlation_id(HEARTBEATS, self._key)
+            self._token = found.concurrency_token if found else None
+            await self._write(row)
 
     async def _write(self, row: dict[str, object]) -> None:
         if self._token is None:

@@ -15,7 +15,9 @@ from servicebus.operations.abandoned import examine_abandoned
 from servicebus.operations.connections import Connections
 from servicebus.operations.endpoints import Survey, opened
 from servicebus.operations.pauses import examine_holds
+from servicebus.operations.readings import server_name
 from servicebus.operations.schedules import Schedules
+from servicebus.operations.workers import examine_workers
 from servicebus.pipeline.shared_store import SharedStore
 from servicebus.pipeline.suspects import suspects_queue
 from servicebus.ports.clock import SystemClock
@@ -91,10 +93,10 @@ async def examine_endpoints(
 
 
 async def examine_shared_store(store: SharedStore | None, bus: Bus | None) -> list[Finding]:
-    """Tell of pauses, tripped limits and schedules. `examine_store` tells of a fault of the store itself."""
+    """Tell of pauses, tripped limits, schedules and stalls. `examine_store` tells of the store itself."""
     if store is None:
         return []
-    subject = f"Store {_name(store.rows)}"
+    subject = f"Store {server_name(store.rows)}"
     # Opening a store that no worker has used would make its tables.
     if isinstance(store.rows, IExaminedStore):
         found, _ = await _ask(subject, store.rows._examine_sagas())
@@ -107,6 +109,7 @@ async def examine_shared_store(store: SharedStore | None, bus: Bus | None) -> li
     if bus is not None:
         async with aclosing(Connections([bus])) as connections:
             findings += (await _ask(subject, Schedules(bus, connections).examine()))[1]
+            findings += (await _ask(subject, examine_workers(connections, bus)))[1]
     return findings
 
 
@@ -121,7 +124,7 @@ async def _examine_indexes(bus: Bus, indexes: Sequence[Index]) -> Examination:
 
 
 async def examine_transport(transport: ITransport, error_queue: str, bus: Bus | None = None) -> list[Finding]:
-    subject = f"Transport {_name(transport)}"
+    subject = f"Transport {server_name(transport)}"
     if not isinstance(transport, IExaminedTransport):
         return [_unexamined(subject, isinstance(transport, InMemoryTransport))]
     queues: dict[str, Collection[str]] = {error_queue: (), _UNDELIVERABLE: ()}
@@ -138,7 +141,7 @@ async def examine_transport(transport: ITransport, error_queue: str, bus: Bus | 
 
 async def examine_store(store: object, versions: Mapping[str, int]) -> list[Finding]:
     """`versions` gives the version of state that the code knows, by data type."""
-    subject = f"Store {_name(store)}"
+    subject = f"Store {server_name(store)}"
     if not isinstance(store, IExaminedStore):
         return [_unexamined(subject, isinstance(store, InMemorySagaStore))]
     found, findings = await _ask(subject, store._examine_sagas())
@@ -155,12 +158,6 @@ async def _ask(subject: str, asking: Awaitable[Examination]) -> tuple[Examinatio
         check = "format" if isinstance(error, StoredFormatError) else check
         return None, [Finding("error", check, subject, str(error))]
     return found, [Finding(it.level, "settings", subject, *it[1:]) for it in found.remarks]
-
-
-def _name(part: object) -> str:
-    # Somebody else's repr may show a password.
-    ours = isinstance(part, IExaminedStore | IExaminedTransport)
-    return repr(part).strip("<>") if ours else type(part).__name__
 
 
 def _unexamined(subject: str, in_memory: bool) -> Finding:

@@ -1,19 +1,17 @@
 """How the queues and the sagas stand. A part that cannot be read says why, and the rest still shows."""
 
 import asyncio
-import time
 from collections.abc import Awaitable
 from datetime import datetime, timedelta
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 
 from servicebus.bus import Bus, view_of
-from servicebus.drivers.urls import redact
-from servicebus.errors import ServiceBusError
 from servicebus.formats.timers import PREFIXES, timer_queue
 from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import RegisteredSaga, StyleName
+from servicebus.operations.readings import problem_of
 from servicebus.operations.sagas import listing_of
 from servicebus.operations.search import Search, Summary, search, searching
 from servicebus.ports.clock import to_millis
@@ -21,10 +19,7 @@ from servicebus.ports.store import ITimeoutForecast
 from servicebus.ports.transport import Broker, broker_of
 from servicebus.workflows import Status
 
-_PATIENCE_SECONDS: Final = 5
 _WAITING_SHOWN: Final = 20
-_SLOW_SECONDS: Final = 0.1
-_REST: Final = 10
 
 
 class QueueFigures(msgspec.Struct):
@@ -37,7 +32,7 @@ class QueueFigures(msgspec.Struct):
 
 
 class SagaFigures(msgspec.Struct):
-    """The counts are of the records that are still kept."""
+    """The counts are of the records that are kept. `unsent_effects` are not recorded as sent, but may be."""
 
     saga: str
     endpoint: str
@@ -77,23 +72,17 @@ class Overview(msgspec.Struct, frozen=True):
     waiting: Waiting
 
 
-class Overviews:
-    """Counting a large store takes time from the workers, so an answer that was slow is used again."""
+class TimerSource(NamedTuple):
+    """One kind of an endpoint's timers, in one store."""
 
-    def __init__(self, connections: Connections) -> None:
-        self._connections = connections
-        self._counting = asyncio.Lock()
-        self._counted: Overview | None = None
-        self._counted_until = 0.0
+    endpoint: str
+    kind: str
+    store: object
+    timeouts: ITimeoutForecast
 
-    async def latest(self) -> Overview:
-        async with self._counting:
-            if self._counted is None or time.monotonic() >= self._counted_until:
-                began = time.monotonic()
-                self._counted = await overview(self._connections)
-                took = (now := time.monotonic()) - began
-                self._counted_until = now + (min(_REST * took, 10) if took > _SLOW_SECONDS else 0)
-            return self._counted
+    @property
+    def queue(self) -> str:
+        return timer_queue(self.kind, self.endpoint)
 
 
 async def overview(connections: Connections) -> Overview:
@@ -110,10 +99,10 @@ async def overview(connections: Connections) -> Overview:
     ]
     waiting = Waiting(0, [])
     await asyncio.gather(
-        *(_noting(it, _read_queue(connections, bus, it)) for bus, it in queues.values()),
-        *(_noting(it, _read_saga(connections, saga, it, now)) for saga, it in sagas),
-        *(_noting(it, _read_timers(connections, bus, it, now)) for bus, it in timers),
-        *(_noting(waiting, _read_waiting(connections, it, waiting)) for it, _ in sagas),
+        *(_noting(it, bus.transport, _read_queue(connections, bus, it)) for bus, it in queues.values()),
+        *(_noting(it, saga.store, _read_saga(connections, saga, it, now)) for saga, it in sagas),
+        *(_read_timers(connections, bus, it, now) for bus, it in timers),
+        *(_noting(waiting, it.store, _read_waiting(connections, it, waiting)) for it, _ in sagas),
     )
     manual = (Status.MANUAL_INTERVENTION, f"{Status.MANUAL_INTERVENTION}:paused")
     waiting.count = sum(it.by_status.get(status, 0) for _, it in sagas for status in manual)
@@ -123,13 +112,10 @@ async def overview(connections: Connections) -> Overview:
     )
 
 
-async def _noting(part: QueueFigures | SagaFigures | TimerFigures | Waiting, read: Awaitable[None]) -> None:
-    try:
-        await asyncio.wait_for(read, _PATIENCE_SECONDS)
-    except ServiceBusError as error:
-        part.problem = redact(str(error))
-    except TimeoutError:
-        part.problem = f"Its server did not answer within {_PATIENCE_SECONDS} seconds. Check that it is up."
+async def _noting(
+    part: QueueFigures | SagaFigures | TimerFigures | Waiting, server: object, read: Awaitable[None]
+) -> None:
+    part.problem = await problem_of(server, read) or part.problem
 
 
 async def _read_queue(connections: Connections, bus: Bus, it: QueueFigures) -> None:
@@ -152,16 +138,28 @@ def _timer_kinds_of(bus: Bus) -> list[str]:
     return [kind for kind in PREFIXES if any(kind in saga.timer_effects for saga in view_of(bus).sagas)]
 
 
-async def _read_timers(connections: Connections, bus: Bus, it: TimerFigures, now: datetime) -> None:
+def timer_sources(bus: Bus) -> list[TimerSource]:
     adapters = view_of(bus).adapters()
+    used: list[object] = [storage.timeouts for storage in adapters.storages.values()]
+    owners = [(store, getattr(store, "timeouts", store)) for store in adapters.openable]
+    return [
+        TimerSource(bus.name, kind, store, timeouts)
+        for kind in _timer_kinds_of(bus)
+        for store, timeouts in owners
+        if isinstance(timeouts, ITimeoutForecast) and timeouts in used
+    ]
+
+
+async def _read_timers(connections: Connections, bus: Bus, it: TimerFigures, now: datetime) -> None:
     due: list[datetime | None] = []
-    used = [storage.timeouts for storage in adapters.storages.values()]
-    for owner in adapters.openable:
-        timeouts = getattr(owner, "timeouts", owner)
-        if timeouts in used and isinstance(timeouts, ITimeoutForecast):
-            async with connections.opened(owner):
-                due.append(await timeouts.next_due(timer_queue(it.kind, bus.name)))
-    if due:
+
+    async def read(source: TimerSource) -> None:
+        async with connections.opened(source.store):
+            due.append(await source.timeouts.next_due(source.queue))
+
+    sources = [source for source in timer_sources(bus) if source.kind == it.kind]
+    await asyncio.gather(*(_noting(it, source.store, read(source)) for source in sources))
+    if due and not it.problem:
         it.next_due_at = min(filter(None, due), default=None)
         it.overdue_seconds = max((now - (it.next_due_at or now)).total_seconds(), 0.0)
 

@@ -107,6 +107,15 @@ class PoisonQueues:
         """Give every entry that has one of these message ids. An event has one for each subscriber."""
         return await self._page(lambda index, *_: index.with_ids(message_ids))
 
+    async def listings(self) -> list[Listing]:
+        """Give all the entries of each poison queue as they are indexed, with no reason redacted."""
+        found = []
+        for queue in self._queues():
+            with suppress(NotFoundError):
+                async with queue() as index:
+                    found.append(await index.find(Selection(), limit=None))
+        return found
+
     async def _page(self, read: Callable[[PoisonIndex, int, int], Awaitable[Listing]]) -> PoisonPage:
         """`read` is also given how many have matched so far, and how many of those are on the page."""
         total, by_queue, stale, unindexed = 0, Counter[str](), False, 0

@@ -1,19 +1,25 @@
-"""What holds an endpoint's messages back: its pauses, and those of its limits that have tripped."""
+"""What holds an endpoint's messages back: its pauses and its limits."""
 
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from datetime import datetime
+from typing import Literal
 
 import msgspec
 
 from servicebus.bus import Bus, view_of
+from servicebus.drivers.urls import redact
 from servicebus.endpoint.holds import count_waiting, tripped_keys
-from servicebus.formats.waiting import PAUSES
+from servicebus.errors import StoredFormatError
+from servicebus.formats.timers import read_payload
+from servicebus.formats.waiting import PAUSES, WaitingList, lists_queue
 from servicebus.pipeline.pauses import described, pauses_row
 from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import from_millis
 from servicebus.ports.diagnostics import Examination, Remark
+from servicebus.ports.timers import listing_of
 
 _MOST_ENDPOINTS = 1000
+_MOST_LISTS = 50
 
 
 class PauseView(msgspec.Struct, frozen=True):
@@ -25,6 +31,56 @@ class PauseView(msgspec.Struct, frozen=True):
     waiting: int | None
     """How many messages wait in the store. Those of a paused endpoint mostly stay in its queue."""
     text: str
+
+
+class LimitView(msgspec.Struct, frozen=True):
+    """`tripped` describes the first keys that are. With `more_waiting`, only some keys were counted."""
+
+    name: str
+    rate: int | None
+    per_seconds: float
+    concurrency: int | None
+    trip_after: int | None
+    keyed: bool
+    state: Literal["open", "limiting", "tripped"]
+    tripped: list[str]
+    waiting: int | None
+    more_waiting: bool
+
+
+async def limits_of(store: SharedStore, bus: Bus) -> list[LimitView]:
+    """The store must be open. Only the messages of this endpoint are counted."""
+    limits, views = view_of(bus).limits(), []
+    in_use, more = (
+        await _lists_in_use(store, bus.name) if any(it.key for it in limits.values()) else ((), False)
+    )
+    for name, it in sorted(limits.items()):
+        keyed = it.key is not None
+        lists = (
+            [w for w in in_use if (w.kind, w.name) == ("limit", name)]
+            if keyed
+            else [WaitingList("limit", name)]
+        )
+        counts = [await count_waiting(store, bus.name, waiting) for waiting in lists]
+        waiting = None if None in counts else sum(filter(None, counts))
+        tripped = list(map(redact, (await tripped_keys(store, name)).values())) if it.trip_after else []
+        state: Literal["open", "limiting", "tripped"] = (
+            "tripped" if tripped else "limiting" if waiting else "open"
+        )
+        rule = it.rate, it.per.total_seconds(), it.concurrency, it.trip_after
+        views.append(LimitView(name, *rule, keyed, state, tripped, waiting, keyed and more))
+    return views
+
+
+async def _lists_in_use(store: SharedStore, endpoint: str) -> tuple[set[WaitingList], bool]:
+    """Each waiting list that is not empty has a timer. Also say whether there are more."""
+    if (timers := listing_of(store.timers)) is None:
+        return set(), True
+    found, rows = set(), await timers._first(lists_queue(endpoint), _MOST_LISTS + 1)
+    for row in rows[:_MOST_LISTS]:
+        with suppress(StoredFormatError):
+            found.add(WaitingList.in_timer(read_payload(row.payload)))
+    return found, len(rows) > _MOST_LISTS
 
 
 async def pauses_of(store: SharedStore, endpoint: str) -> list[PauseView]:

@@ -1,5 +1,5 @@
 """The JSON API's routes. Importing a module registers those that it has."""
 
-from servicebus.dashboard.routes import calls, overview, poison, sagas, search, workflows
+from servicebus.dashboard.routes import calls, controls, overview, poison, sagas, search, workflows
 
-__all__ = ["calls", "overview", "poison", "sagas", "search", "workflows"]
+__all__ = ["calls", "controls", "overview", "poison", "sagas", "search", "workflows"]

@@ -13,8 +13,10 @@ import * as overview from "./pages/overview.js";
 import * as poison from "./pages/poison.js";
 import * as saga from "./pages/saga.js";
 import * as search from "./pages/search.js";
+import * as trouble from "./pages/trouble.js";
+import * as workers from "./pages/workers.js";
 
-const PAGES = { "/0": overview, "sagas/0": search, "sagas/2": saga, "poison/0": poison, "poison/1": entry };
+const PAGES = { "/0": overview, "sagas/0": search, "sagas/2": saga, "poison/0": poison, "poison/1": entry, "trouble/1": trouble, "workers/0": workers };
 const MISSING = {
   title: () => "No such page",
   load: () => null,

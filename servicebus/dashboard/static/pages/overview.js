@@ -1,32 +1,38 @@
-// What needs attention, then how the sagas and queues stand.
+// What needs attention, then how the messages, sagas and queues stand.
 
 import { get } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { ago, count, duration, number, secondsSince, words } from "../lib/format.js";
+import { ago, count, duration, number, words } from "../lib/format.js";
 import { STYLES, card, empty, heading, rowLink, table, toneOf } from "../lib/parts.js";
 import { links } from "../lib/routes.js";
+import { limitsCard, pausesCard, schedulesCard } from "./controls.js";
+import { ratesCard } from "./rates.js";
+import { reasons, troubleLink, troubleTitle } from "./trouble.js";
 
 // On a busy bus, something is always a moment late.
 const LATE_SECONDS = 10;
-// An effect is recorded as sent some seconds late, and a dead worker's are taken over after 30.
-const UNSENT_SECONDS = 60;
 const TIMERS = { timeout: "Timeouts", delayed: "Delayed messages", command: "Worker commands" };
+const WORKERS = "#/workers";
 
 export const title = () => "Overview";
-export const load = () => get("overview");
+
+export async function load() {
+  const [overview, trouble, workers, controls] = await Promise.all(["overview", "trouble", "workers", "controls"].map((it) => get(it)));
+  return { ...overview, trouble, workers, controls: controls.endpoints };
+}
 
 export function render(overview) {
-  const { queues, sagas, timeouts, waiting } = overview;
-  const problems = new Set([...queues, ...sagas, ...timeouts, waiting].map((it) => it.problem).filter(Boolean));
+  const { queues, sagas, timeouts, waiting, trouble, workers, controls } = overview;
+  const parts = [...queues, ...sagas, ...timeouts, waiting, ...workers.endpoints, ...controls];
+  const problems = new Set([...parts.map((it) => it.problem), ...Object.values(trouble).flatMap((it) => it.problems)].filter(Boolean));
   return [
     heading(h("h1", "Overview")),
-    problems.size > 0 &&
-      card("Some figures could not be read", { tone: "bad" }, h("ul.items", [...problems].map((it) => h("li", it)))),
+    reasons("Some figures could not be read", "bad", [...problems]),
     tiles(overview),
     h(
       "div.columns",
-      h("div.stack", waitingCard(waiting), sagaTypes(sagas.filter(isOwn))),
-      h("div.stack", queueCard(queues), timerCard(timeouts)),
+      h("div.stack", waitingCard(waiting), ratesCard("Messages", workers.endpoints, workers.at), sagaTypes(sagas.filter(isOwn)), schedulesCard(controls)),
+      h("div.stack", pausesCard(controls), limitsCard(controls), queueCard(queues, workers.endpoints), timerCard(timeouts)),
     ),
   ];
 }
@@ -38,28 +44,47 @@ const isOwn = (it) => it.style !== "workflow_step";
 const sum = (parts, name) => (parts.some((it) => it[name] === null) ? null : parts.reduce((all, it) => all + it[name], 0));
 const figure = (value) => (value === null ? "?" : number(value));
 
-function tiles({ queues, sagas, timeouts, waiting }) {
+function tiles({ queues, sagas, timeouts, waiting, trouble, workers }) {
   const depth = (role) => sum(queues.filter((it) => it.role === role), "depth");
   const poisoned = depth("poison");
   const people = waiting.problem ? null : waiting.count;
   const late = Math.max(0, ...timeouts.map((it) => it.overdue_seconds));
-  const overdue = late > LATE_SECONDS;
-  const onTime = timeouts.some((it) => it.overdue_seconds === null) ? "?" : "None";
-  const oldest = sagas.map((it) => it.oldest_unsent_at).filter(Boolean).sort()[0];
-  const unsent = oldest && secondsSince(oldest) > UNSENT_SECONDS;
+  const listed = (kind, note, tone) => {
+    const { count: many, more, problems, unknown } = trouble[kind];
+    const unsure = problems.length + unknown.length > 0;
+    const value = unsure && !many ? "?" : `${number(many)}${more || unsure ? "+" : ""}`;
+    return tile(troubleTitle(kind), value, value === "?" ? "not known" : note, many && tone, troubleLink(kind));
+  };
   return h(
     "div.tiles",
     tile("Poisoned", figure(poisoned), "messages", poisoned && "bad", links.poison()),
+    listed("stuck", "have a parked message", "bad"),
     tile("Need a person", figure(people), "workflows", people && "bad", links.sagas({ status: "manual_intervention" })),
-    tile("Overdue timeouts", overdue ? duration(late) : onTime, overdue ? "late: is a worker running?" : `over ${LATE_SECONDS} s late`, overdue && "bad"),
-    tile("Unsent effects", figure(sum(sagas, "unsent_effects")), oldest ? ["the oldest: ", ago(oldest)] : "saved, not yet sent", unsent && "warn"),
+    listed("stalled", "no progress for 30 s", "bad"),
+    listed("late", late > LATE_SECONDS ? `the oldest by ${duration(late)}` : `over ${LATE_SECONDS} s late`, "bad"),
+    listed("retrying", "messages", "warn"),
+    listed("unconfirmed", "sagas, for over a minute", "warn"),
+    workerTile(workers.endpoints),
+    tile("Queued", figure(depth("endpoint")), "waiting for a worker", null, WORKERS),
     tile("Open sagas", figure(sum(sagas, "open")), `${figure(sum(sagas.filter(isOwn), "started_last_minute"))} started in the last min`, null, links.sagas({ status: "open" })),
-    tile("Queued", figure(depth("endpoint")), "waiting for a worker"),
   );
 }
 
+/** Workers of the first release do not report, so there is never a zero. */
+function workerTile(endpoints) {
+  const [live, silent] = ["live", "silent"].map((name) => endpoints.reduce((all, it) => all + it[name], 0));
+  const unknown = endpoints.filter((it) => it.live === null).length;
+  const blocked = endpoints.flatMap((it) => it.workers).filter((it) => it.state === "live" && it.outage).length;
+  const notes = [
+    blocked && `${number(blocked)} waiting for a server`,
+    silent && `${number(silent)} gone silent`,
+    unknown && (live ? `not known for ${count(unknown, "endpoint")}` : "not known: none reports"),
+  ].filter(Boolean);
+  return tile("Live workers", live ? number(live) : "?", notes.join(", ") || "reporting", blocked ? "bad" : silent && "warn", WORKERS);
+}
+
 const tile = (name, value, note, tone, href) =>
-  h(`${href ? "a" : "div"}.card.tile${tone ? `.${tone}.alarm` : ""}`, { href }, h("span", name), h("strong", value), h("small", note));
+  h(`a.card.tile${tone ? `.${tone}.alarm` : ""}`, { href }, h("span", name), h("strong", value), h("small", note));
 
 function sagaTypes(sagas) {
   if (!sagas.length) return card("Sagas", {}, empty("No sagas", "This bus includes no process, pure saga or workflow."));
@@ -77,7 +102,7 @@ function sagaTypes(sagas) {
       h("span.dim", STYLES[it.style]),
       statuses(it),
       figure(it.started_last_minute),
-      figure(it.started_last_hour),
+      h("a", { href: links.sagas({ saga: it.saga, newer_than: 3600 }) }, figure(it.started_last_hour)),
     ]),
   );
 }
@@ -95,17 +120,19 @@ function waitingCard({ count: many, items }) {
   );
 }
 
-const queueCard = (queues) =>
-  card("Queues", {}, table(["Queue", "Role", "Depth.right"], queues, (it) => it.name, (it) => [
-    it.role === "poison" ? rowLink(links.poison(), it.name) : it.name,
-    h("span.dim", it.role),
+function queueCard(queues, endpoints) {
+  const live = (name) => figure(endpoints.find((it) => it.endpoint === name).live);
+  return card("Queues", {}, table(["Queue", "Workers.right", "Depth.right"], queues, (it) => it.name, (it) => [
+    rowLink(it.role === "poison" ? links.poison() : WORKERS, it.name),
+    it.role === "poison" ? h("span.dim", "–") : live(it.name),
     figure(it.depth),
   ]));
+}
 
 const timerCard = (timers) =>
   timers.length > 0 &&
   card("Timers", {}, table(["Kind", "Endpoint", "Next due.right"], timers, (it) => `${it.endpoint} ${it.kind}`, (it) => [
     TIMERS[it.kind] ?? it.kind,
     h("span.dim", it.endpoint),
-    it.overdue_seconds === null ? "?" : h(it.overdue_seconds > LATE_SECONDS ? "span.bad.toned" : "span", ago(it.next_due_at)),
+    it.overdue_seconds === null ? "?" : it.overdue_seconds > LATE_SECONDS ? h("a.bad.toned", { href: troubleLink("late") }, ago(it.next_due_at)) : ago(it.next_due_at),
   ]));
