@@ -4,7 +4,7 @@ Each comes from an index, so its cost follows the trouble and not the number of 
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Final, Literal, TypeAlias
@@ -12,6 +12,7 @@ from typing import Final, Literal, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
+from servicebus.bus import Bus, view_of
 from servicebus.drivers.urls import redact
 from servicebus.errors import ServiceBusError, StoredFormatError
 from servicebus.formats import record
@@ -22,7 +23,7 @@ from servicebus.operations.deliveries import Delivery, keeps_notes, recent_deliv
 from servicebus.operations.overview import TimerSource, timer_sources
 from servicebus.operations.parked import PoisonQueues
 from servicebus.operations.readings import Latest, problem_of
-from servicebus.operations.workers import Workers
+from servicebus.operations.workers import Workers, WorkerView
 from servicebus.ports.clock import from_millis
 from servicebus.ports.store import IHousekeeping, TimeoutRecord
 from servicebus.ports.timers import listing_of
@@ -37,6 +38,12 @@ _UNCONFIRMED: Final = timedelta(minutes=1)
 """An effect is recorded as sent some seconds late, and a dead worker's are taken over after 30."""
 _POISON_PATIENCE_SECONDS: Final = 2
 _TIMERS: Final = {"timeout": "timeout", "delayed": "delayed message", "command": "worker command"}
+_STALLS: Final = {
+    "put_back": "keeps putting messages back",
+    "put_off": "has a backlog that is put off",
+    "rows": "has overdue timers",
+    "pool": "are all taken",
+}
 
 
 class Troubled(msgspec.Struct, frozen=True, kw_only=True):
@@ -176,34 +183,14 @@ class Troubles:
         return page
 
     async def _stalled(self) -> TroublePage:
-        workers, found = await self._workers.get(), dict[object, Troubled]()
-        for stall in self._stalls(workers):
-            found.setdefault((stall.endpoint, stall.what, stall.key), stall)
+        endpoints = (await self._workers.get()).endpoints
+        of_buses = zip(self._connections.buses, endpoints, strict=True)
+        items = [stall for bus, it in of_buses for stall in _stalls(bus, it.workers)]
         return TroublePage(
-            problems=_distinct([it.problem for it in workers.endpoints]),
-            unknown=_distinct([it.unknown for it in workers.endpoints]),
-            items=list(found.values()),
+            problems=_distinct([it.problem for it in endpoints]),
+            unknown=_distinct([it.unknown for it in endpoints]),
+            items=sorted(items, key=lambda it: it.since or self._connections.clock.now()),
         )
-
-    def _stalls(self, workers: Workers) -> Iterator[Troubled]:
-        """The longest comes first. A stall is named by a saga's data type or by a handler."""
-        sagas = {
-            (saga.bus.name, name): saga.data_type
-            for saga in self._connections.catalog
-            for name in (saga.data_type, *(step.name for step in saga.definition.steps))
-        }
-        stalls = [
-            (it.endpoint, stall)
-            for it in workers.endpoints
-            for worker in it.workers
-            if worker.state == "live"
-            for stall in worker.stalls
-        ]
-        for endpoint, it in sorted(stalls, key=lambda it: it[1].since):
-            saga, what = sagas.get((endpoint, it.name)), f"{it.name} ({it.kind.replace('_', ' ')})"
-            yield Troubled(
-                saga=saga, key=it.key, endpoint=endpoint, what=what, detail=it.detail, since=it.since
-            )
 
     async def _unconfirmed(self) -> TroublePage:
         page, before = TroublePage(), self._connections.clock.now() - _UNCONFIRMED
@@ -237,6 +224,25 @@ async def _with_its_saga(kind: Kind, it: Troubled, saga: RegisteredSaga) -> Trou
         oldest = min(effect.created_at for effect in kept.effects)
         it = replace(it, detail=f"{types:.300}", since=from_millis(oldest), messages=len(kept.effects))
     return replace(it, status=kept.status)
+
+
+def _stalls(bus: Bus, workers: Sequence[WorkerView]) -> Iterator[Troubled]:
+    """Give each once, however many workers name it. A name may be a saga's data type or a handler."""
+    live = (stall for worker in workers if worker.state == "live" for stall in worker.stalls)
+    stalls = {(it.kind, it.name, it.key): it for it in sorted(live, key=lambda it: it.since, reverse=True)}
+    sagas, takers = {}, view_of(bus).registry.handlers_and_types()
+    for saga in view_of(bus).sagas:
+        data_type = saga.data_type_in(bus.name)
+        sagas |= dict.fromkeys([data_type, *(step.name for step in saga.steps)], data_type)
+        takers += ((data_type, step.codec.name) for step in saga.steps)
+    # A handler that hangs also shows as a message that is long in hand, which tells nothing more.
+    hanging = {name for kind, name, _ in stalls if kind == "work"}
+    explained = {("work", type_name, None) for name, type_name in takers if name in hanging - {type_name}}
+    for it in (stall for name, stall in stalls.items() if name not in explained):
+        what = f"{it.name} {_STALLS.get(it.kind, 'makes no progress')}"
+        yield Troubled(
+            saga=sagas.get(it.name), key=it.key, endpoint=bus.name, what=what, detail=it.detail, since=it.since
+        )
 
 
 def _being_retried(it: Delivery) -> Troubled:

@@ -69,7 +69,7 @@ async def test_each_figure_leads_to_its_sagas(browser, file):
             for name, figure, key, words in (
                 ("Stuck sagas", "51", "<i>/1", "<b>No</b> stock at amqp://app:***@depot"),
                 ("Being retried", "1", "2", "next try in"),
-                ("Stalled", re.compile("[1-9]"), "3", "No message has succeeded"),
+                ("Stalled", "1", "3", "No message has succeeded"),
             ):
                 await follow(page, name, figure)
                 link = page.get_by_role("link", name=f"shop.Order {key}", exact=True)

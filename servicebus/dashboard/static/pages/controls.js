@@ -40,7 +40,7 @@ export function limitsCard(endpoints) {
   const limits = each(endpoints, "limits");
   const rule = (it) =>
     [
-      it.rate && `${number(it.rate)} in ${duration(it.per_seconds)}`,
+      it.rate && `${number(it.rate)} every ${duration(it.per_seconds)}`,
       it.concurrency && `${number(it.concurrency)} at once`,
       it.trip_after && `trips after ${count(it.trip_after, "failure")}`,
       it.keyed && "for each key",

@@ -9,7 +9,7 @@ import { links } from "../lib/routes.js";
 const PAGE = 50;
 // Each has a title, what it lists, and the words for an empty list.
 const KINDS = {
-  stuck: ["Stuck sagas", "A message to or from each of these is in the poison queue. The oldest is first.", "No parked message belongs to a saga."],
+  stuck: ["Stuck sagas", "A message to or from each of these is in the poison queue. Some may have ended all the same. The oldest is first.", "No parked message belongs to a saga."],
   retrying: ["Being retried", "These messages failed, and will be tried again. The latest failure is first.", "No worker has noted a retry that is under way."],
   late: ["Late timeouts", "These timers fell due over 10 seconds ago. Check that a worker runs, keeps up, and has their handlers.", "No timer is over 10 seconds late."],
   stalled: ["Stalled", "The live workers say that these have made no progress for 30 seconds. The longest is first.", "No worker names a stall."],

@@ -2,7 +2,7 @@
 
 import { get } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { ago, count, number } from "../lib/format.js";
+import { ago, number } from "../lib/format.js";
 import { card, heading, table } from "../lib/parts.js";
 import { ratesCard } from "./rates.js";
 import { troubleLink } from "./trouble.js";
@@ -19,7 +19,7 @@ export async function load() {
 export const render = ({ at, endpoints, queues }) => [
   heading(
     h("h1", "Workers"),
-    "Each reports every 10 seconds. One that has gone silent was killed, hangs, or cannot write to its store. It is listed for an hour.",
+    "Each reports every 10 seconds. One that has gone silent was killed, hangs, or cannot write to its store. It is listed for an hour. Workers of the first release do not report.",
     h("a", { href: "#/" }, "Overview"),
   ),
   endpoints.map((it) => {
@@ -42,7 +42,7 @@ const list = (workers) =>
     h(
       "div.row",
       h(`span.badge.${STATES[it.state][1]}`, STATES[it.state][0]),
-      it.state === "live" && it.stalls.length > 0 && h("a.badge.bad", { href: troubleLink("stalled") }, count(it.stalls.length, "stall")),
+      it.state === "live" && it.stalls.length > 0 && h("a.badge.bad", { href: troubleLink("stalled") }, "stalled work"),
     ),
     it.state === "live" ? number(it.in_hand) : h("span.dim", "–"),
     ago(it.started_at),
