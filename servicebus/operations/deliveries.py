@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 
@@ -112,8 +112,8 @@ async def record_deliveries(
     *,
     at: datetime,
     actor: str | None = None,
-) -> None:
-    """Note what a tool did with entries of the poison queue. If a store is down, they go without a note.
+) -> bool:
+    """Note what a tool did with entries of the poison queue. Gives False if a store was down.
 
     `at` is from before the action, so that a worker's news of the retry stands over this.
     """
@@ -143,6 +143,8 @@ async def record_deliveries(
                 await asyncio.gather(*map(write, parked[start : start + _AT_ONCE]))
     except (ServiceBusError, TimeoutError) as error:
         log.warning("Could not note what was done with parked messages", error=type(error).__name__)
+        return False
+    return True
 
 
 def keeps_notes(connections: Connections, endpoint: str) -> bool:
@@ -152,7 +154,7 @@ def keeps_notes(connections: Connections, endpoint: str) -> bool:
 
 def _store_of(bus: Bus) -> ISharedRows | None:
     with suppress(ConfigurationError):
-        return None if (shared := view_of(bus).adapters().shared) is None else shared.rows
+        return None if (shared := view_of(bus).adapters().shared) is None else shared.notes
     return None
 
 
@@ -177,7 +179,7 @@ async def _from_each_store(
 
 def _delivery(id: str, note: Note, now: datetime) -> Delivery:
     next_try = None if note.next_try is None else from_millis(min(note.next_try, 253_402_214_400_000))
-    converted = {
+    converted: dict[str, Any] = {
         "at": from_millis(note.at),
         "next_try": next_try,
         "saga": note.saga and SagaRef(*msgspec.structs.astuple(note.saga)),
