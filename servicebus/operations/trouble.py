@@ -230,7 +230,7 @@ def _stalls(bus: Bus, workers: Sequence[WorkerView]) -> Iterator[Troubled]:
     """Give each once, however many workers name it. A name may be a saga's data type or a handler."""
     live = (stall for worker in workers if worker.state == "live" for stall in worker.stalls)
     stalls = {(it.kind, it.name, it.key): it for it in sorted(live, key=lambda it: it.since, reverse=True)}
-    sagas, takers = {}, view_of(bus).registry.handlers_and_types()
+    sagas, takers = dict[str, str](), view_of(bus).registry.handlers_and_types()
     for saga in view_of(bus).sagas:
         data_type = saga.data_type_in(bus.name)
         sagas |= dict.fromkeys([data_type, *(step.name for step in saga.steps)], data_type)
@@ -241,7 +241,12 @@ def _stalls(bus: Bus, workers: Sequence[WorkerView]) -> Iterator[Troubled]:
     for it in (stall for name, stall in stalls.items() if name not in explained):
         what = f"{it.name} {_STALLS.get(it.kind, 'makes no progress')}"
         yield Troubled(
-            saga=sagas.get(it.name), key=it.key, endpoint=bus.name, what=what, detail=it.detail, since=it.since
+            saga=sagas.get(it.name),
+            key=it.key,
+            endpoint=bus.name,
+            what=what,
+            detail=it.detail,
+            since=it.since,
         )
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 from pymongo import AsyncMongoClient
 
+from servicebus.formats.heartbeats import HEARTBEATS
 from servicebus.stores import MongoSagaStore
 from servicebus.stores.mongodb.connection import NO_ROW
 from servicebus.transports import InMemoryTransport
@@ -30,13 +31,16 @@ async def test_a_backlog_shares_its_round_trips_and_writes_once_for_each_message
     # A slow machine polls more often, so only the commands that carry sagas are counted.
     loads = [it for it in commands if "$in" in it.get("filter", {}).get("_id", ()) and it["filter"] != NO_ROW]
     writes = [write for it in commands for write in it.get("ops", ())]
+    beats = [it for it in writes if HEARTBEATS in str(it)]  # Their number follows the time taken.
     kinds = Counter(
-        "insert" if "insert" in it else "clear" if "$pull" in it["updateMods"] else "save" for it in writes
+        "insert" if "insert" in it else "clear" if "$pull" in it["updateMods"] else "save"
+        for it in writes
+        if it not in beats
     )
     assert kinds == {"insert": 1000 + 1, "save": 1000, "clear": 1000}  # The endpoint has a row too.
     loaded = Counter(id["dataType"] for it in loads for id in it["filter"]["_id"]["$in"])
     del loaded["servicebus:pauses:endpoints"], loaded["servicebus:schedules:counting"]  # These are polls.
-    del loaded["servicebus:endpoints:known"]
+    del loaded["servicebus:endpoints:known"], loaded[HEARTBEATS]
     at_start = {"servicebus:retention:counting.Tally": 1, "servicebus:migrations:unfinished": 1}
     assert loaded == {"counting.Tally": 2000, **at_start}
     assert len(loads) + names.count("delete") + names.count("bulkWrite") <= 2000 / 20

@@ -13,6 +13,7 @@ from pymongo import WriteConcern
 from servicebus import ConfigurationError, Process, ProcessData
 from servicebus.errors import DuplicateSagaError, StoreUnavailableError
 from servicebus.formats.endpoints import ENDPOINTS
+from servicebus.formats.heartbeats import HEARTBEATS
 from servicebus.ports.store import TimeoutRecord
 from servicebus.stores import MongoSagaStore
 from servicebus.stores.mongodb import connection
@@ -60,7 +61,9 @@ def without_a_majority(shard):
 
 def rows_on(shard, name, query=None):
     with shard.client() as client:
-        return list(client[name][SAGAS].find({"_id.dataType": {"$ne": ENDPOINTS}, **(query or {})}))
+        return list(
+            client[name][SAGAS].find({"_id.dataType": {"$nin": [ENDPOINTS, HEARTBEATS]}, **(query or {})})
+        )
 
 
 def a_key_on(shard, name):
