@@ -205,7 +205,7 @@ def _status(status: Status, paused: bool) -> str:
     return f"{status} (paused)" if paused else status
 
 
-def _failure(it: WorkflowSummary) -> str | None:
+def _failure(it: WorkflowSummary | InstanceView) -> str | None:
     return it.failure_code if it.status in (Status.MANUAL_INTERVENTION, Status.MANUALLY_CLOSED) else None
 
 
@@ -235,7 +235,7 @@ def _print_instance(it: InstanceView) -> None:
             "Revision": it.revision,
             "Waiting": it.waiting_for,
             "Why": it.why_stopped,
-            "Failure": it.failure_code,
+            "Failure": _failure(it),
             "Plan": None if it.plan is None else ", ".join(it.plan) or "nothing to undo",
             "Payload": it.payload,
             "Held results": it.held_results or None,

@@ -65,7 +65,7 @@ def why_stopped(it: WorkflowInstance, definition: WorkflowDefinition | None) -> 
             return f"It was undone after {when}. Check that nobody has also undone it by hand."
         declared = definition and definition.step(entry.step)
         can = "cannot be undone" if declared and not declared.compensable else "has not been undone"
-        return f"Its owner reported that it took effect, after {when}. It {can}."
+        return f"Word has come that it took effect, after {when}. It {can}."
     if code in _IN_DOUBT and undoing and entry.compensation == Fact.SUCCEEDED:
         return "A late answer says that it has been undone. Retry the compensation to go on with the plan."
     if code in _IN_DOUBT and not undoing and entry.forward.definite:

@@ -71,6 +71,7 @@ class InstanceView(msgspec.Struct, frozen=True):
     waiting_for: str | None
     """One sentence, unless it has ended."""
     failure_code: str | None
+    """Why it last called a person, who may have dealt with that since."""
     why_stopped: str | None
     """Why it needs a person at the current step, late answers included."""
     under_way: list[UnderWay]
@@ -197,7 +198,6 @@ def _view(it: WorkflowInstance, definition: WorkflowDefinition | None) -> Instan
     judged = deepcopy(it)
     if definition is not None and not it.paused:
         rulings.review(Moves(definition, judged, it.created_at))
-    stopped = it.status in (Status.MANUAL_INTERVENTION, Status.MANUALLY_CLOSED)
     running = dict.fromkeys((each.step, each.phase) for each in rulings.could_still_run(it))
     return InstanceView(
         workflow=it.workflow,
@@ -210,7 +210,7 @@ def _view(it: WorkflowInstance, definition: WorkflowDefinition | None) -> Instan
         current_step=it.current_step,
         revision=it.revision,
         waiting_for=words.waiting_for(judged, definition),
-        failure_code=it.failure_code if stopped else None,
+        failure_code=it.failure_code,
         why_stopped=words.why_stopped(judged, definition),
         under_way=[UnderWay(step, phase, _warning(definition, step, phase)) for step, phase in running],
         failing=[],

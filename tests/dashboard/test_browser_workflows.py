@@ -117,9 +117,9 @@ async def test_a_failing_refund_shows_its_error_and_close_says_that_it_could_run
     async with checkout.payments.consuming():
         await with_a_failing_refund(checkout.hasty, "refund")
         async with visiting(browser, url, "#/sagas/shop.hasty/refund") as page:
-            failing = card(page, "Commands that have not got through")
+            failing = card(page, "Messages that are held up")
             await expect(failing).to_contain_text("ConnectionError: The refund service answered 503")
-            await expect(failing).to_contain_text("is being retried at payments")
+            await expect(failing).to_contain_text("next try")
             await button(page, "Close…").click()
             await expect(page.get_by_role("note")).to_contain_text("undo charge has no answer from payments")
             await page.get_by_label("Reason").fill("Refunded by hand")

@@ -264,7 +264,7 @@ async def test_a_late_success_outdates_the_reason_for_calling_a_person(silent):
 
     assert (await shown(silent)).why_stopped.startswith("A late answer says that it took effect.")
     await silent.act("settle", Succeeded())
-    assert (await shown(silent)).failure_code is None
+    assert (await shown(silent)).why_stopped is None
 
 
 async def test_one_sentence_says_what_an_open_instance_waits_for(rig):

@@ -127,6 +127,8 @@ def _settle(moves: Moves, action: Action, output: Sealed | None) -> None:
         _refuse(moves, "verdict_contradicts", f"has {entry.step} as {entry.forward}. Agree with that")
     if verdict == Fact.SUCCEEDED and instance.direction == "forward":
         moves.succeed()
+    elif verdict == Fact.SUCCEEDED and not moves.step.compensable:
+        moves.escalate("effect_after_settlement")
     else:
         moves.unwind()
 

@@ -10,6 +10,7 @@ SHORT = [
 ]
 LONG = [
     Bounds(steps=1, attempts=(2, 2, 2), recoveries=2),
+    Bounds(steps=1, attempts=(2, 2, 2), recoveries=1, mends=True),
     Bounds(steps=1, attempts=(2, 2, 2), recoveries=1, held=2),
     Bounds(steps=2, attempts=(1, 1, 1), recoveries=0, held=1),
     Bounds(steps=2, attempts=(1, 1, 1), recoveries=1),

@@ -34,7 +34,7 @@ from tests.workflows.search.invariants import (
 )
 from tests.workflows.search.owners import Owner, Possible
 from tests.workflows.search.shapes import define, describe, shapes
-from tests.workflows.search.summaries import Question, bag, bag_after, gist, heard, unanswered
+from tests.workflows.search.summaries import Question, bag, bag_after, belied, gist, heard, unanswered
 
 
 class Bounds(NamedTuple):
@@ -83,7 +83,7 @@ class _Node:
         self.status, self.paused = instance.status, instance.paused
         self.step = instance.journal.index(instance.entry(instance.current_step))
         self.heard = heard(instance, instance.current_step)
-        self.belied = self.status == MANUAL and "_after_" in instance.failure_code
+        self.belied = belied(instance)
         self.timers = [("timer", kind) for kind, timer in instance.timers.items() if not timer.fired]
         self.held = len(instance.held) + len(instance.timers) - len(self.timers)
         self.edges, self.states, self.timers_left = {}, [], None
@@ -211,7 +211,10 @@ class _Search:
             before = self._instance(state.before)
             moves = handle(self._definition, before, self._input(before, state.label), EPOCH)
             state.instance = made = self._rearmed(moves.instance)
-            found = (self.nodes.get(gist(made)), bag(question for question, _ in unanswered(made)))
+            found = (
+                self.nodes.get(gist(made, self._bounds)),
+                bag(question for question, _ in unanswered(made)),
+            )
             assert found == (state.node, state.questions), "The gist leaves out something that decides."
         return state.instance
 
@@ -232,7 +235,7 @@ class _Search:
         return instance
 
     def _node(self, instance):
-        if (key := gist(instance)) not in self.nodes:
+        if (key := gist(instance, self._bounds)) not in self.nodes:
             self.nodes[key] = _Node(instance)
         return self.nodes[key]
 

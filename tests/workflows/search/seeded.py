@@ -55,9 +55,12 @@ class _Run:
         self.definition = define(shape, [random.randint(1, 3) for _ in range(3)])
         self.owners = {step.name: _Owner(self.definition) for step in self.definition.steps}
         self.network, self.calls, self.commands, self.timers, self.trace = [], [], {}, {}, []
+        self.queued = []
         self.faults, self.haste = random.choice([0.05, 0.15, 0.3]), random.choice([0.3, 1, 3])
         # The steps before this one mostly go well, or long plans would be rare.
         self.trouble = random.choice("ABBCCCC")
+        # That step's owner may be down until an operator has given up on it.
+        self.down = self.trouble if random.random() < 0.1 else None
         deadline = EPOCH + timedelta(seconds=random.randint(1, 300)) if random.random() < 0.3 else None
         self._take(triggers.start(self.definition, KEY, None, deadline, EPOCH))
 
@@ -84,6 +87,9 @@ class _Run:
             it for it in self.commands.values() if it.identity.phase == Phase.CANCEL and it.ruling
         ]:
             self._commit(self.owners[command.identity.step].inbox[command.identity.command_id])
+        # Without these, few lies would be about an operator's word.
+        for command in [it for it in self.commands.values() if it.ruling and not self.honest] * 2:
+            self._commit(self._any_answer(command.identity))
         for owner in self.owners.values() if self.honest else ():
             parties.check_ending(self.instance.status, owner.truth)
 
@@ -95,6 +101,9 @@ class _Run:
 
     def _deliver(self):
         message = self.network.pop(self.random.randrange(len(self.network)))
+        if message.identity.step == self.down:
+            self.queued.append(message)
+            return
         if self.random.random() < 0.4 and self._befalls("losses"):
             return
         if self._befalls("duplicates"):
@@ -193,6 +202,8 @@ class _Run:
             verdict = outcome.fact
         if self._commit(self._action(name, verdict)):
             owner.truth = truth
+            if name in ("settle", "close"):
+                self.network, self.queued, self.down = self.network + self.queued, [], None
 
     def _action(self, name, verdict=None):
         return Action(name, "operator", "search", f"op-{len(self.instance.actions)}", self.now, verdict)
@@ -225,8 +236,6 @@ class _Run:
                 same = (old.phase == new.phase) == (old.effect_id == new.effect_id)
                 require(same, 4, "a provider is given the wrong key")
             self.commands[new.command_id] = command
-            if command.ruling and not self.honest:
-                self.network.append(self._any_answer(new))  # Or few lies would be about a settlement.
             self.network.append(msgspec.json.decode(msgspec.json.encode(command), type=type(command)))
 
 

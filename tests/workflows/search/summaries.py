@@ -30,7 +30,15 @@ class Question(NamedTuple):
         )
 
 
-def gist(instance):
+def belied(instance):
+    return instance.status == Status.MANUAL_INTERVENTION and "_after_" in instance.failure_code
+
+
+def gist(instance, bounds):
+    where = (instance.status, instance.paused, instance.plan and instance.plan.digest)
+    if not bounds.mends and (instance.status.terminal or belied(instance)):
+        # No operator acts from here on, so it is only left to judge the answers.
+        return where, tuple((it.forward, it.compensation, _settled(instance, it)) for it in instance.journal)
     step, forward = instance.current_step, instance.direction == "forward"
     polls = [it for it in instance.attempts if it.round == instance.rounds]
     spent = (
@@ -42,13 +50,12 @@ def gist(instance):
         (Question.of(instance, _attempt(instance, it)), it.status, it.terminal_status) for it in instance.held
     ]
     return (
-        (instance.status, instance.paused, instance.plan and instance.plan.digest),
+        where,
         (instance.status.terminal and not (forward and instance.status == Status.MANUALLY_CLOSED))
         or (step, spent, forward and (instance.entry(step).timed_out, bool(instance.conflicts))),
-        tuple((it.forward, it.compensation, _rulings(instance, it)) for it in instance.journal),
-        instance.status == Status.MANUAL_INTERVENTION
-        and "_after_" in instance.failure_code
-        and instance.failure_code,
+        tuple((it.forward, it.compensation, _settled(instance, it)) for it in instance.journal),
+        bounds.recoveries and tuple(_told(instance, it) for it in instance.journal),
+        belied(instance) and instance.failure_code,
         frozenset((kind, timer.fired) for kind, timer in instance.timers.items()),
         tuple(held),
     )
@@ -58,22 +65,24 @@ def heard(instance, step):
     return any(it.step == step and it.outcome is not None for it in instance.attempts)
 
 
-def _rulings(instance, entry):
-    """What decides an operator's notice to the step's gate, and how its answers are judged."""
+def _told(instance, entry):
+    """What decides the notice that an action sends to the step's gate."""
     undos = entry.compensation != Fact.SUCCEEDED and len(instance.attempts_at(entry.step, Phase.COMPENSATE))
-    if not (verdicts := instance._settlements(entry.step)):
-        if entry.forward == Fact.SUCCEEDED:
-            return undos
-        return entry.forward.definite or heard(instance, entry.step)
-    asked = [it for it in instance.attempts if (it.step, it.target) == (entry.step, Phase.EXECUTE)]
-    said = {it._fate for it in asked}
-    fence = [(it.phase, it.outcome is None) for it in asked if it.is_notice][-1:]
-    return (
-        tuple(verdicts),
-        undos,
-        instance._has_belied_success(),
-        fence == [(Phase.CANCEL, True)] and not said & {Fact.SUCCEEDED, Fact.REJECTED, Fact.CANCELLED},
+    return undos, entry.forward.definite or heard(instance, entry.step)
+
+
+def _settled(instance, entry):
+    """What decides how the answers about a settled or fenced step are judged."""
+    closed = instance.status == Status.MANUALLY_CLOSED
+    fenced = (
+        closed and entry.compensation != Fact.SUCCEEDED and instance.attempts_at(entry.step, Phase.COMPENSATE)
     )
+    if not (verdicts := instance._settlements(entry.step)):
+        return bool(fenced)
+    asked = [it for it in instance.attempts if (it.step, it.target) == (entry.step, Phase.EXECUTE)]
+    awaits_fence = [(it.phase, it.outcome) for it in asked if it.is_notice][-1:] == [(Phase.CANCEL, None)]
+    known = {it._fate for it in asked} & {Fact.SUCCEEDED, Fact.REJECTED, Fact.CANCELLED}
+    return bool(fenced), tuple(verdicts), instance._has_belied_success(), awaits_fence and not known
 
 
 def unanswered(instance):

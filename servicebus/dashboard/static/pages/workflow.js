@@ -29,15 +29,18 @@ const MESSAGES = {
 export const narrate = (type, body) => MESSAGES[type]?.(body && isJson(body) ? JSON.parse(body) : {});
 
 export function workflowTrouble(it) {
-  const { status, paused, current_step, why_stopped, attempts, held_results, under_way, failing } = it.workflow;
+  const { status, paused, current_step, why_stopped, attempts, held_results, under_way, journal } = it.workflow;
+  // The page's own list has these already, unless the workflow keeps no history.
+  const failing = it.workflow.failing.filter(({ delivery }) => !it.messages.failing.some((each) => each.message_id === delivery.message_id));
   const last = attempts.findLast((attempt) => attempt.step === current_step && !attempt.notice);
+  const outdated = journal.find((entry) => entry.step === current_step)?.[last?.target === "compensate" ? "compensation" : "forward"] === "succeeded";
   return [
     paused && card("Paused", { tone: "warn" }, h("p.padded", `It holds ${count(held_results, "result")}, and sends nothing until it is resumed.`)),
     why_stopped &&
       card("It needs a person", { tone: "bad" }, h("div.padded", h("div.heading",
         h("div",
           h("p", "Stopped at ", h("strong", current_step), ". ", why_stopped),
-          facts([["Its answer", last?.reason && h("code", last.reason)], ["Effect id", last && h("code", last.target_effect_id)]]),
+          facts([["Its answer", !outdated && last?.reason && h("code", last.reason)], ["Effect id", last && h("code", last.target_effect_id)]]),
         ),
         h("div.row", remedies(it)),
       ))),
