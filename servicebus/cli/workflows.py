@@ -165,17 +165,22 @@ for _action in _ACTIONS.items():
 
 
 async def _aim(workflow: Workflow, key: str, by: Signature) -> Signature:
-    """Name the step and revision that the instance has now, unless the operator has named them."""
+    """Name the step that the instance is at, unless the operator has named one."""
+    if by.get("step") is not None:
+        return by
     it, aimed = await workflow.show(key), by.copy()
-    if by.get("step") is None:
-        aimed["step"] = it.current_step
-        # The instance may have moved since the person looked. A script is never asked.
-        warnings = "".join(f" {each.warning}" for each in it.under_way)
-        question = f"{it.workflow} {key!r} is at step {it.current_step}.{warnings}"
-        if it.why_stopped and sys.stdin.isatty() and not printing.agreed(question):
+    aimed["step"] = it.current_step
+    last = next((each for each in reversed(it.actions) if each["step"]), None)
+    # A script can have a terminal too, so it asks only if somebody else has moved the instance on.
+    if it.why_stopped and last and last["step"] != it.current_step and last["actor"] != by["actor"]:
+        moved = (
+            f"{it.workflow} {key!r} is now at step {it.current_step}, "
+            f"after a {last['action']} of step {last['step']} by {last['actor']!r}."
+        )
+        if not sys.stdin.isatty():
+            printing.note(f"Warning: {moved} Pass --step, so that an action for another step is refused.")
+        elif not printing.agreed(moved):
             raise typer.Exit(1)
-    if by.get("revision") is None:
-        aimed["revision"] = it.revision
     return aimed
 
 

@@ -70,8 +70,12 @@ async def follow(
     likely: Iterable[SagaKey] = (),
     before: str | None = None,
     own_words: str | None = None,
+    commands: Iterable[Delivery] = (),
 ) -> Course:
-    """`likely` are sagas that it may have to do with. Without `parked`, only notes tell what is parked."""
+    """`likely` are sagas that it may have to do with. Without `parked`, only notes tell what is parked.
+
+    `commands` are a workflow's, which it knows of even if it keeps no history.
+    """
     known = next((it for it in connections.catalog if it.data_type == saga.data_type), None)
     endpoint = saga.data_type.rpartition(".")[0] if known is None else known.bus.name
     focus = None
@@ -94,6 +98,7 @@ async def follow(
             store,
             parties,
             own_words,
+            commands,
         )
 
 
@@ -104,9 +109,13 @@ async def _course(
     store: ISagaStore,
     parties: Parties,
     own_words: str | None,
+    commands: Iterable[Delivery],
 ) -> Course:
     focus, now = parties.focus, connections.clock.now()
     own, timers = _sent_by(focus), timers_of(focus, now, _MOST_SHOWN)
+    for command in commands:
+        id = command.message_id
+        own.setdefault(id, SentEffect(id, "message", command.type, command.endpoint, None, None))
     theirs = (it for party, _ in parties.instances() if party is not focus for _, it in party.sent())
     effects = dict(islice(own.items(), _MOST_SENT)) | {it.id: it for it in islice(theirs, _MOST_SENT // 2)}
     due = [it for it in timers if it.due_at <= now]

@@ -88,7 +88,10 @@ async def instance(
     found = await detail(connections, saga, key)
     likely = [SagaKey(it.saga, it.key) for it in found.related if it.status]
     name, words = SagaKey(saga.data_type, key), found.workflow.waiting_for if found.workflow else None
-    course = await follow(connections, parked, saga.store, name, likely=likely, own_words=words)
+    commands = [it.delivery for it in found.workflow.failing] if found.workflow else []
+    course = await follow(
+        connections, parked, saga.store, name, likely=likely, own_words=words, commands=commands
+    )
     related = {(it.saga, it.key): it for it in found.related}
     for took, it in course.parties.neighbours(course.parties.focus) if course.parties else ():
         related.setdefault(

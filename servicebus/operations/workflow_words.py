@@ -21,6 +21,10 @@ _IN_DOUBT: Final = {
 """A late answer can outdate these reasons."""
 _REASONS: Final = _IN_DOUBT | {
     "step_halted": "Its handler halted, and asks for a person to look.",
+    "repeat_after_settlement": (
+        "Its handler reported a success after it was settled as succeeded. If it was also done by hand, "
+        "it was done twice: undo one by hand. Then settle it as succeeded again, or close it."
+    ),
     "attempt_outcome_conflict": "One attempt gave two answers that contradict each other.",
     "cross_phase_fact_conflict": "Its answers contradict each other, or an operator's settlement.",
 }

@@ -61,7 +61,7 @@ _KEEP_THE_VERSION = "Include that version unchanged until its instances have end
 @message("ServiceBus.Workflow.Ended")
 @dataclass(frozen=True)
 class WorkflowEnded:
-    """This is published when an instance reaches a terminal status."""
+    """This is published when an instance reaches a terminal status, or another one after it was reopened."""
 
     workflow: str
     key: str
@@ -237,6 +237,10 @@ class Orchestrator(Style):
     def _after(self, moves: Moves, state: SagaState, runtime: Runtime) -> Transition:
         was = None if state.status is None else read(WorkflowInstance, state.fields, state.address.key)
         transition = _transition(moves, was, state, runtime)
+        if self.saga.keep_completed and any(
+            it.is_notice and not it.outcome for it in moves.instance.attempts
+        ):
+            transition.closed = False  # It must not expire while a gate may yet report a late effect.
         transition.saved = partial(self._saved, was, moves.instance, state.address.data_type, runtime)
         return transition
 
@@ -319,6 +323,9 @@ def _announcements(
     effects, names = [], (instance.workflow, instance.key)
     for move in instance.transitions[len(was.transitions) if was else 0 :]:
         if move.target.terminal:
+            endings = [it.source for it in instance.transitions[: move.sequence] if it.source.terminal]
+            if endings[-1:] == [move.target]:
+                continue  # It was reopened and has ended as before. A handler must not act on that twice.
             event: object = WorkflowEnded(*names, move.target)
         elif move.target == Status.MANUAL_INTERVENTION:
             event = WorkflowEscalated(*names, instance.current_step, instance.failure_code or "")

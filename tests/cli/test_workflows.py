@@ -177,11 +177,20 @@ def test_an_action_is_for_the_step_and_revision_that_were_shown(cli):
     assert work("A-17")[0].outputs["charge"].data == b"19.90"
 
 
-def test_a_person_at_a_terminal_who_names_no_step_is_asked(cli, monkeypatch):
+@pytest.mark.parametrize("terminal", [True, False])
+def test_with_no_step_named_only_an_instance_that_another_has_moved_on_is_queried(cli, monkeypatch, terminal):
     asked = []
-    monkeypatch.setattr("servicebus.cli.workflows.sys", Mock())
+    monkeypatch.setattr("servicebus.cli.workflows.sys", Mock(**{"stdin.isatty.return_value": terminal}))
     monkeypatch.setattr("servicebus.cli.printing.agreed", asked.append)
+    about = ("--bus", "shop:bus", "A-17", "--reason", "x")
+    assert (cli("workflows", "settle", *about, "rejected", "--actor", "night").returncode, asked) == (0, [])
+    work("A-17")
 
-    assert cli("workflows", "close", "--bus", "shop:bus", "A-17", "--reason", "x").returncode == 1
+    closed = cli("workflows", "close", *about)
 
-    assert (asked, work("A-17")[0].actions) == (["checkout 'A-17' is at step charge."], [])
+    moved = "checkout 'A-17' is now at step reserve, after a settle of step charge by 'night'."
+    if terminal:
+        assert (closed.returncode, asked, len(work("A-17")[0].actions)) == (1, [moved], 1)
+    else:
+        assert (closed.returncode, asked) == (0, [])
+        assert f"Warning: {moved} Pass --step" in " ".join(closed.stderr.split())

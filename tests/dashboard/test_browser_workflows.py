@@ -114,6 +114,7 @@ async def test_a_queued_charge_is_warned_of_and_undone_once_it_has_run(browser, 
 
 
 async def test_a_failing_refund_shows_its_error_and_close_says_that_it_could_run(browser, url, checkout):
+    """This workflow keeps no history, so the page has only the notes of deliveries to go by."""
     async with checkout.payments.consuming():
         await with_a_failing_refund(checkout.hasty, "refund")
         async with visiting(browser, url, "#/sagas/shop.hasty/refund") as page:

@@ -30,15 +30,16 @@ _PATIENT = timedelta(minutes=10)
 _OFTEN = RetryPolicy(attempts=1000, first_delay=timedelta(seconds=1), factor=1)
 
 
-def _define(name, charge_timeout):
+def _define(name, charge_timeout, **options):
     charge = StepDefinition("charge", "payments", cancel_mode=CancelMode.RESOLVE_ONLY, timeout=charge_timeout)
     reserve, *rest = (StepDefinition(it, "shop", timeout=_PATIENT) for it in ("reserve", "invoice", "ship"))
     return WorkflowDefinition(
-        name, 1, [reserve, charge, *rest], resolve_max_attempts=1, compensate_max_attempts=1
+        name, 1, [reserve, charge, *rest], resolve_max_attempts=1, compensate_max_attempts=1, **options
     )
 
 
-PATIENT, HASTY = _define("patient", _PATIENT), _define("hasty", timedelta(milliseconds=500))
+PATIENT = _define("patient", _PATIENT)
+HASTY = _define("hasty", timedelta(milliseconds=500), history=False)
 
 
 class _Step(StepHandler):

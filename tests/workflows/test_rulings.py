@@ -1,5 +1,6 @@
 """An operator's word at the gates, in each awkward order, and what is then shown."""
 
+from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
@@ -17,7 +18,7 @@ from servicebus.workflows import (
     WorkflowEscalated,
 )
 from servicebus.workflows.core.protocol import Objection, Result
-from tests.workflows.rig import KEY, TYPE, by, running
+from tests.workflows.rig import KEY, TYPE, by, running, trip
 
 
 def operations(rig):
@@ -121,7 +122,7 @@ async def test_an_execute_that_ran_after_a_rejection_calls_a_person_who_undoes_i
 
     assert rig.calls == ["A.execute", "A.compensate", "B.execute", "B.compensate"]
     assert rig.contexts["B.compensate"][0].outputs["B"].json() == "ch_3"
-    assert [it.status for it in rig.harness.sent_of(WorkflowEnded)] == ["compensated"] * 2
+    assert [it.status for it in rig.harness.sent_of(WorkflowEnded)] == ["compensated"]
 
 
 async def test_a_late_effect_that_a_person_has_closed_calls_nobody_again(rejected_unheard):
@@ -131,6 +132,34 @@ async def test_a_late_effect_that_a_person_has_closed_calls_nobody_again(rejecte
     await rejected_unheard.release("B.cancel")
 
     assert await rejected_unheard.state() == "manually_closed"
+    endings = [it.status for it in rejected_unheard.harness.sent_of(WorkflowEnded)]
+    assert endings == ["compensated", "manually_closed"]
+
+
+@pytest.mark.parametrize("ends_first", [False, True])
+@pytest.mark.parametrize(("last", "ending"), [(Succeeded(), "completed"), (Rejected(), "compensated")])
+async def test_an_execute_that_repeats_what_was_done_by_hand_calls_a_person(silent, last, ending, ends_first):
+    silent.script("C.execute", last)
+    silent.hold("B.resolve", "C.execute", "B.execute result")
+    await silent.act("settle", Succeeded())
+    await silent.release("B.execute")
+    for name in ("C.execute", "B.execute result")[:: 1 if ends_first else -1]:
+        await silent.release(name)
+    silent.stop_holding()
+    await silent.release("B.resolve")
+
+    assert await silent.state() == "manual: repeat_after_settlement"
+    assert silent.harness.sent_of(WorkflowEscalated)[-1].step == "B"
+    assert "it was done twice" in (await shown(silent)).why_stopped
+    with pytest.raises(WorkflowError, match="verdict_contradicts"):
+        await silent.act("settle", Rejected())
+    calls = list(silent.calls)
+
+    await silent.act("settle", Succeeded())
+
+    assert (await silent.state(), silent.calls) == (ending, calls)
+    assert [it.status for it in silent.harness.sent_of(WorkflowEnded)] == [ending]
+    assert [it["step"] for it in (await shown(silent)).actions] == ["B", "B"]
 
 
 @pytest.mark.parametrize(("verdict", "undone"), [(Succeeded(), 1), (Rejected(), 0)])
@@ -152,6 +181,26 @@ async def test_an_execute_that_may_have_run_after_a_rejection_must_be_settled_ag
 
         assert await rig.state() == "compensated"
         assert [rig.calls.count(it) for it in ("B.execute", "B.compensate", "C.execute")] == [1, undone, 0]
+
+
+async def test_an_ended_instance_does_not_expire_until_its_gate_has_answered():
+    day = timedelta(days=1)
+    async with running(trip(keep_completed=day)) as rig:
+        rig.hold("B.execute", "B.cancel")
+        await rig.start()
+        await rig.advance(180)
+        await rig.act("settle", Rejected())
+        await rig.harness.advance(3 * day)
+        assert await rig.state() == "compensated"
+
+        await rig.release("B.execute")
+        await rig.release("B.cancel")
+        await rig.harness.advance(3 * day)
+        await rig.act("retry_compensation")
+
+        assert (await rig.state(), rig.calls[-1]) == ("compensated", "B.compensate")
+        await rig.harness.advance(2 * day)
+        assert await rig.get() is None
 
 
 async def test_a_late_effect_interrupts_the_plan_which_goes_on_once_that_is_undone(silent):

@@ -176,3 +176,17 @@ async def test_an_orchestrator_of_the_first_release_leaves_an_objection_for_an_u
     async with checkout.shop.consuming(), checkout.payments.consuming():
         await stopped(flow, "queued", "effect_after_settlement")
         await the_late_charge_is_undone(checkout)
+
+
+async def test_a_charge_by_hand_that_an_owner_of_the_first_release_repeats_calls_a_person(beside):
+    checkout, released = beside
+    async with checkout.shop.consuming():
+        await in_doubt(flow := checkout.hasty, "ok")
+        await flow.settle("ok", Succeeded(), **by())
+        await until(flow, "ok", lambda it: it.status == "completed")
+        async with released("payments"):
+            await stopped(flow, "ok", "repeat_after_settlement")
+            booked = checkout.booked("ok")
+            await flow.settle("ok", Succeeded(), **by())
+            await ended(flow, "ok", "completed")
+    assert checkout.booked("ok") == booked

@@ -60,11 +60,14 @@ def act(
         _retry_compensation(moves, action.operation_id)
     elif action.action == "retry_resolution":
         _retry_resolution(moves, action.operation_id)
+    elif action.action == "settle" and instance.failure_code == "repeat_after_settlement":
+        _settle_repeat(moves, action)
     elif action.action == "settle":
         _settle(moves, action, output)
     else:
         rulings.announce_close(moves, action.operation_id)
         moves.go(Status.MANUALLY_CLOSED)
+    rulings.review_repeats(moves)
     return True
 
 
@@ -108,6 +111,21 @@ def _retry_resolution(moves: Moves, operation_id: str) -> None:
     if not moves.step.external or target not in (Fact.UNKNOWN, Fact.TIMED_OUT):
         _refuse(moves, "nothing_to_resolve", f"has nothing to ask about {entry.step}. Choose another action")
     moves.open_round(operation_id)
+
+
+def _settle_repeat(moves: Moves, action: Action) -> None:
+    """Return to the ending that the instance had, without running any step again."""
+    instance = moves.instance
+    ending = instance.transitions[-1].source
+    if action.verdict != Fact.SUCCEEDED or ending not in (Status.COMPLETED, Status.COMPENSATED):
+        move = "Close it" if ending == Status.MANUALLY_CLOSED else "Settle it as succeeded, or close it"
+        _refuse(moves, "verdict_contradicts", f"had ended as {ending}. {move}")
+    rulings.announce_settlement(moves, action.operation_id, Fact.SUCCEEDED)
+    if ending == Status.COMPLETED:
+        instance.current_step = instance.journal[-1].step
+        moves.advance()
+    else:
+        moves.compensate_next()
 
 
 def _settle(moves: Moves, action: Action, output: Sealed | None) -> None:

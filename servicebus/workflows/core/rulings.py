@@ -8,6 +8,7 @@
 """
 
 from servicebus.workflows.core import plan
+from servicebus.workflows.core.gate import CLOSED, SETTLED
 from servicebus.workflows.core.instance import Attempt, JournalEntry, WorkflowInstance
 from servicebus.workflows.core.moves import Moves
 from servicebus.workflows.core.states import NO_EFFECT, Fact, Phase, Status
@@ -53,6 +54,28 @@ def review(moves: Moves) -> None:
         moves.escalate("cross_phase_fact_conflict")
     if instance.status == Status.MANUALLY_CLOSED:
         _review_close(moves)
+    review_repeats(moves)
+
+
+def review_repeats(moves: Moves) -> None:
+    """Call a person if a handler carried out a step that an operator may have carried out by hand.
+
+    The later steps are sound either way, so the call waits until the instance has ended.
+    """
+    instance = moves.instance
+    if not instance.status.terminal:
+        return
+    if instance.failure_code == "repeat_after_settlement" and instance.actions[-1].action != "settle":
+        return  # A person has been called for this, and has ended it.
+    successes = {it.operation_id for it in instance.actions if it.verdict == Fact.SUCCEEDED}
+    settled = [it.step for it in instance.attempts if it.recovery_operation_id in successes]
+    for it in instance.attempts:
+        ran = (it.phase, it.outcome) == (Phase.EXECUTE, Fact.SUCCEEDED) and it.reason not in (SETTLED, CLOSED)
+        # A second settlement of the step is a person's answer to this call.
+        if ran and settled.count(it.step) == 1:
+            instance.current_step = it.step
+            moves.escalate("repeat_after_settlement")
+            return
 
 
 def could_still_run(it: WorkflowInstance) -> list[Attempt]:

@@ -19,6 +19,7 @@ FailureCode: TypeAlias = Literal[
     "cross_phase_fact_conflict",
     "effect_after_settlement",
     "unknown_after_settlement",
+    "repeat_after_settlement",
     "effect_after_close",
     "compensation_plan_drift",
     "plan_unsettled_step",

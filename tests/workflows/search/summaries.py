@@ -56,6 +56,7 @@ def gist(instance, bounds):
         tuple((it.forward, it.compensation, _settled(instance, it)) for it in instance.journal),
         bounds.recoveries and tuple(_told(instance, it) for it in instance.journal),
         belied(instance) and instance.failure_code,
+        belied(instance) and instance.failure_code.startswith("repeat") and instance.transitions[-1].source,
         frozenset((kind, timer.fired) for kind, timer in instance.timers.items()),
         tuple(held),
     )
@@ -82,7 +83,15 @@ def _settled(instance, entry):
     asked = [it for it in instance.attempts if (it.step, it.target) == (entry.step, Phase.EXECUTE)]
     awaits_fence = [(it.phase, it.outcome) for it in asked if it.is_notice][-1:] == [(Phase.CANCEL, None)]
     known = {it._fate for it in asked} & {Fact.SUCCEEDED, Fact.REJECTED, Fact.CANCELLED}
-    return bool(fenced), tuple(verdicts), instance._has_belied_success(), awaits_fence and not known
+    successes = sum(Ask.of(instance, it).ruling == "succeeded" for it in asked)
+    repeat = successes == 1 and (
+        asked[0].outcome == Fact.SUCCEEDED,
+        instance.failure_code == "repeat_after_settlement"
+        and (instance.status == Status.MANUAL_INTERVENTION or instance.actions[-1].action != "settle"),
+        # These count again if it is reopened.
+        (len(instance.attempts_at(entry.step, Phase.COMPENSATE)), entry.timed_out, bool(instance.conflicts)),
+    )
+    return bool(fenced), tuple(verdicts), instance._has_belied_success(), awaits_fence and not known, repeat
 
 
 def unanswered(instance):

@@ -34,6 +34,7 @@ HONEST_FAILURES = {
     "cross_phase_fact_conflict",
     "effect_after_settlement",
     "unknown_after_settlement",
+    "repeat_after_settlement",
     "effect_after_close",
 }
 
@@ -66,9 +67,7 @@ def test_the_invariants_hold_in_every_state_and_every_definition_reaches_every_e
 def test_the_exhaustive_search_meets_every_edge_action_and_reason_to_call_a_person():
     tallies = [searched(bounds)[0] for bounds in SHORT]
 
-    # Only a wrong settlement or a lie reopens a completed instance, and the seeded runs meet that.
-    reopened = (Status.COMPLETED, Status.MANUAL_INTERVENTION)
-    assert set().union(*(it.edges for it in tallies)) == EDGES - {reopened}
+    assert set().union(*(it.edges for it in tallies)) == EDGES
     assert set().union(*(it.actions for it in tallies)) == set(get_args(ActionName))
     assert set().union(*(it.failures for it in tallies)) == HONEST_FAILURES
 

@@ -17,7 +17,7 @@ const WORKFLOW_ACTIONS = {
 const ANY_TIME = ["pause", "resume"];
 const FENCE = "The owner is told to start it no more, but may come to the command first, or be in the middle of it.";
 const AFTERWARDS = {
-  settle: `${FENCE} If it takes effect after you have said that it did not, the workflow calls a person, who can undo it.`,
+  settle: `${FENCE} If it takes effect after you have said that it did not, the workflow calls a person, who can undo it. If you have done it by hand, it may be done twice, and a person is called at the end.`,
   close: `${FENCE} If it takes effect all the same, the workflow calls a person again.`,
 };
 

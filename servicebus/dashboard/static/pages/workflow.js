@@ -7,7 +7,6 @@ import { remedies } from "./actions.js";
 
 const ENDS = ["completed", "compensated", "manually_closed"];
 const RULINGS = { succeeded: "settled as succeeded", rejected: "settled as rejected", fence: "start nothing more" };
-const DELIVERIES = { retrying: "is being retried", parked: "is in the poison queue", held: "is held", postponed: "is postponed", sent_back: "was sent back to its queue" };
 
 const answered = ({ identity, status }) => identity && `${identity.phase} ${identity.step}: ${words(status)}`;
 
@@ -30,8 +29,6 @@ export const narrate = (type, body) => MESSAGES[type]?.(body && isJson(body) ? J
 
 export function workflowTrouble(it) {
   const { status, paused, current_step, why_stopped, attempts, held_results, under_way, journal } = it.workflow;
-  // The page's own list has these already, unless the workflow keeps no history.
-  const failing = it.workflow.failing.filter(({ delivery }) => !it.messages.failing.some((each) => each.message_id === delivery.message_id));
   const last = attempts.findLast((attempt) => attempt.step === current_step && !attempt.notice);
   const outdated = journal.find((entry) => entry.step === current_step)?.[last?.target === "compensate" ? "compensation" : "forward"] === "succeeded";
   return [
@@ -46,16 +43,8 @@ export function workflowTrouble(it) {
       ))),
     ENDS.includes(status) && under_way.length > 0 &&
       card("It has ended, but a command could still run", { tone: "warn" }, h("ul.items", under_way.map((each) => h("li", each.warning)))),
-    failing.length > 0 && card("Commands that have not got through", { tone: "warn" }, h("ul.items", failing.map(failure))),
   ];
 }
-
-const failure = ({ step, phase, number, delivery: it }) =>
-  h("li", { "data-key": it.message_id },
-    h("p", h("strong", `${phase} ${step}, command ${number}`), ` ${DELIVERIES[it.state]} at ${it.endpoint}`, it.attempt > 0 && `, after ${count(it.attempt, "attempt")}`, ". ",
-      it.next_try && [it.overdue ? "Its next try was due at " : "Next try at ", moment(it.next_try), "."]),
-    it.reason && h("code.reason", it.error_type && `${it.error_type}: `, it.reason),
-  );
 
 export const workflowCards = (workflow) => [steps(workflow), conflicts(workflow), auditTrail(workflow)];
 
