@@ -153,6 +153,7 @@ async def test_an_execute_that_repeats_what_was_done_by_hand_calls_a_person(sile
     assert "it was done twice" in (await shown(silent)).why_stopped
     with pytest.raises(WorkflowError, match="verdict_contradicts"):
         await silent.act("settle", Rejected())
+    assert await operations(silent).allowed_actions(KEY) == ["pause", "settle", "close"]
     calls = list(silent.calls)
 
     await silent.act("settle", Succeeded())

@@ -56,12 +56,12 @@ def act(
         instance.paused = True
     elif instance.status != Status.MANUAL_INTERVENTION:
         _refuse(moves, "instance_not_manual", f"is {instance.status}, and waits for no person. Let it run")
+    elif instance.failure_code == "repeat_after_settlement" and action.action != "close":
+        _settle_repeat(moves, action)
     elif action.action == "retry_compensation":
         _retry_compensation(moves, action.operation_id)
     elif action.action == "retry_resolution":
         _retry_resolution(moves, action.operation_id)
-    elif action.action == "settle" and instance.failure_code == "repeat_after_settlement":
-        _settle_repeat(moves, action)
     elif action.action == "settle":
         _settle(moves, action, output)
     else:
@@ -117,7 +117,8 @@ def _settle_repeat(moves: Moves, action: Action) -> None:
     """Return to the ending that the instance had, without running any step again."""
     instance = moves.instance
     ending = instance.transitions[-1].source
-    if action.verdict != Fact.SUCCEEDED or ending not in (Status.COMPLETED, Status.COMPENSATED):
+    confirmed = (action.action, action.verdict) == ("settle", Fact.SUCCEEDED)
+    if not confirmed or ending == Status.MANUALLY_CLOSED:
         move = "Close it" if ending == Status.MANUALLY_CLOSED else "Settle it as succeeded, or close it"
         _refuse(moves, "verdict_contradicts", f"had ended as {ending}. {move}")
     rulings.announce_settlement(moves, action.operation_id, Fact.SUCCEEDED)

@@ -65,8 +65,8 @@ def review_repeats(moves: Moves) -> None:
     instance = moves.instance
     if not instance.status.terminal:
         return
-    if instance.failure_code == "repeat_after_settlement" and instance.actions[-1].action != "settle":
-        return  # A person has been called for this, and has ended it.
+    if instance.failure_code == "repeat_after_settlement" and instance.status == Status.MANUALLY_CLOSED:
+        return  # A person has been called for this, and has closed it.
     successes = {it.operation_id for it in instance.actions if it.verdict == Fact.SUCCEEDED}
     settled = [it.step for it in instance.attempts if it.recovery_operation_id in successes]
     for it in instance.attempts:

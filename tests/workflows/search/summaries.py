@@ -86,8 +86,7 @@ def _settled(instance, entry):
     successes = sum(Ask.of(instance, it).ruling == "succeeded" for it in asked)
     repeat = successes == 1 and (
         asked[0].outcome == Fact.SUCCEEDED,
-        instance.failure_code == "repeat_after_settlement"
-        and (instance.status == Status.MANUAL_INTERVENTION or instance.actions[-1].action != "settle"),
+        instance.failure_code == "repeat_after_settlement",
         # These count again if it is reopened.
         (len(instance.attempts_at(entry.step, Phase.COMPENSATE)), entry.timed_out, bool(instance.conflicts)),
     )
