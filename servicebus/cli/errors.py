@@ -25,8 +25,9 @@ from servicebus.operations.deliveries import read_deliveries
 from servicebus.operations.poison_entries import Entry, FullEntry, Listing, Selection
 from servicebus.operations.poison_queue import OnProgress, Outcome, PoisonQueue, Progress
 from servicebus.operations.poison_sagas import SagaFinder
-from servicebus.operations.retries import Recorder, Retries, fate_of, read_retries
-from servicebus.operations.views import NotFoundError
+from servicebus.operations.recording import Recorder
+from servicebus.operations.retries import Retries, fate_of, read_retries
+from servicebus.operations.views import NotFoundError, error_text
 
 T = TypeVar("T")
 
@@ -53,11 +54,18 @@ def _filters(
     handler: Annotated[
         str | None, filter_option("--handler", "Only those that failed in this handler.")
     ] = None,
-    saga_key: Annotated[str | None, filter_option("--saga-key", "Only those to or from this saga.")] = None,
+    saga_key: Annotated[
+        str | None, filter_option("--saga-key", "Only those that failed in this saga.")
+    ] = None,
+    related_key: Annotated[
+        str | None, filter_option("--related-key", "Only those to or from this saga, in any service.")
+    ] = None,
     older_than: options.OlderThan = None,
     newer_than: options.NewerThan = None,
 ) -> Selection:
-    return Selection(None, queue, type_name, error, error_type, handler, saga_key, older_than, newer_than)
+    return Selection(
+        None, queue, type_name, error, error_type, handler, saga_key, older_than, newer_than, related_key
+    )
 
 
 class _Source(Target):
@@ -346,7 +354,7 @@ def _print_listing(listing: Listing, offset: int) -> None:
     printing.print_table(
         ["Entry", "Message id", "Queue", "Type", "Failed", "Error"],
         (
-            [e.entry, e.message_id, e.queue, e.type, e.failed_at, _error(e.error_type, e.reason)]
+            [e.entry, e.message_id, e.queue, e.type, e.failed_at, error_text(e.error_type, e.reason) or None]
             for e in listing.entries
         ),
         whole="Entry",
@@ -359,10 +367,6 @@ def _print_listing(listing: Listing, offset: int) -> None:
     if (end := offset + len(listing.entries)) < listing.total:
         shown = f"{offset + 1:,} to {end:,}" if offset else f"the oldest {end:,}"
         say(f"These are {shown}; --offset {end} shows the next, and --limit 0 shows all.")
-
-
-def _error(kind: str | None, reason: str) -> str | None:
-    return ": ".join(filter(None, [kind, reason])) or None
 
 
 def _print_entry(entry: FullEntry) -> None:
@@ -378,7 +382,7 @@ def _print_entry(entry: FullEntry) -> None:
             **({"Sent back from": ", ".join(entry.former_names)} if entry.former_names else {}),
             "Attempts": entry.attempts,
             "Failed": entry.failed_at,
-            "Error": _error(entry.error_type, entry.reason),
+            "Error": error_text(entry.error_type, entry.reason) or None,
         }
     )
     printing.print_block(f"Body ({entry.body.encoding})", printing.indented(entry.body.content))

@@ -46,8 +46,9 @@ def list_(
     status: Annotated[
         str | None, typer.Option(help="Only this status, such as running. For your own field, see --where.")
     ] = None,
-    key: Annotated[
-        str | None, filter_option("--key", "A key, its start, or a second key.", metavar="PREFIX")
+    key: Annotated[str | None, filter_option("--key", "Only keys that begin so.", metavar="PREFIX")] = None,
+    find: Annotated[
+        str | None, filter_option("--find", "A key, its start, or a second key.", metavar="TEXT")
     ] = None,
     where: Annotated[
         list[str] | None,
@@ -71,15 +72,19 @@ def list_(
       servicebus sagas list --bus orders:bus --status open --older-than 2h
       servicebus sagas list --bus orders:bus --where tenant=acme
     """
+    if key and find:
+        raise UsageError("--find takes the place of --key. Give only one of them.")
 
     async def read(sagas: Sagas) -> tuple[Page, Backlog, list[str]]:
-        if key is None and not (where or older_than or newer_than) and status not in ("open", "paused"):
+        plain = key is None and find is None and not (where or older_than or newer_than)
+        if plain and status not in ("open", "paused"):
             page = await sagas.page(data_type=data_type, status=status, after=after, limit=limit)
         else:
             wanted = Search(
                 saga=data_type,
                 status=status,
-                find=key or "",
+                prefix=key or "",
+                find=find or "",
                 created_since=newer_than,
                 created_before=older_than,
                 where=tuple(where or ()),

@@ -12,8 +12,6 @@ Moment: TypeAlias = Annotated[datetime, Meta(tz=True, description="The moment it
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=10**10, description="Seconds since it started.")]
 Strict: TypeAlias = Annotated[bool, Meta(description="Refuse fields that the class would ignore.")]
 
-as_written = msgspec.json.Encoder(decimal_format="number").encode
-
 
 class Asked(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A misspelt filter must not widen a selection."""

@@ -8,23 +8,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
+import msgspec
+
 from servicebus.drivers.urls import redact
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.erased_messages import OwnMessages
 from servicebus.endpoint.registry import Registry
-from servicebus.engine.erasure import Part, Remains
+from servicebus.engine.erasure import Part, Remains, rows_of
 from servicebus.engine.runner import SagaRunner
-from servicebus.errors import QueueNotFoundError, StoredFormatError, UnavailableError
+from servicebus.errors import ConcurrencyError, QueueNotFoundError, StoredFormatError, UnavailableError
 from servicebus.formats.deliveries import MessageNotes, NotedSaga
 from servicebus.formats.erasure import Erasure
+from servicebus.formats.heartbeats import HEARTBEATS, StoredStall
 from servicebus.formats.record import ERASED
 from servicebus.formats.timers import read_payload
 from servicebus.formats.waiting import lists_queue, unpacked
 from servicebus.logs import get_logger
-from servicebus.pipeline.notebook import Notebook
+from servicebus.pipeline.note_store import NoteStore
 from servicebus.pipeline.poison import PoisonedMessage
 from servicebus.pipeline.runtime import Runtime
 from servicebus.ports.clock import to_millis
+from servicebus.ports.store import ISagaStore, SagaDocument
 from servicebus.ports.timers import all_timers, listing_of
 from servicebus.ports.transport import IConnection
 
@@ -111,6 +115,8 @@ class _Sweep:
             only_earlier=only_earlier,
         )
         self._left: dict[str, UnavailableError] = {}
+        self._found_ids: set[str] = set()
+        """The saga's waiting and parked messages. The note on an unreadable one names no saga."""
 
     async def run(self, counts: Counter[str], *, orphans: bool = True) -> Erased:
         remains, data_type = self._remains, self._eraser.runner.storage.data_type
@@ -124,6 +130,7 @@ class _Sweep:
             ("waiting messages", self._waiting),
             ("parked messages", self._parked),
             ("notes on messages", self._notes),
+            ("stalls in heartbeats", self._stalls),
         ]
         for place, parts in places:
             with self._noting_outage(place):
@@ -167,18 +174,19 @@ class _Sweep:
                 with suppress(StoredFormatError):
                     it = read_payload(row.payload)
                     waits = row.endpoint.startswith(f"{lists_queue(it.source)}:")
-                    if waits and await self._messages.has(unpacked(it.body), it.source):
+                    if waits and await self._messages.has(envelope := unpacked(it.body), it.source):
+                        self._found_ids.add(envelope.message_id or "")
                         yield Part("waiting_messages", partial(shared.timers.delete, row.id))
 
     async def _notes(self) -> AsyncGenerator[Part, None]:
         if (shared := self._eraser.adapters.shared) is None:
             return
         await self._eraser.open_shared_store()
-        erasure, book = self._remains.erasure, Notebook(shared.notes)
+        erasure, notes = self._remains.erasure, NoteStore(shared.notes)
         saga = NotedSaga(self._eraser.runner.storage.data_type, erasure.key)
-        async for row in book.all_about(saga, erasure.sent):
-            if not self._only_earlier or await self._is_earlier(saga, row):
-                yield Part("message_notes", partial(book.delete, row))
+        async for row in notes.all_about(saga, {*erasure.sent, *self._found_ids}):
+            if not self._only_earlier or row.id in self._found_ids or await self._is_earlier(saga, row):
+                yield Part("message_notes", partial(notes.delete, row))
 
     async def _is_earlier(self, saga: NotedSaga, row: MessageNotes) -> bool:
         """The key may have a new saga by now, whose notes stay."""
@@ -190,6 +198,36 @@ class _Sweep:
             return await self._remains.has_instance(instance)
         return row.id in erasure.sent or any(it.at <= erasure.at for it in row.notes)
 
+    async def _stalls(self) -> AsyncGenerator[Part, None]:
+        """A worker that was killed never takes back what its last heartbeat says of the saga."""
+        if (shared := self._eraser.adapters.shared) is None:
+            return
+        await self._eraser.open_shared_store()
+        async for row in rows_of(shared.rows, HEARTBEATS):
+            if self._without_stalls(row.data) is not None:
+                yield Part("stalls", partial(self._clear_stalls, shared.rows, row.key.correlation_id))
+
+    async def _clear_stalls(self, store: ISagaStore, id: str) -> None:
+        found = await store.find_by_correlation_id(HEARTBEATS, id)
+        if found and (cleared := self._without_stalls(found.data)) is not None:
+            with suppress(ConcurrencyError):  # Its worker lives, and says what is stalled now.
+                await store.update(HEARTBEATS, cleared, found.concurrency_token)
+
+    def _without_stalls(self, heartbeat: SagaDocument) -> SagaDocument | None:
+        """Give None if none of its stalls names the saga's key."""
+        erasure = self._remains.erasure
+        with suppress(msgspec.ValidationError):
+            stalls = msgspec.convert(heartbeat.get("stalls", []), list[StoredStall])
+            others = [
+                it
+                for it in stalls
+                if (it.key != erasure.key and repr(erasure.key) not in it.detail)
+                or (self._only_earlier and it.since > erasure.at)
+            ]
+            if others != stalls:
+                return {**heartbeat, "stalls": msgspec.to_builtins(others)}
+        return None
+
     async def _parked(self) -> AsyncGenerator[Part, None]:
         async def discard() -> None:
             delivery.ack()
@@ -199,6 +237,7 @@ class _Sweep:
             async with self._eraser.connection.browse(self._eraser.registry.error_queue) as deliveries:
                 async for delivery in deliveries:
                     if await self._messages.has(delivery.envelope, PoisonedMessage(delivery.envelope).queue):
+                        self._found_ids.add(delivery.envelope.message_id or "")
                         yield Part("parked_messages", discard)
 
 

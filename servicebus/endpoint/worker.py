@@ -18,7 +18,7 @@ from servicebus.endpoint.holds import Holds
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.moves import Moves
-from servicebus.endpoint.noting import NoteWriter
+from servicebus.endpoint.note_writer import NoteWriter
 from servicebus.endpoint.session import Session
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger

@@ -211,7 +211,7 @@ class Remains:
         """Pages do not name their key. Those of a deleted record are known by the messages in them."""
         ids, text = set(), msgspec.json.encode(self._key).decode()[1:-1]
         texts = {text, msgspec.json.encode(text).decode()[1:-1], quote(self._key, safe="")}
-        async for row in _rows(self._store, self._history.data_type):
+        async for row in rows_of(self._store, self._history.data_type):
             if (id := row.key.correlation_id.rpartition(":")[0]) != self.erasure.id and id not in ids:
                 entries = (it for it in row.data.get("entries", ()) if any(text in it for text in texts))
                 with suppress(msgspec.DecodeError):
@@ -219,10 +219,10 @@ class Remains:
                         ids.add(id)
         if ids:
             # The rule that finds a message's key may have changed, so a page that has a record is left alone.
-            async for row in _rows(self._store, self._storage.data_type):
+            async for row in rows_of(self._store, self._storage.data_type):
                 ids.discard(record.bookkeeping_of(row.data).get("id", ""))
         for id in ids:
-            async for row in _rows(self._store, self._history.data_type, f"{id}:"):
+            async for row in rows_of(self._store, self._history.data_type, f"{id}:"):
                 yield Part("history_pages", partial(self._store.delete, *row.key))
 
     async def links(self) -> AsyncGenerator[Part, None]:
@@ -244,7 +244,7 @@ class Remains:
         while rows := await self._store.list_sagas(after=after, limit=1):
             if not (data_type := rows[0].key.data_type).startswith(prefix):
                 return
-            async for row in _rows(self._store, data_type):
+            async for row in rows_of(self._store, data_type):
                 yield row
                 after = row.key
             after = max(after, rows[0].key, SagaKey(data_type, LAST_CHARACTER))
@@ -255,7 +255,7 @@ class Remains:
             for id in self.erasure.pages:
                 async for part in _row("scatter_pages", self._store, data_type, id):
                     yield part
-        async for row in _rows(self._store, data_type):
+        async for row in rows_of(self._store, data_type):
             if row.data.get("key") != self._key:
                 continue
             # A page names no instance, and is written before its save. Its deadline tells its age.
@@ -289,7 +289,7 @@ class Remains:
             return
         data_type, it = self._storage.data_type, self.erasure
         names = {self._key, f"{self._key}~{it.id}"}
-        names |= {row.key.correlation_id async for row in _rows(archive, data_type, f"{self._key}~")}
+        names |= {row.key.correlation_id async for row in rows_of(archive, data_type, f"{self._key}~")}
         copies, pages = [], {it.id: it.history_pages}
         for name in sorted(names):
             found = await archive.find_by_correlation_id(data_type, name)
@@ -348,7 +348,7 @@ async def _row(kind: str, store: ISagaStore, data_type: str, id: str) -> AsyncGe
         yield Part(kind, partial(store.delete, data_type, id))
 
 
-async def _rows(store: ISagaStore, data_type: str, prefix: str = "") -> AsyncIterator[ListedSaga]:
+async def rows_of(store: ISagaStore, data_type: str, prefix: str = "") -> AsyncIterator[ListedSaga]:
     """Give those whose keys go on from the prefix. A store that cannot list gives none."""
     after = SagaKey(data_type, prefix)
     while isinstance(store, ISagaListing) and (

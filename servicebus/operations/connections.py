@@ -10,7 +10,7 @@ from servicebus.bus import Bus, view_of
 from servicebus.errors import ConfigurationError
 from servicebus.operations.definitions import Catalog
 from servicebus.ports.clock import IClock
-from servicebus.ports.transport import IConnection, ITransport, broker_of
+from servicebus.ports.transport import IConnection, broker_of
 
 T = TypeVar("T")
 
@@ -52,15 +52,6 @@ class Connections:
         if name not in self._held or self._held[name].over:
             self._held[name] = _Held(open)
         return self._held[name].use()
-
-
-def server_of(transport: ITransport) -> str:
-    """Name a transport's server for an error. It has no password."""
-    name = type(transport).__name__
-    match getattr(transport, "_server", None):
-        case (str(host), int(port)):
-            return f"{name} at {host}:{port}"
-    return f"{name} at {path}" if (path := getattr(transport, "path", None)) else name
 
 
 @asynccontextmanager

@@ -5,26 +5,20 @@ release writes none, so each is true only as of its time. What is parked is for 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Any, Final, Literal
+from typing import Any, Final
 
 import msgspec
 
 from servicebus.bus import Bus, view_of
 from servicebus.errors import ConfigurationError, ServiceBusError
 from servicebus.formats.deliveries import UNSETTLED, MessageNotes, Note, NotedSaga, State
-from servicebus.logs import get_logger
-from servicebus.messages.envelope import Envelope
 from servicebus.operations.connections import Connections
-from servicebus.pipeline.notebook import News, Notebook
-from servicebus.pipeline.notes import note_on, others_than
-from servicebus.pipeline.poison import PoisonedMessage
+from servicebus.pipeline.note_store import NoteStore
 from servicebus.pipeline.shared_store import ISharedRows
-from servicebus.ports.clock import from_millis, to_millis
-
-log = get_logger(__name__)
+from servicebus.ports.clock import from_millis
 
 _AT_ONCE: Final = 200
 _PATIENCE_SECONDS: Final = 5.0
@@ -70,8 +64,10 @@ async def read_deliveries(connections: Connections, message_ids: Iterable[str]) 
     ids, found = list(dict.fromkeys(message_ids)), dict[str, list[Delivery]]()
     for start in range(0, len(ids), _AT_ONCE):
 
-        async def read(book: Notebook, page: list[str] = ids[start : start + _AT_ONCE]) -> list[MessageNotes]:
-            return await asyncio.gather(*map(book.read, page))
+        async def read(
+            notes: NoteStore, page: list[str] = ids[start : start + _AT_ONCE]
+        ) -> list[MessageNotes]:
+            return await asyncio.gather(*map(notes.read, page))
 
         for it in await _from_each_store(connections, read):
             found.setdefault(it.message_id, []).append(it)
@@ -83,8 +79,8 @@ async def saga_deliveries(
 ) -> list[Delivery]:
     """Give the unsettled messages for a saga, and its requests: up to `limit` in each state."""
 
-    async def read(book: Notebook) -> list[MessageNotes]:
-        return [it for state in states for it in await book.of_saga(NotedSaga(saga, key), state, limit)]
+    async def read(notes: NoteStore) -> list[MessageNotes]:
+        return [it for state in states for it in await notes.of_saga(NotedSaga(saga, key), state, limit)]
 
     return [
         it
@@ -99,77 +95,39 @@ async def recent_deliveries(
 ) -> list[Delivery]:
     """Give the newest messages in these unsettled states, of all sagas and of none."""
 
-    async def read(book: Notebook) -> list[MessageNotes]:
-        return [it for state in states for it in await book.newest(state, limit)]
+    async def read(notes: NoteStore) -> list[MessageNotes]:
+        return [it for state in states for it in await notes.newest(state, limit)]
 
     return [it for it in await _from_each_store(connections, read) if it.state in states][:limit]
 
 
-async def record_deliveries(
-    connections: Connections,
-    state: Literal["sent_back", "discarded"],
-    parked: Sequence[Envelope],
-    *,
-    at: datetime,
-    actor: str | None = None,
-) -> bool:
-    """Note what a tool did with entries of the poison queue. Gives False if a store was down.
-
-    `at` is from before the action, so that a worker's news of the retry stands over this.
-    """
-    stores = {bus.name: store for bus in connections.buses if (store := _store_of(bus)) is not None}
-
-    async def write(envelope: Envelope) -> None:
-        entry = PoisonedMessage(envelope)
-        if not (entry.message_id and entry.queue):
-            return
-        details = {"error_type": entry.error_type, "reason": entry.reason, "attempt": entry.attempts}
-        note = note_on(
-            envelope,
-            state,
-            to_millis(at),
-            endpoint=entry.queue,
-            handler=entry.handler,
-            actor=actor,
-            **details,
-        )
-        # An endpoint with no store of its own has its note in the first.
-        async with connections.opened(stores.get(entry.queue) or next(iter(stores.values()))) as rows:
-            await Notebook(rows).write(entry.message_id, [News(note, others_than(envelope))])
-
-    try:
-        for start in range(0, len(parked) if stores else 0, _AT_ONCE):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                await asyncio.gather(*map(write, parked[start : start + _AT_ONCE]))
-    except (ServiceBusError, TimeoutError) as error:
-        log.warning("Could not note what was done with parked messages", error=type(error).__name__)
-        return False
-    return True
-
-
 def keeps_notes(connections: Connections, endpoint: str) -> bool:
     """Say whether news can come from an endpoint: it is among the buses, and has a shared store."""
-    return any(bus.name == endpoint and _store_of(bus) is not None for bus in connections.buses)
+    return any(bus.name == endpoint and note_store_of(bus) is not None for bus in connections.buses)
 
 
-def _store_of(bus: Bus) -> ISharedRows | None:
+def note_stores(connections: Connections) -> Collection[ISharedRows]:
+    return {id(it): it for it in map(note_store_of, connections.buses) if it is not None}.values()
+
+
+def note_store_of(bus: Bus) -> ISharedRows | None:
     with suppress(ConfigurationError):
         return None if (shared := view_of(bus).adapters().shared) is None else shared.notes
     return None
 
 
 async def _from_each_store(
-    connections: Connections, read: Callable[[Notebook], Awaitable[list[MessageNotes]]]
+    connections: Connections, read: Callable[[NoteStore], Awaitable[list[MessageNotes]]]
 ) -> list[Delivery]:
     async def from_one(store: ISharedRows) -> list[MessageNotes]:
         # One store's outage must not hide what the others know.
         with suppress(ServiceBusError, TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS), connections.opened(store):
-                return await read(Notebook(store))
+                return await read(NoteStore(store))
         return []
 
-    stores = {id(store): store for store in map(_store_of, connections.buses) if store is not None}
-    rows = [row for found in await asyncio.gather(*map(from_one, stores.values())) for row in found]
+    stores = note_stores(connections)
+    rows = [row for found in await asyncio.gather(*map(from_one, stores)) for row in found]
     now = connections.clock.now()
     notes = sorted(((row.id, it) for row in rows for it in row.notes), key=lambda it: it[1].at)
     # Several buses may each have opened the same database.

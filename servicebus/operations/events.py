@@ -20,7 +20,8 @@ from servicebus.formats import record
 from servicebus.logs import get_logger
 from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import RegisteredSaga
-from servicebus.operations.search import row_of, searching
+from servicebus.operations.keys import row_of
+from servicebus.operations.search import searching
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import ListedSaga
 

@@ -170,7 +170,7 @@ async def _read_parked(
 ) -> tuple[PoisonPage | None, str | None]:
     if parked is None:
         return None, "The poison queue was not read."
-    with_key = Selection(saga_key=key)
+    with_key = Selection(related_key=key)
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             page = await parked.find(with_key, limit=_MOST_SHOWN)
@@ -185,7 +185,7 @@ async def _read_parked(
 
 def _shown(page: PoisonPage, saga: Party, own: Sequence[Poisoned]) -> PoisonPage:
     """Leave out the entries that were read only for the sake of the other sagas."""
-    has_key = Selection(saga_key=saga.key).matches
+    has_key = Selection(related_key=saga.key).matches
     entries = list({it.entry: it for it in (*own, *filter(has_key, page.entries))}.values())
     return replace(page, entries=entries[:_MOST_SHOWN], total=page.total - len(page.entries) + len(entries))
 

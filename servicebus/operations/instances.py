@@ -16,9 +16,10 @@ from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import RegisteredSaga, SignalDescription, StepDescription, StyleName
 from servicebus.operations.following import Messages, follow
 from servicebus.operations.history import no_saga, read_timeline
+from servicebus.operations.keys import row_of, with_prefix
 from servicebus.operations.parked import PoisonPage, PoisonQueues
 from servicebus.operations.sagas import Delayed, OpenScatter, PendingTimeout, UnsentEffect, saga_in_row
-from servicebus.operations.search import Summary, row_of, summary_of, with_prefix
+from servicebus.operations.search import Summary, summary_of
 from servicebus.operations.workflows import InstanceView, Workflow
 from servicebus.ports.store import SagaKey
 from servicebus.workflows.core.instance import ActionName

@@ -23,7 +23,8 @@ from servicebus.operations.poison_entries import Entry, FullEntry, Group, Groups
 from servicebus.operations.poison_index import PoisonIndex
 from servicebus.operations.poison_queue import Kept, Outcome, Progress
 from servicebus.operations.poison_sagas import SagaFinder
-from servicebus.operations.retries import Recorder, Retries, RetryOutcome, fate_of, parked_fate, read_retries
+from servicebus.operations.recording import Recorder
+from servicebus.operations.retries import Retries, RetryOutcome, fate_of, parked_fate, read_retries
 from servicebus.operations.views import NotFoundError
 from servicebus.ports.transport import Broker, broker_of
 

@@ -120,9 +120,11 @@ class Selection:
     error_type: str | None = None
     handler: str | None = None
     saga_key: str | None = None
-    """The key of any saga that the entry has to do with."""
+    """The key of the saga that it failed in."""
     failed_before: datetime | None = None
     failed_after: datetime | None = None
+    related_key: str | None = None
+    """The key of any saga that it has to do with."""
     include_told: bool = False
     """Whether a retry takes the entries whose saga was told. One that has `ids` always does."""
 
@@ -137,7 +139,8 @@ class Selection:
             and (self.type is None or self.type == (entry.type or ""))
             and (self.error_type is None or self.error_type == (entry.error_type or ""))
             and (self.handler is None or self.handler == (entry.handler or ""))
-            and (self.saga_key is None or _has_key(entry, self.saga_key))
+            and (self.saga_key is None or self.saga_key == (entry.saga_key or ""))
+            and (self.related_key is None or _relates_to(entry, self.related_key))
             and (self.error is None or _tells_of(entry, self.error))
             and (not (self.failed_before or self.failed_after) or self._spans(entry.failure_time()))
         )
@@ -153,8 +156,9 @@ class Selection:
         return time is not None and (self.failed_after or time) <= time <= (self.failed_before or time)
 
 
-def _has_key(entry: Entry, key: str) -> bool:
-    return not spellings(key).isdisjoint((entry.saga_key or "", *(it.key for it in entry.sagas)))
+def _relates_to(entry: Entry, key: str) -> bool:
+    keys = {entry.saga_key, *(it.key for it in entry.sagas)} - {None}
+    return not spellings(key).isdisjoint(keys or {""})
 
 
 def spellings(key: str) -> set[str]:

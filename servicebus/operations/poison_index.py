@@ -158,7 +158,7 @@ class PoisonIndex(PoisonQueue):
     ) -> Freshness:
         snapshot, freshness = await self._current()
         candidates = snapshot.entries
-        if (key := selection.saga_key) and spellings(key) == {key}:
+        if (key := selection.saga_key or selection.related_key) and spellings(key) == {key}:
             candidates = snapshot.named(key)
         for entry in filter(selection.matches, candidates):
             add(entry)

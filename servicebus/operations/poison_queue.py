@@ -28,7 +28,7 @@ from servicebus.operations.poison_entries import (
     in_full,
 )
 from servicebus.operations.poison_sagas import SagaFinder
-from servicebus.operations.retries import Recorder
+from servicebus.operations.recording import Recorder
 from servicebus.operations.sending import json_object
 from servicebus.operations.views import NotFoundError
 from servicebus.pipeline.poison import PoisonedMessage

@@ -6,26 +6,19 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Final, Literal, TypeAlias, get_args
-from uuid import uuid4
 
 import msgspec
 
 from servicebus.drivers.urls import redact
 from servicebus.errors import ServiceBusError
-from servicebus.formats.record import BOOKKEEPING, KEY
 from servicebus.formats.retries import KEPT_MILLISECONDS, RETRIES, Place, SentBack, StoredRetry
-from servicebus.messages import headers as h
-from servicebus.messages.envelope import Envelope
 from servicebus.operations.connections import Connections
-from servicebus.operations.deliveries import Delivery, _store_of, read_deliveries, record_deliveries
+from servicebus.operations.deliveries import Delivery, note_stores, read_deliveries
 from servicebus.operations.poison_entries import Entry
+from servicebus.operations.views import error_text
 from servicebus.pipeline.shared_store import ISharedRows
 from servicebus.ports.clock import from_millis, to_millis
 
-FOLLOWED: Final = 500
-"""Of a larger retry, only this many messages are followed."""
-_NOTED: Final = 2000
-"""A note costs several times as much as the retry. Past this many, the workers' own notes must do."""
 _NAMED: Final = 5
 _LOOKED_AT: Final = 20
 _SHOWN: Final = 5
@@ -81,49 +74,6 @@ class Retries(msgspec.Struct, frozen=True):
     retries: list[Retry]
 
 
-class Recorder:
-    """A recorder tells the stores of one retry or discard. That goes on if they cannot be reached."""
-
-    def __init__(self, connections: Connections, actor: str | None) -> None:
-        self._connections = connections
-        self._at = connections.clock.now()
-        self._reachable = True
-        self.retry = StoredRetry(id=uuid4().hex, at=to_millis(self._at), actor=actor)
-
-    async def taken(
-        self,
-        state: Literal["sent_back", "discarded"],
-        taken: Sequence[tuple[Entry, Envelope]],
-        to: str | None,
-    ) -> None:
-        if state == "sent_back":
-            self.retry.sent += len(taken)
-            if self.retry.sent > _NOTED:
-                return
-            self.retry.messages += [
-                SentBack(
-                    it.entry, Place(it.message_id, queue, None if to else it.handler), it.type, it.error_type
-                )
-                for it, _ in taken
-                if it.message_id and (queue := to or it.queue)
-            ][: FOLLOWED - len(self.retry.messages)]
-        if self._reachable:
-            parked = [it.with_headers({h.FAILED_QUEUE: to}) if to else it for _, it in taken]
-            self._reachable = await record_deliveries(
-                self._connections, state, parked, at=self._at, actor=self.retry.actor
-            )
-
-    async def end(self) -> None:
-        retry = self.retry
-        if retry.sent and self._reachable:
-            index = {"expiresAt": retry.at + KEPT_MILLISECONDS}
-            row = {KEY: retry.key(), **msgspec.to_builtins(retry), BOOKKEEPING: index}
-            for store in _stores(self._connections):
-                with suppress(ServiceBusError, TimeoutError):
-                    async with asyncio.timeout(_PATIENCE_SECONDS), self._connections.opened(store):
-                        await store.insert(RETRIES, row)
-
-
 async def read_retries(
     connections: Connections,
     parked_with_ids: Callable[[Collection[str]], Awaitable[tuple[Sequence[Entry], bool]]],
@@ -140,7 +90,7 @@ async def read_retries(
     def in_group(it: SentBack) -> bool:
         return error_type in (None, it.error_type or "") and handler in (None, it.place.handler or "")
 
-    stored = await asyncio.gather(*(_stored(connections, it) for it in _stores(connections)))
+    stored = await asyncio.gather(*(_stored(connections, it) for it in note_stores(connections)))
     since = to_millis(connections.clock.now()) - KEPT_MILLISECONDS
     by_key = {it.key(): it for some in (*stored, known) for it in some if it.at > since}
     retries = [it for _, it in sorted(by_key.items()) if any(map(in_group, it.messages))][:_SHOWN]
@@ -192,14 +142,14 @@ def parked_fate(entry: Entry) -> RetryOutcome:
         queue=entry.queue,
         handler=entry.handler,
         state="parked",
-        summary=f"{how}. {_error(entry.error_type, redact(entry.reason))}",
+        summary=f"{how}. {error_text(entry.error_type, redact(entry.reason))}",
         entry=entry.entry,
         at=entry.failure_time(),
     )
 
 
 def noted_fate(note: Delivery) -> RetryOutcome:
-    by, error = f" by {note.actor}" if note.actor else "", _error(note.error_type, note.reason)
+    by, error = f" by {note.actor}" if note.actor else "", error_text(note.error_type, note.reason)
     no_news = " Its next try is past, and there is no news of that." if note.overdue else ""
     summaries = {
         "parked": f"It was parked. {error}",
@@ -227,10 +177,6 @@ def _outdates(note: Delivery, entry: Entry) -> bool:
     return later > (_NOTED_WITHIN_SECONDS if note.state == "parked" else 0)
 
 
-def _error(kind: str | None, reason: str | None) -> str:
-    return ": ".join(filter(None, [kind, reason]))
-
-
 def _counted(retry: StoredRetry, fates: list[RetryOutcome]) -> Retry:
     fates.sort(key=lambda it: _WORST_FIRST.index(it.state))
     states = Counter(it.state for it in fates)
@@ -249,10 +195,6 @@ def _counted(retry: StoredRetry, fates: list[RetryOutcome]) -> Retry:
         f"{summary}.",
         fates[:_NAMED],
     )
-
-
-def _stores(connections: Connections) -> Collection[ISharedRows]:
-    return {id(it): it for it in map(_store_of, connections.buses) if it is not None}.values()
 
 
 async def _stored(connections: Connections, store: ISharedRows) -> list[StoredRetry]:

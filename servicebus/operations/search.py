@@ -15,9 +15,7 @@ from servicebus.errors import ConfigurationError, StoredFormatError, UsageError
 from servicebus.formats import record
 from servicebus.operations.connections import Connections
 from servicebus.operations.definitions import RegisteredSaga
-from servicebus.operations.keys import SecondKey, meant_by
-from servicebus.operations.keys import row_of as row_of
-from servicebus.operations.keys import with_prefix as with_prefix
+from servicebus.operations.keys import SecondKey, meant_by, row_of, with_prefix
 from servicebus.operations.sagas import listing_of
 from servicebus.operations.views import bad_marker, from_marker, to_marker
 from servicebus.ports.clock import from_millis, to_millis

@@ -23,6 +23,7 @@ from servicebus.operations.deliveries import Delivery, keeps_notes, recent_deliv
 from servicebus.operations.overview import TimerSource, timer_sources
 from servicebus.operations.parked import PoisonQueues
 from servicebus.operations.readings import Latest, problem_of
+from servicebus.operations.views import error_text
 from servicebus.operations.workers import Workers, WorkerView
 from servicebus.ports.clock import from_millis
 from servicebus.ports.store import IHousekeeping, TimeoutRecord
@@ -142,7 +143,7 @@ class Troubles:
                     instance=it.instance,
                     endpoint=entry.queue,
                     what=f"{entry.type or 'A message'} is parked{guess}",
-                    detail=_error(entry.error_type, entry.reason),
+                    detail=error_text(entry.error_type, entry.reason),
                     since=entry.failure_time(),
                     entry=entry.entry,
                 )
@@ -254,7 +255,7 @@ def _being_retried(it: Delivery) -> Troubled:
     item = Troubled(
         endpoint=it.endpoint,
         what=f"{it.type} failed" + (f" on attempt {it.attempt}" if it.attempt else ""),
-        detail=_error(it.error_type, it.reason),
+        detail=error_text(it.error_type, it.reason),
         since=it.at,
         next_try=it.next_try,
     )
@@ -273,10 +274,6 @@ def _late_timer(source: TimerSource, row: TimeoutRecord) -> Troubled:
         if (saga := saga_of(timer)) is not None:
             it = replace(it, saga=saga.data_type, key=saga.key, instance=saga.instance)
     return it
-
-
-def _error(error_type: str | None, reason: str | None) -> str:
-    return ": ".join(filter(None, (error_type, reason)))
 
 
 def _distinct(texts: list[str | None]) -> list[str]:

@@ -64,3 +64,7 @@ def from_marker(marker: str, kind: Any) -> Any:
 
 def bad_marker(marker: str) -> UsageError:
     return UsageError(f"{marker!r:.100} is not a page marker. Use the one that the last page gave.")
+
+
+def error_text(error_type: str | None, reason: str | None) -> str:
+    return ": ".join(filter(None, (error_type, reason)))

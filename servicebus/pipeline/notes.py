@@ -20,7 +20,7 @@ from servicebus.pipeline.drops import Drop, drops_heard
 from servicebus.pipeline.incoming import Handled, Proceed, Received
 from servicebus.pipeline.lines import PutOff
 from servicebus.pipeline.matching import handled_by
-from servicebus.pipeline.notebook import News
+from servicebus.pipeline.note_store import NoteUpdate
 from servicebus.pipeline.poison import Failure, PoisonedMessage, reason_of
 from servicebus.pipeline.retry import Retry
 from servicebus.pipeline.waiting import MustWait
@@ -35,11 +35,11 @@ _HOLDS_AT_ONCE: Final = 500
 _HOLD_INTERVAL_MS: Final = 100
 
 
-class Notes:
+class PendingNotes:
     def __init__(self, endpoint: str, clock: IClock) -> None:
         self.kept = False
         """Whether a worker writes them. An endpoint that has no shared store keeps none."""
-        self.unwritten: dict[str, list[News]] = {}
+        self.unwritten: dict[str, list[NoteUpdate]] = {}
         self.added = asyncio.Event()
         self._endpoint = endpoint
         self._clock = clock
@@ -74,7 +74,7 @@ class Notes:
             entry = PoisonedMessage(copy)
             details = {"error_type": entry.error_type, "reason": entry.reason, "attempt": entry.attempts}
             note = self._note("parked", copy, failure, endpoint=entry.queue, unsent=unsent, **details)
-            self._add(copy, News(note, others_than(copy)))
+            self._add(copy, NoteUpdate(note, others_than(copy)))
 
     async def note_end(self, proceed: Proceed, message: Received) -> Handled:
         """This step is for the messages that have a note."""
@@ -89,11 +89,15 @@ class Notes:
             was_held = (envelope.text(h.NOTED) or "").startswith(_HOLD)
             if was_held and all(it.note.state == "held" for it in self.unwritten.get(message.id, ())):
                 self.unwritten.pop(message.id, None)
-            self._add(envelope, News(note, [*others_than(envelope), *failed], was_held or bool(failed)))
+            self._add(envelope, NoteUpdate(note, [*others_than(envelope), *failed], was_held or bool(failed)))
         return handled
 
-    def take(self, most: int) -> dict[str, list[News]]:
+    def take(self, most: int) -> dict[str, list[NoteUpdate]]:
         return {id: self.unwritten.pop(id) for id in list(islice(self.unwritten, most))}
+
+    def put_back(self, taken: dict[str, list[NoteUpdate]]) -> None:
+        for id, news in taken.items():
+            self._keep(id, news + self.unwritten.get(id, []))
 
     def _held(self, copy: Envelope, failure: Failure, reason: str) -> Envelope:
         mark, now = _HOLD + digest(reason)[:8], to_millis(self._clock.now())
@@ -105,14 +109,19 @@ class Notes:
         return self._marked(copy, self._note("held", copy, failure, reason=reason), mark)
 
     def _marked(self, copy: Envelope, note: Note, mark: str) -> Envelope:
-        self._add(copy, News(note, others_than(copy)))
+        self._add(copy, NoteUpdate(note, others_than(copy)))
         return copy.with_headers({h.NOTED: mark})
 
-    def _add(self, envelope: Envelope, news: News) -> None:
+    def _add(self, envelope: Envelope, news: NoteUpdate) -> None:
         id = envelope.message_id
         if id and (id in self.unwritten or len(self.unwritten) < _MOST_UNWRITTEN):
-            self.unwritten[id] = [*self.unwritten.get(id, ()), news][-_NEWS_OF_ONE_MESSAGE:]
+            self._keep(id, [*self.unwritten.get(id, ()), news])
             self.added.set()
+
+    def _keep(self, id: str, news: list[NoteUpdate]) -> None:
+        """While the store is down, a message must not cost more memory with each attempt."""
+        *earlier, latest = news[-_NEWS_OF_ONE_MESSAGE:]
+        self.unwritten[id] = [*(it for it in earlier if not latest.outdates(it)), latest]
 
     def _note(self, state: State, envelope: Envelope, failure: Failure | None, **details: Any) -> Note:
         unsent = h.UNDELIVERED in envelope.headers

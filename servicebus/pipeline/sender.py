@@ -19,7 +19,7 @@ from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.drops import Drop, record_drop
-from servicebus.pipeline.notes import Notes
+from servicebus.pipeline.notes import PendingNotes
 from servicebus.pipeline.outages import Outages
 from servicebus.pipeline.poison import Failure, failure_notice, fault_reply, poison_copy
 from servicebus.ports.clock import IClock
@@ -49,7 +49,7 @@ class Sender:
         self._outages = outages
         self._declare = declare
         self.telemetry = telemetry
-        self.notes = Notes(endpoint, clock)
+        self.notes = PendingNotes(endpoint, clock)
 
     def post(self, envelope: Envelope) -> Awaitable[None]:
         """Try once to send the message to the queue that it names, or else to its type's subscribers."""

@@ -141,3 +141,14 @@ def test_a_bulk_retry_leaves_out_what_a_saga_was_told_of_and_a_single_one_warns(
         assert "Warning: Saga shop.Trip 'T" in result.stderr
         assert "\x1b" not in result.stderr
     assert [envelope.message_id for envelope in broker(waiting_in, "orders")] == ["plain", "a", "b"]
+
+
+def test_a_saga_key_selects_only_what_failed_in_that_saga_and_a_related_key_more(cli, broker):
+    broker(park, failed("own"), failed("sent", RequestMessageId="saga:i-1:orders.Order:42"))
+
+    for key in ("42", " A-17 ", ""):
+        assert cli.json("errors", "purge", "--all", "--yes", "--saga-key", key)["purged"] == []
+    assert cli.json("errors", "purge", "--all", "--yes", "--related-key", "")["purged"] == []
+    listed = cli.json("errors", "list", "--related-key", " 42")["entries"]
+    assert [it["message_id"] for it in listed] == ["sent"]
+    assert cli.json("errors", "purge", "--all", "--yes", "--related-key", " 42")["purged"] == listed

@@ -117,9 +117,10 @@ def test_the_command_line_says_the_same(cli, tmp_path, monkeypatch):  # noqa: F8
     assert (failed.returncode, "only 500 was asked for. Nothing was saved." in failed.stderr) == (1, True)
     assert '"trackng"' in cli("send", "Ship", '{"key": "T", "trackng": ""}', "--bus", "shop:bus").stderr
     assert "line 2 column 1" in cli("send", "Ship", '{"key":\n}', "--to", "shop", "--transport", url).stderr
-    assert [it["key"] for it in cli.json("sagas", "list", "--bus", "shop:bus", "--key", " 1Z ")["sagas"]] == [
-        "S"
-    ]
+    assert cli.json("sagas", "list", "--bus", "shop:bus", "--key", "1Z")["sagas"] == []
+    assert [
+        it["key"] for it in cli.json("sagas", "list", "--bus", "shop:bus", "--find", " 1Z ")["sagas"]
+    ] == ["S"]
 
 
 async def test_what_a_cancelled_saga_had_scheduled_still_leaves():
@@ -201,4 +202,4 @@ async def test_a_silent_broker_is_named_without_its_password(monkeypatch):
         where = f"127.0.0.1:{silent.getsockname()[1]}"
         async with client_of(shop(transport=f"redis://me:hunter2@{where}")) as api:
             lost = await api.post("/publish", {"type": "Ship", "payload": {"key": "S"}}, 503)
-    assert f"RedisTransport at {where} did not confirm" in lost["message"]
+    assert f"RedisTransport {where}/0 did not confirm" in lost["message"]

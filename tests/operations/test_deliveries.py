@@ -13,14 +13,21 @@ from servicebus import (
     StoreUnavailableError,
     TerminalError,
 )
+from servicebus.bus import view_of
+from servicebus.formats.heartbeats import HEARTBEATS
+from servicebus.messages.envelope import Envelope
 from servicebus.operations.connections import Connections
 from servicebus.operations.deliveries import (
     read_deliveries,
     recent_deliveries,
-    record_deliveries,
     saga_deliveries,
 )
+from servicebus.operations.poison_entries import Selection
+from servicebus.operations.poison_queue import PoisonQueue
+from servicebus.operations.recording import Recorder, record_deliveries
+from servicebus.stores.sqlite import SqliteSagaStore
 from servicebus.testing import Harness
+from tests.operations.parking import failed
 
 SECOND = timedelta(seconds=1)
 
@@ -28,11 +35,16 @@ SECOND = timedelta(seconds=1)
 @dataclass
 class Pay:
     key: str
+    cents: int = 0
 
 
-def failing_bus(errors, **options):
+def order():
+    return Process("Order", ProcessData, correlate_by="key")
+
+
+def failing_bus(errors, process=None, **options):
     """Its saga raises each of the errors in turn."""
-    process = Process("Order", ProcessData, correlate_by="key")
+    process = process or order()
 
     @process.starts_with
     async def pay(message: Pay, data, context):
@@ -165,3 +177,73 @@ async def test_notes_expire():
         assert len(await note_rows(harness)) == 2
         await harness.advance(timedelta(days=3))
         assert await note_rows(harness) == []
+
+
+async def test_while_the_store_is_down_a_message_keeps_only_its_last_attempt_in_memory():
+    async def refuse(*_):
+        raise StoreUnavailableError("It is full.")
+
+    bus = failing_bus([ValueError("first"), ValueError("second"), ValueError("last")])
+    async with Harness(bus, raise_errors=False) as harness:
+        harness._shared.notes.insert = refuse
+        await harness.deliver(Pay("42"), message_id="m")
+        await harness.advance(10 * SECOND)
+        kept = view_of(bus).session().sender.notes.unwritten["m"]
+        assert (len(kept), kept[-1].note.state, kept[-1].note.reason) == (2, "parked", "last")
+
+
+async def test_a_retry_is_whole_whatever_the_store_raises():
+    async def refuse(*_):
+        raise PermissionError("It is read-only.")
+
+    bus = failing_bus([TerminalError("no")])
+    async with Harness(bus, raise_errors=False) as harness, aclosing(Connections([bus])) as connections:
+        await harness.deliver(Pay("42"), message_id="m")
+        await harness.advance(SECOND)
+        harness._shared.notes.insert = harness._shared.notes.update = refuse
+        recorder = Recorder(connections, "ops")
+        async with harness._transport.connect() as connection:
+            outcome = await PoisonQueue(connection, "errors").retry(Selection(), recorder=recorder)
+        await recorder.end()
+        assert [it.message_id for it in outcome.done] == ["m"]
+
+
+async def test_a_tools_note_has_no_text_of_the_error_which_no_erasure_might_find():
+    bus = failing_bus([])
+    async with Harness(bus) as harness, aclosing(Connections([bus])) as connections:
+        entry = failed("m", error=ValueError("card 4242"))
+        await record_deliveries(connections, "discarded", [entry], at=harness.now)
+        assert await states(connections) == [("discarded", 10)]
+        assert "card 4242" not in str(await note_rows(harness))
+
+
+async def test_an_erasure_takes_the_note_on_a_message_that_could_not_be_read():
+    bus = failing_bus([], process := order())
+    async with Harness(bus, raise_errors=False) as harness:
+        await harness.deliver(Pay("42"))
+        body = b'{"key": "42", "cents": "many"}'
+        async with harness._transport.connect() as connection:
+            await connection.send(
+                "orders", Envelope(body, {"MessageId": "m", "TypeName": "Pay", "CorrelationKey": "42"})
+            )
+        await harness.settle()
+        assert await note_rows(harness)
+
+        assert (await bus.erase(process, "42")).removed["parked_messages"] == 1
+        assert await note_rows(harness) == []
+
+
+async def test_an_erasure_takes_the_sagas_stalls_from_a_killed_workers_heartbeat(tmp_path):
+    store = SqliteSagaStore(tmp_path / "bus.db")
+    bus = failing_bus([], process := order(), transport="memory://", store=store)
+    stall = {"kind": "put_back", "name": "pay", "since": 1}
+    other = stall | {"detail": "It hangs.", "key": "43"}
+    own = [stall | {"detail": "Card 4242 failed.", "key": "42"}, stall | {"detail": "It waits for '42'."}]
+    async with store, bus:
+        await store.insert(HEARTBEATS, {"correlationId": "orders:1", "pid": 7, "stalls": [*own, other]})
+        await store.insert(HEARTBEATS, {"correlationId": "orders:2", "stalls": "damaged"})
+
+        assert (await bus.erase(process, "42")).removed == {"stalls": 1}
+
+        left = (await store.find_by_correlation_id(HEARTBEATS, "orders:1")).data
+        assert (left["pid"], left["stalls"]) == (7, [other])

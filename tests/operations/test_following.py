@@ -10,9 +10,9 @@ from servicebus import Bus, Limit, Postpone, TerminalError, message
 from servicebus.bus import view_of
 from servicebus.dsl import define_saga, schedule, send
 from servicebus.operations.connections import Connections
-from servicebus.operations.deliveries import record_deliveries
 from servicebus.operations.instances import instance
 from servicebus.operations.parked import PoisonQueues
+from servicebus.operations.recording import record_deliveries
 from servicebus.testing import Harness
 from servicebus.testing.virtual_time import VirtualClock
 from tests.core.counting import bus_with

@@ -53,7 +53,7 @@ async def test_a_key_finds_what_its_saga_sent_was_sent_and_could_not_read(site):
         parked("a plain handler's", "Paid", "orders", b'{"order_id": "42", "cents": 1}', "thank"),
     )
 
-    page = await queues.find(Selection(saga_key="42"), limit=50)
+    page = await queues.find(Selection(related_key="42"), limit=50)
 
     assert {it.message_id: it.sagas for it in page.entries} == {
         "request": (RelatedSaga("orders.Order", "42", "sent_by", "i-1"),),
@@ -61,6 +61,7 @@ async def test_a_key_finds_what_its_saga_sent_was_sent_and_could_not_read(site):
         "command": (RelatedSaga("orders.Order", "42", "names_key"),),
         "unreadable": (RelatedSaga("orders.Order", "42", "names_key"),),
     }
+    assert (await queues.find(Selection(saga_key="42"), limit=50)).entries == []
     assert (await queues.show("reply")).sagas == (RelatedSaga("orders.Order", "42", "addressed_to", "i-1"),)
 
 

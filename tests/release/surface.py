@@ -1,4 +1,4 @@
-"""All that a program may rely on, a line each. `python -m tests.release.surface` writes the snapshot anew."""
+"""All that a program may rely on, a line each. `python -m tests.release.surface` adds to the snapshot."""
 
 import asyncio
 import dataclasses
@@ -170,5 +170,16 @@ def _routes():
             yield from (f"{method.upper()} {path} ?{name}" for name in asked)
 
 
+def extended(promised, present):
+    """Put each new line after the one that it follows in the code. No promised line moves or goes."""
+    result, place = list(promised), 0
+    for line in present:
+        if line not in result:
+            result.insert(place, line)
+        place = result.index(line) + 1
+    return result
+
+
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in lines()), encoding="utf-8")
+    snapshot = extended(SNAPSHOT.read_text(encoding="utf-8").splitlines(), lines())
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in snapshot), encoding="utf-8")

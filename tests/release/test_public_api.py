@@ -2,7 +2,7 @@ import importlib
 import re
 from pathlib import Path
 
-from tests.release.surface import MODULES, SNAPSHOT, lines, names
+from tests.release.surface import MODULES, SNAPSHOT, extended, lines, names
 
 ROOT = Path(__file__).parents[2]
 
@@ -12,6 +12,10 @@ def test_the_public_api_is_its_snapshot():
 
     assert not sorted(promised - present), "These are promised. They may only gain optional arguments."
     assert not sorted(present - promised), "To promise these for good: python -m tests.release.surface"
+
+
+def test_new_lines_join_the_snapshot_and_no_promised_one_moves_or_goes():
+    assert extended(["c", "gone", "a"], ["first", "a", "b", "c"]) == ["first", "c", "gone", "a", "b"]
 
 
 def test_the_reference_has_every_public_name():

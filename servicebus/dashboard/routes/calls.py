@@ -11,7 +11,7 @@ from servicebus.dashboard.routing import route
 from servicebus.dashboard.shapes import Asked, Strict, Text
 from servicebus.errors import BrokerUnavailableError
 from servicebus.operations import calls
-from servicebus.operations.connections import server_of
+from servicebus.operations.readings import server_name
 from servicebus.operations.sending import WrittenMessage, key_headers, send_through
 
 PUBLISH_SECONDS = 5.0
@@ -86,7 +86,7 @@ async def publish(api: Api, body: Publication) -> Queued:
         warnings = await asyncio.wait_for(asyncio.shield(sending), PUBLISH_SECONDS)
     except TimeoutError:
         raise BrokerUnavailableError(
-            f"{server_of(bus.transport)} did not confirm within {PUBLISH_SECONDS:g} seconds, and may have "
+            f"{server_name(bus.transport)} did not confirm within {PUBLISH_SECONDS:g} seconds, and may have "
             f"the message. Try again with the message_id {id}, so that no saga applies it twice."
         ) from None
     finally:

@@ -22,7 +22,8 @@ class PoisonFilter(Asked, frozen=True):
     handler: str | None = None
     queue: str | None = None
     type: str | None = None
-    saga_key: str | None = None
+    saga_key: Annotated[str, Meta(description="The key of the saga that it failed in.")] | None = None
+    related_key: Annotated[str, Meta(description="The key of a saga that it is to or from.")] | None = None
     error: Annotated[Text, Meta(description="Part of the error's type or reason.")] | None = None
     failed_before: Moment | None = None
     failed_after: Moment | None = None

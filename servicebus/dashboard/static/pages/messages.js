@@ -27,7 +27,7 @@ export function poisoned({ key, open, poisoned: page, poison_problem, messages: 
   const among = (names) => page.entries.filter((it) => names.includes(it.entry));
   const [own, earlier] = [among(own_entries), among(earlier_entries)];
   const elsewhere = page.entries.filter((it) => !own.includes(it) && !earlier.includes(it));
-  const aside = page.total > page.entries.length && h("a", { href: links.poison({ saga_key: key }) }, `All ${page.total}`);
+  const aside = page.total > page.entries.length && h("a", { href: links.poison({ related_key: key }) }, `All ${page.total}`);
   const list = (title, tone, entries, note) =>
     entries.length > 0 && card(title, { tone, aside }, h("ul.items", entries.map(parkedEntry)), note && h("footer", h("small", note)));
   const stuck = open && own.some((it) => !it.told);

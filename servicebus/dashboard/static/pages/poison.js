@@ -10,7 +10,7 @@ import { entryLink, freshness, retriesCard } from "./outcomes.js";
 
 const PAGE = 50;
 // The filters that the form has no field for.
-const HIDDEN = { error_type: "Error type", handler: "Handler", queue: "Queue", type: "Message type", failed_before: "Failed before", failed_after: "Failed after" };
+const HIDDEN = { error_type: "Error type", handler: "Handler", saga_key: "Failed in saga", queue: "Queue", type: "Message type", failed_before: "Failed before", failed_after: "Failed after" };
 const RELATIONS = { addressed_to: "addressed to it", sent_by: "sent by it", names_key: "by key alone" };
 
 export const title = () => "Poison queue";
@@ -65,7 +65,7 @@ function form(selection) {
     "form.filters.few",
     { role: "search", onsubmit },
     field("Error", input("error", "Part of its type or text")),
-    field("Saga key", input("saga_key", "The whole key")),
+    field("Saga key", input("related_key", "The whole key")),
     h("button", "Filter"),
   );
 }

@@ -127,7 +127,7 @@ const results = (items, secondKeys) =>
 const nothing = (filters) =>
   Object.keys(filters).length
     ? empty("No saga matches", "It may not have started, or its record may have expired.", [
-        filters.key && h("a", { href: links.poison({ saga_key: filters.key.trim() }) }, "Look for this key in the poison queue"),
+        filters.key && h("a", { href: links.poison({ related_key: filters.key.trim() }) }, "Look for this key in the poison queue"),
         h("a", { href: links.sagas() }, "Clear the filters"),
       ])
     : empty("No sagas yet", "One shows here as soon as a message starts it.");

@@ -10,7 +10,7 @@ from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.session import Session
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
-from servicebus.pipeline.notebook import Notebook
+from servicebus.pipeline.note_store import NoteStore
 from servicebus.pipeline.shared_store import SharedStore
 
 log = get_logger(__name__)
@@ -28,7 +28,7 @@ class NoteWriter:
         self._session = session
         self._notes = session.sender.notes
         self._notes.kept = True
-        self._notebook = Notebook(store.notes)
+        self._store = NoteStore(store.notes)
         self._clock = session.adapters.clock
         self._expire_at = self._clock.now() + _EXPIRE_EVERY / 10
         self._failing = False
@@ -56,7 +56,7 @@ class NoteWriter:
 
         async def write(id: str) -> None:
             try:
-                await self._notebook.write(id, batch[id])
+                await self._store.write(id, batch[id])
             except UnavailableError:
                 raise
             except Exception:
@@ -68,11 +68,10 @@ class NoteWriter:
                 if error is not None:
                     raise error
         finally:
-            for id, news in batch.items():
-                self._notes.unwritten[id] = news + self._notes.unwritten.get(id, [])
+            self._notes.put_back(batch)
 
     async def _expire(self) -> None:
-        if await self._notebook.expire(self._clock.now()):
+        if await self._store.expire(self._clock.now()):
             self._expire_at = self._clock.now()
 
     async def _tolerantly(self, work: Callable[[], Awaitable[None]]) -> bool:

@@ -11,7 +11,15 @@ import msgspec
 from msgspec.structs import replace
 
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoredFormatError
-from servicebus.formats.deliveries import NOTES, NOTES_BY_SAGA, MessageNotes, Note, NotedSaga, digest
+from servicebus.formats.deliveries import (
+    NOTES,
+    NOTES_BY_SAGA,
+    UNSETTLED,
+    MessageNotes,
+    Note,
+    NotedSaga,
+    digest,
+)
 from servicebus.formats.record import BOOKKEEPING, KEY, bookkeeping_of
 from servicebus.formats.retries import RETRIES
 from servicebus.pipeline.shared_store import ISharedRows
@@ -23,13 +31,24 @@ _PAGE: Final = 100
 
 
 @dataclass(frozen=True, slots=True)
-class News:
+class NoteUpdate:
     """A note that takes the place of those at its endpoint."""
 
     note: Note
     others: Collection[str | None] = ()
     """The handlers that it says nothing about, since they have copies of their own."""
     only_if_noted: bool = False
+
+    def outdates(self, earlier: "NoteUpdate") -> bool:
+        """Say whether the earlier one need not be written: this says the same of a later attempt."""
+        new, old = self.note, earlier.note
+        same = (new.endpoint, new.handler, new.saga) == (old.endpoint, old.handler, old.saga)
+        repeats = (new.state, new.unsent, self.only_if_noted) == (
+            old.state,
+            old.unsent,
+            earlier.only_if_noted,
+        )
+        return same and self.others == earlier.others and (repeats or new.state in UNSETTLED)
 
     def applied_to(self, notes: list[Note]) -> list[Note]:
         new = self.note
@@ -49,11 +68,11 @@ class News:
         return [*rest, replace(new, saga=new.saga or last.saga)]
 
 
-class Notebook:
+class NoteStore:
     def __init__(self, rows: ISharedRows) -> None:
         self.rows = rows
 
-    async def write(self, id: str, news: Iterable[News]) -> None:
+    async def write(self, id: str, news: Iterable[NoteUpdate]) -> None:
         for _ in range(_TRIES):
             found = await self.rows.find_by_correlation_id(NOTES, digest(id))
             before = _notes_in(found.data if found else {})
