@@ -1,6 +1,6 @@
 """The messages around one saga, as the lanes and arrows of a sequence diagram."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Final, NamedTuple
 
@@ -55,14 +55,28 @@ class _Message(NamedTuple):
 
 
 def conversation(
-    parties: Parties, fates: Sequence[MessageFate], failing: Sequence[MessageFate], *, complete: bool
+    parties: Parties,
+    fates: Sequence[MessageFate],
+    failing: Sequence[MessageFate],
+    for_focus: Collection[str],
+    *,
+    complete: bool,
 ) -> Conversation:
-    """`fates` are of the messages that the sagas sent, and `failing` of those that are for the focus."""
+    """`fates` are of the messages that the sagas sent, and `failing` of those that are for the focus.
+
+    `for_focus` has the ids of all that are held up on their way to the focus, whoever sent them.
+    """
     by_id: dict[str, list[MessageFate]] = {}
     for fate in fates:
         by_id.setdefault(fate.message_id, []).append(fate)
     instances = parties.instances()
     messages = [it for party, number in instances for it in _messages_of(parties, party, number, by_id)]
+    messages = [
+        it._replace(target=parties.focus)
+        if it.id in for_focus and it.target == parties.focus.endpoint
+        else it
+        for it in messages
+    ]
     for fate in (it for it in failing if it.message_id not in by_id):
         focus, id = parties.focus, fate.message_id
         cause = parties.cause_of(focus, id, fate.type, None)

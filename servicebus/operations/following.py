@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 from typing import Final
 
@@ -26,6 +27,7 @@ from servicebus.operations.poison_entries import Selection
 from servicebus.operations.saga_timers import SagaTimer, timeouts_asked, timers_of, with_state
 from servicebus.operations.waiting_for import waiting_for
 from servicebus.operations.whereabouts import about_queue, timer_rows
+from servicebus.operations.workers import stalled_since
 from servicebus.ports.clock import from_millis, to_millis
 from servicebus.ports.store import ISagaStore, SagaKey
 
@@ -51,6 +53,8 @@ class Messages(msgspec.Struct, frozen=True, kw_only=True):
     earlier_entries: list[str] = []
     """Those from before it began, such as an earlier saga's with its key."""
     conversation: Conversation = Conversation([], [], True)
+    stalled_since: datetime | None = None
+    """It is set while a live worker names the saga as stalled."""
 
 
 class Course(msgspec.Struct, frozen=True):
@@ -111,16 +115,18 @@ async def _course(
     effects = dict(islice(own.items(), _MOST_SENT)) | {it.id: it for it in islice(theirs, _MOST_SENT // 2)}
     due = [it for it in timers if it.due_at <= now]
     stored = [it.id for it in effects.values() if it.kind != "message" and (it.due_at or now) <= now]
-    notes, unsettled, (page, problem), rows = await asyncio.gather(
+    notes, unsettled, (page, problem), rows, stalled = await asyncio.gather(
         read_deliveries(connections, [*effects, *(it.message_id() for it in due)]),
         saga_deliveries(connections, focus.saga, focus.key, limit=_MOST_SHOWN // 2),
         _read_parked(parked, focus.key, own.keys() | effects.keys()),
         timer_rows(connections, bus, focus.saga, store, {*(it.id for it in due), *stored[:_MOST_SHOWN]}),
+        stalled_since(connections, bus, SagaKey(focus.saga, focus.key)),
     )
     evidence = Evidence(parties, now, notes, page, rows)
     ours, earlier = _sort_entries(parties, own, page.entries if page else ())
     unsettled = [it for it in unsettled if _is_current(focus, it) and not evidence.is_outdated(it)]
     others = [*map(fates.parked, ours), *map(evidence.noted, unsettled)]
+    for_focus = {it.message_id for it in others} - own.keys()
     others = [it for it in others if it.message_id not in own.keys() & effects.keys()]
     requests = {*own, *(it.message_id for it in unsettled if _is(focus, it.sender))}
     requests |= {
@@ -149,10 +155,11 @@ async def _course(
         timeouts=timeouts_asked(focus, timers, _MOST_SENT),
         own_entries=[it.entry for it in ours[:_MOST_SHOWN]],
         earlier_entries=[it.entry for it in earlier[:_MOST_SHOWN]],
-        conversation=conversation(parties, known, incoming, complete=whole),
+        conversation=conversation(parties, known, incoming, for_focus - requests, complete=whole),
+        stalled_since=stalled,
     )
     untold = [it for it in troubles if it.entry not in told]
-    sentence = waiting_for(focus, present, untold, timers, queues, now, own_words)
+    sentence = waiting_for(focus, present, untold, timers, queues, now, own_words, stalled)
     return Course(sentence, page and _shown(page, focus, [*ours, *earlier]), problem, messages, parties)
 
 
@@ -176,7 +183,7 @@ async def _read_parked(
             page = await parked.find(with_key, limit=_MOST_SHOWN)
             by_id = (await parked.with_ids(ids)).entries if ids else []
     except (ServiceBusError, TimeoutError) as error:
-        return None, redact(str(error)) or "The poison queue has not been read yet. Ask again soon."
+        return None, redact(str(error)) or parked.too_slow()
     entries = list({it.entry: it for it in (*page.entries, *by_id)}.values())
     return replace(
         page, entries=entries, total=page.total + sum(not with_key.matches(it) for it in by_id)

@@ -23,6 +23,7 @@ from servicebus.operations.poison_entries import Entry, FullEntry, Group, Groups
 from servicebus.operations.poison_index import PoisonIndex
 from servicebus.operations.poison_queue import Kept, Outcome, Progress
 from servicebus.operations.poison_sagas import SagaFinder
+from servicebus.operations.readings import server_name
 from servicebus.operations.retries import Recorder, Retries, RetryOutcome, fate_of, parked_fate, read_retries
 from servicebus.operations.views import NotFoundError
 from servicebus.ports.transport import Broker, broker_of
@@ -130,6 +131,12 @@ class PoisonQueues:
                 async with queue() as index:
                     found.append(await index.find(Selection(), limit=None))
         return found
+
+    def too_slow(self) -> str:
+        """Give the words for a reading that ran out of time."""
+        places = (f"{it.error_queue!r} on {server_name(it.transport)}" for it in self._connections.buses)
+        where = redact(" and ".join(dict.fromkeys(places)))
+        return f"The poison queue {where} has not been read to its end yet. If this lasts, check that server."
 
     async def _page(self, read: Callable[[PoisonIndex, int, int], Awaitable[Listing]]) -> PoisonPage:
         """`read` is also given how many have matched so far, and how many of those are on the page."""

@@ -32,6 +32,8 @@ Kind: TypeAlias = Literal["stuck", "retrying", "late", "stalled", "unconfirmed"]
 
 _MOST: Final = 200
 """So many are read from each place in a store."""
+_MOST_STUCK: Final = 500
+"""So many sagas with a parked message are looked up, to leave out those that have ended."""
 _LATE: Final = timedelta(seconds=10)
 """On a busy bus, something is always a moment late."""
 _UNCONFIRMED: Final = timedelta(minutes=1)
@@ -124,7 +126,7 @@ class Troubles:
             # A walk of the queue goes on after this has given up on it.
             listings = await asyncio.wait_for(self._parked.listings(), _POISON_PATIENCE_SECONDS)
         except TimeoutError:
-            return TroublePage(unknown=["The poison queue has not been read to its end yet."])
+            return TroublePage(unknown=[self._parked.too_slow()])
         except ServiceBusError as error:
             return TroublePage(unknown=[redact(str(error))])
         found: dict[tuple[str, str], Troubled] = {}
@@ -146,7 +148,17 @@ class Troubles:
                     since=entry.failure_time(),
                     entry=entry.entry,
                 )
-        return TroublePage(items=list(found.values()), more=any(it.unindexed for it in listings))
+        latest = dict(list(found.items())[-_MOST_STUCK:])
+
+        async def drop_ended(saga: RegisteredSaga) -> None:
+            for key in [key for data_type, key in latest if data_type == saga.data_type]:
+                if await _has_ended(self._connections, saga, key, latest[saga.data_type, key].instance):
+                    del latest[saga.data_type, key]
+
+        sagas = self._connections.catalog
+        problems = await asyncio.gather(*(problem_of(it.store, drop_ended(it)) for it in sagas))
+        more = len(found) > _MOST_STUCK or any(it.unindexed for it in listings)
+        return TroublePage(items=list(latest.values()), more=more, problems=_distinct(problems))
 
     async def _retrying(self) -> TroublePage:
         connections = self._connections
@@ -211,6 +223,16 @@ class Troubles:
         page.problems = _distinct(await asyncio.gather(*(problem_of(it.store, read(it)) for it in sagas)))
         page.items.sort(key=lambda it: it.saga or "")
         return page
+
+
+async def _has_ended(connections: Connections, saga: RegisteredSaga, key: str, instance: str | None) -> bool:
+    """A saga that is missing or damaged is not known to have ended."""
+    with suppress(StoredFormatError):
+        async with connections.opened(saga.store):
+            found = await saga.store.find_by_correlation_id(saga.data_type, key)
+        if found is not None and (kept := record.split(saga.data_type, found.data)[1]) is not None:
+            return kept.closed_at is not None or instance not in (None, kept.instance)
+    return False
 
 
 async def _with_its_saga(kind: Kind, it: Troubled, saga: RegisteredSaga) -> Troubled:

@@ -23,6 +23,7 @@ def waiting_for(
     queues: Mapping[str, str],
     now: datetime,
     own_words: str | None,
+    stalled_since: datetime | None,
 ) -> str | None:
     """`sent` is newest first. `queues` has a clause on each queue that there is no news from.
 
@@ -31,6 +32,11 @@ def waiting_for(
     if saga.kept.closed_at is not None:
         return None
     worst = next((it for state in UNSETTLED for it in troubles if it.state == state), None)
+    if stalled_since is not None and worst is None:
+        return (
+            f"It is waiting on a worker of {saga.endpoint}, which has made no progress with its "
+            f"messages since {utc(stalled_since)}."
+        )
     if own_words is not None:
         return (
             own_words if worst is None else f"{own_words.rstrip('.')}; {worst.type} {_predicate(worst.text)}."
@@ -60,6 +66,8 @@ def waiting_for(
     clauses = [
         f"{_named(it)} {_predicate(it.text)}" for it in timeouts if it.state in ("discarded", "unknown")
     ]
+    if delayed := next((it for it in timers if it.kind == "delayed" and it.state == "scheduled"), None):
+        clauses.append(f"{_named(delayed)} {_predicate(delayed.text)}")
     if scatter is None and (last := _unanswered(saga, sent)):
         clauses.insert(0, _silence_since(last, queues))
     return "; ".join([text, *clauses[:2]]) + "."

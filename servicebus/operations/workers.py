@@ -113,6 +113,14 @@ async def examine_workers(connections: Connections, bus: Bus) -> Examination:
     return Examination([Remark("warning", f"{name} has stalled. {it}") for (_, name), it in stalls.items()])
 
 
+async def stalled_since(connections: Connections, bus: Bus, saga: SagaKey) -> datetime | None:
+    """Say since when this saga has made no progress, if a live worker names it as stalled."""
+    live = [it for it in (await _of_endpoint(connections, bus)).workers if it.state == "live"]
+    return min(
+        (it.since for worker in live for it in worker.stalls if (it.name, it.key) == saga), default=None
+    )
+
+
 async def _of_endpoint(connections: Connections, bus: Bus) -> EndpointWorkers:
     it = EndpointWorkers(bus.name)
 

@@ -1,5 +1,7 @@
 """An operator asks why the README's order is stuck, on real workers."""
 
+import asyncio
+import re
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -7,9 +9,13 @@ from datetime import timedelta
 import pytest
 from playwright.async_api import expect
 
-from servicebus import RetryPolicy, TerminalError, message
+from servicebus import Bus, RetryPolicy, TerminalError, message
 from servicebus.dashboard.serving import serving
+from servicebus.demo import showcase
+from servicebus.operations import following
+from servicebus.operations.poison_index import PoisonIndex
 from tests.dashboard.browser import button, card, chromium, status, visiting
+from tests.field.site import ClockAhead
 from tests.operations.orders import OrderPlaced, Shop
 from tests.waiting import eventually
 
@@ -110,3 +116,42 @@ async def test_a_reused_key_is_told_apart_and_an_erased_saga_says_so(tmp_path):
         await expect(status(page)).to_have_text("erased")
         await expect(page.locator(".waiting-for")).to_contain_text("It was erased on")
         await expect(card(page, "Timeline").or_(card(page, "State"))).to_have_count(0)
+
+
+async def test_a_poison_queue_that_does_not_answer_is_named_with_its_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(PoisonIndex, "find", lambda *_, **__: asyncio.Event().wait())
+    async with watching(tmp_path) as (_, page):
+        problem = card(page, "The poison queue could not be read")
+        await expect(problem).to_contain_text("The poison queue 'errors' on Sqlite", ignore_case=True)
+        await expect(problem).to_contain_text(f"{tmp_path}/bus.db")
+
+
+async def test_a_parked_reply_points_at_its_saga_and_a_delayed_message_stays_listed_when_overdue(tmp_path):
+    url, clock = f"sqlite:///{tmp_path}/bus.db", ClockAhead(timedelta(0))
+    shop, watched = showcase.Showcase(url), Bus("shop", transport=url, store=url, clock=clock)
+    watched.include(shop.orders, showcase.payments, showcase.deliveries)
+    async with (
+        serving(watched, port=0) as address,
+        chromium() as browser,
+        visiting(
+            browser, address, "#/nowhere", viewport={"width": 390, "height": 800}, expected="404"
+        ) as page,
+    ):
+        async with shop.bus.consuming():
+            for key, currency in (("1", "EURO"), ("2", "EUR")):
+                await shop.bus.send(showcase.OrderPlaced(key, ["mug"], 900, currency, "York", 3600))
+            await eventually(lambda: shop.bus.find(showcase.deliveries, "2"))
+            await page.goto(address + "#/sagas/shop.Order/1")
+            await expect(card(page, "Conversation").locator("li.bad")).to_have_attribute(
+                "title", re.compile("From shop.Payment 1 to shop.Order 1,")
+            )
+            cut = "all => all.filter(it => it.scrollWidth > it.clientWidth).length"
+            assert await page.locator(".peek > summary:has(strong)").evaluate_all(cut) == 0
+
+        await page.goto(address + "#/sagas/shop.Delivery/2")
+        await expect(page.locator(".waiting-for")).to_contain_text("its delayed ParcelScanned is due at")
+        clock.by = timedelta(hours=2)
+        timer = card(page, "Pending timeouts").get_by_role("listitem").filter(has_text="ParcelScanned")
+        await expect(timer).to_contain_text("has not been taken by any worker")
+        await expect(page.locator(".waiting-for")).to_contain_text("waiting on its delayed ParcelScanned")

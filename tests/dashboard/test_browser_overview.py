@@ -76,11 +76,17 @@ async def test_each_figure_leads_to_its_sagas(browser, file):
                 await expect(page.get_by_role("row").filter(has=link)).to_contain_text(words)
                 await link.click()
                 await expect(page.locator("h1")).to_have_text(f"shop.Order {key}")
+            await expect(page.locator(".waiting-for.bad")).to_contain_text("has made no progress with its")
+            await expect(card(page, "Stalled")).to_contain_text("Find what its handler waits for")
 
             await page.goto("#/trouble/stuck?offset=500")
             await expect(card(page, "List")).to_contain_text("51 to 51 of 51")
             await page.get_by_role("link", name="← Previous").click()
             await expect(page.get_by_role("row")).to_have_count(50)
+
+            await shop.bus.cancel(shop.orders, "<i>/1", "Given up")
+            await follow(page, "Stuck sagas", "50")
+            await expect(page.get_by_role("link", name="shop.Order <i>/1")).to_have_count(0)
         finally:
             shop.unhung.set()
 
@@ -128,6 +134,10 @@ async def test_a_killed_worker_goes_silent_and_what_it_sent_is_not_called_unsent
             await expect(page.get_by_role("row", name=f"pid {worker.pid}")).to_contain_text("gone silent")
             await follow(page, "Unconfirmed sends", re.compile("[1-9]"))
             await expect(page.locator("main")).to_contain_text("They may have arrived")
+            await expect(page.locator("main")).not_to_contain_text("unsent", ignore_case=True)
+            await card(page, "List").get_by_role("link").first.click()
+            await expect(page.locator(".waiting-for")).to_contain_text("is not known to have been sent")
+            await expect(card(page, "Not known to be sent")).to_contain_text("They may have gone already")
             await expect(page.locator("main")).not_to_contain_text("unsent", ignore_case=True)
 
 

@@ -49,3 +49,19 @@ async def test_a_waiting_scatter_is_read_its_request_retried_and_its_saga_cancel
             await expect(card(page, "Open scatters")).to_have_count(0)
 
         await bus.wait(process, "a", until=lambda data: data.late == [2])
+
+
+@pytest.mark.slow
+async def test_a_scatters_replies_are_folded_in_the_timeline():
+    process = albums()
+    bus = images(bus_with(process, name="images"), silent={0})
+    async with bus.consuming(), serving(bus, port=0) as address, chromium() as browser:
+        await bus.send(Upload("a", 31))
+        await bus.wait(process, "a", until=lambda _: True)
+        async with visiting(browser, address, "#/sagas/images.Album/a") as page:
+            shown = card(page, "Timeline").locator("h3:visible")
+            folded = page.get_by_text("29 more Resized, which changed nothing in its state")
+            await expect(folded).to_be_visible()
+            await expect(shown).to_have_text(["Upload", "Resized"])
+            await folded.click()
+            await expect(shown).to_have_count(31)

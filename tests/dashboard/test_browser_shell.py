@@ -124,6 +124,23 @@ async def test_escape_asks_back_closes_and_the_focus_outlives_its_button(browser
         await expect(page.locator("main")).to_be_focused()
 
 
+async def test_the_browsers_back_asks_before_it_drops_typed_text(browser, url, bus):
+    await ask(bus, "back")
+    async with visiting(browser, url, "#/sagas?key=back") as page:
+        await page.get_by_role("link", name="back", exact=True).click()
+        await button(page, "Cancel…").click()
+        await page.get_by_label("Reason").fill("Half a reason")
+
+        await page.evaluate("history.back()")
+        await expect(said(page)).to_contain_text("Go back again to drop it")
+        await expect(page.get_by_label("Reason")).to_have_value("Half a reason")
+        assert page.url.endswith("/shop.Refund/back")
+
+        await page.evaluate("history.back()")
+        await expect(page.locator("h1")).to_have_text("Sagas")
+        await expect(page.get_by_role("dialog")).to_have_count(0)
+
+
 async def test_a_pasted_key_a_second_key_and_dots_are_found(browser, url, bus):
     await ship(bus, "..", "1Z-999")
     await ship(bus, ".")

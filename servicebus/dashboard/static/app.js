@@ -2,7 +2,7 @@
 // A page is a module with `title(route)`, `load(route)` and `render(data, route)`, and may set `live = false`.
 
 import { SessionEnded, get, session, token } from "./lib/api.js";
-import { closeDialogs } from "./lib/dialog.js";
+import { closeDialogs, hasTypedText, mayLeave } from "./lib/dialog.js";
 import { h, patch } from "./lib/dom.js";
 import { listenForKeys, showShortcuts } from "./lib/keys.js";
 import { keepLive, showLiveness } from "./lib/live.js";
@@ -120,7 +120,9 @@ byId("find").onsubmit = (event) => {
   go(links.sagas({ key: event.target.key.value || null }));
   event.target.reset();
 };
-addEventListener("hashchange", navigate);
+// The browser's Back cannot be refused, so the address is put back.
+addEventListener("hashchange", (event) => (mayLeave() ? navigate(event) : history.pushState(null, "", event.oldURL)));
+addEventListener("beforeunload", (event) => hasTypedText() && event.preventDefault());
 addEventListener("went", navigate);
 addEventListener("reload", refresh);
 // The person may have signed in elsewhere meanwhile.

@@ -14,7 +14,7 @@ export function ask({ title, content, confirm, destroys, submit }) {
   const problem = h("p.problem", { role: "alert" });
   const button = confirm && h(destroys ? "button.destroy" : "button.primary", confirm);
   const back = h("button", { type: "button", onclick: () => dialog.close() }, confirm ? "Back" : "Close");
-  let state; // What the dialog last said: "failed", "warned", or "leaving" after an Escape.
+  let state; // What the dialog last said: "failed", "warned", or "leaving" after an Escape or the browser's Back.
 
   function say(now, text = "") {
     state = now;
@@ -40,11 +40,13 @@ export function ask({ title, content, confirm, destroys, submit }) {
 
   function onkeydown(event) {
     if (button && event.key === "Enter" && (event.ctrlKey || event.metaKey) && !event.repeat) form.requestSubmit();
-    const edited = [...form.querySelectorAll("textarea")].some((it) => it.value !== it.defaultValue);
-    if (event.key === "Escape" && edited && (state !== "leaving" || event.repeat)) {
-      event.preventDefault();
-      say("leaving", "What you typed would be lost. Press Escape again to drop it.");
-    }
+    if (event.key === "Escape") warnOfLoss(event, "Press Escape");
+  }
+
+  function warnOfLoss(event, how) {
+    if (!isEdited(form) || (state === "leaving" && !event.repeat)) return;
+    event.preventDefault();
+    say("leaving", `What you typed would be lost. ${how} again to drop it.`);
   }
 
   const form = h("form.stack", { onsubmit }, h("h2", title), content, problem, h("div.row", h("span.end"), back, button));
@@ -53,6 +55,7 @@ export function ask({ title, content, confirm, destroys, submit }) {
   const dialog = h("dialog", { "aria-label": title }, form);
   form.addEventListener("input", () => state !== "failed" && say(null));
   dialog.addEventListener("keydown", onkeydown);
+  dialog.addEventListener("leave", (event) => warnOfLoss(event, "Go back"));
   dialog.addEventListener("close", () => {
     dialog.remove();
     // The browser gives the focus back to the button that asked, if that is still there.
@@ -61,6 +64,14 @@ export function ask({ title, content, confirm, destroys, submit }) {
   document.body.append(dialog);
   dialog.showModal();
 }
+
+const isEdited = (form) => [...form.querySelectorAll("textarea, input")].some((it) => it.type.startsWith("text") && it.value !== it.defaultValue);
+const openDialogs = () => [...document.querySelectorAll("dialog[open]")];
+
+export const hasTypedText = () => openDialogs().some(isEdited);
+
+/** A dialog with typed text objects the first time, and says why. */
+export const mayLeave = () => openDialogs().every((it) => it.dispatchEvent(new Event("leave", { cancelable: true })));
 
 export const closeDialogs = () => document.querySelectorAll("dialog").forEach((it) => it.close());
 

@@ -57,12 +57,12 @@ function tiles({ queues, sagas, timeouts, waiting, trouble, workers }) {
   };
   return h(
     "div.tiles",
-    tile("Poisoned", figure(poisoned), "messages", poisoned && "bad", links.poison()),
-    listed("stuck", "have a parked message", "bad"),
-    tile("Need a person", figure(people), "workflows", people && "bad", links.sagas({ status: "manual_intervention" })),
+    tile("Poisoned", figure(poisoned), poisoned === 1 ? "message" : "messages", poisoned && "bad", links.poison()),
+    listed("stuck", "by a parked message", "bad"),
+    tile("Need a person", figure(people), people === 1 ? "workflow" : "workflows", people && "bad", links.sagas({ status: "manual_intervention" })),
     listed("stalled", "no progress for 30 s", "bad"),
     listed("late", late > LATE_SECONDS ? `the oldest by ${duration(late)}` : `over ${LATE_SECONDS} s late`, "bad"),
-    listed("retrying", "messages", "warn"),
+    listed("retrying", "with a next try", "warn"),
     listed("unconfirmed", "sagas, for over a minute", "warn"),
     workerTile(workers.endpoints),
     tile("Queued", figure(depth("endpoint")), "waiting for a worker", null, WORKERS),

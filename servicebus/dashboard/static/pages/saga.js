@@ -47,6 +47,7 @@ export function render({ it, history, messages }, { filters }) {
     it.problem && card("Its record cannot be read", { tone: "bad" }, h("p.padded", it.problem)),
     it.compensation_error && card("An undo handler failed", { tone: "bad" }, h("code.padded", it.compensation_error)),
     poisoned(it),
+    stalled(it),
     failing(it),
     it.workflow && workflowTrouble(it),
     h(
@@ -63,12 +64,18 @@ export function render({ it, history, messages }, { filters }) {
   ];
 }
 
-function summary({ waiting_for, status, closed_at, messages: { own_entries, failing: held } }) {
+function summary({ waiting_for, status, closed_at, messages: { own_entries, failing: held, stalled_since } }) {
   if (status === "erased") {
     return h("p.waiting-for.plain", "It was erased on ", moment(closed_at), ". Nothing is left but what stops a repeated message from starting it again.");
   }
-  return waiting_for && h(`p.waiting-for.${own_entries.length ? "bad" : held.length ? "warn" : toneOf(status)}`, waiting_for);
+  return waiting_for && h(`p.waiting-for.${own_entries.length || stalled_since ? "bad" : held.length ? "warn" : toneOf(status)}`, waiting_for);
 }
+
+const stalled = ({ messages: { stalled_since } }) =>
+  stalled_since &&
+  card("Stalled", { tone: "bad", aside: h("a", { href: "#/workers" }, "Workers") },
+    h("p.padded", "Its messages stopped making progress ", ago(stalled_since), ". Find what its handler waits for, or give the handler a ", h("code", "timeout"), "."),
+  );
 
 function scatters({ scatters: open }) {
   const item = ({ name, requests, unanswered, unsent }) =>

@@ -7,6 +7,7 @@ import { fate } from "./messages.js";
 
 const CHANGES_SHOWN = 8;
 const EFFECTS_SHOWN = 10;
+const QUIET_SHOWN = 3;
 const VALUE_SHOWN = 160;
 
 /**
@@ -20,7 +21,12 @@ export function timeline(newestFirst, sent, paging, narrate) {
   const reused = instances.some(([generation]) => generation > 1);
   const items = instances.map(([generation, entries]) => [
     reused && h("li.instance", { "data-key": `instance ${generation}` }, `Saga ${generation} with this key`, generation < instances.at(-1)[0] && ", which has ended"),
-    entries.map((entry, index) => transition(entry, entries[index - 1], fates, narrate)),
+    runs(entries).map((run, place) => {
+      const [first, ...rest] = run.map((index) => transition(entries[index], entries[index - 1], fates, narrate));
+      if (run.length <= QUIET_SHOWN) return [first, rest];
+      const summary = h("summary", `${number(rest.length)} more ${entries[run[0]].message_type}, which changed nothing in its state`);
+      return [first, h("li.plain", { "data-key": `run ${generation} ${place}` }, h("details", summary, h("ol.timeline", rest)))];
+    }),
   ]);
   return card(
     "Timeline",
@@ -29,6 +35,18 @@ export function timeline(newestFirst, sent, paging, narrate) {
       ? h("ol.timeline", items)
       : empty("No history", "This saga keeps none, or another program wrote it."),
   );
+}
+
+/** Give the entries' places, with like messages that did nothing in one run. A scatter's replies would bury the rest. */
+function runs(entries) {
+  const isQuiet = (it) => it?.changes?.length === 0 && !it.effects.length && !it.error && it.attempt <= 1;
+  const found = [];
+  entries.forEach((it, index) => {
+    const previous = entries[index - 1];
+    if (isQuiet(it) && isQuiet(previous) && it.message_type === previous.message_type && it.status === previous.status) found.at(-1).push(index);
+    else found.push([index]);
+  });
+  return found;
 }
 
 function transition(entry, previous, fates, narrate) {

@@ -9,7 +9,7 @@ import { links } from "../lib/routes.js";
 const PAGE = 50;
 // Each has a title, what it lists, and the words for an empty list.
 const KINDS = {
-  stuck: ["Stuck sagas", "A message to or from each of these is in the poison queue. Some may have ended all the same. The oldest is first.", "No parked message belongs to a saga."],
+  stuck: ["Stuck sagas", "A message to or from each of these is in the poison queue. Sagas that have ended are left out. The oldest is first.", "No parked message belongs to an open saga."],
   retrying: ["Being retried", "These messages failed, and will be tried again. The latest failure is first.", "No worker has noted a retry that is under way."],
   late: ["Late timeouts", "These timers fell due over 10 seconds ago. Check that a worker runs, keeps up, and has their handlers.", "No timer is over 10 seconds late."],
   stalled: ["Stalled", "The live workers say that these have made no progress for 30 seconds. The longest is first.", "No worker names a stall."],
@@ -40,9 +40,10 @@ export function render(page, { names: [kind] }) {
     heading(h("h1", name), meaning, h("a", { href: "#/" }, "Overview")),
     reasons("Some of it could not be read", "bad", page.problems),
     reasons("Some of it is not known", "warn", page.unknown),
+    kind === "stuck" && page.more && h("p", "Only the latest failures were looked up. ", h("a", { href: links.poison() }, "The poison queue"), " has the rest."),
     page.items.length
       ? card("List", { aside: pager(kind, page) }, h("table.flowing.troubles", h("tbody", page.items.map(row))))
-      : !unsure && card("List", {}, empty("Nothing here", none)),
+      : !unsure && !page.more && card("List", {}, empty("Nothing here", none)),
   ];
 }
 
