@@ -55,6 +55,12 @@ async def test_an_open_entry_follows_its_message_through_other_peoples_retries(b
         await button(page, "Retry").click()
         await expect(page.locator(".notice.bad")).to_contain_text("parked again. TerminalError: card stolen")
 
+        await expect(card(page, "TerminalError")).to_contain_text("card stolen")
+        payments.error = TerminalError("card lost")
+        await button(page, "Retry").press("Enter")
+        await expect(page.locator(".notice", has_text="card lost")).to_contain_text("As of")
+        await expect(page.locator(".notice")).to_have_count(1)
+
         payments.error = None
         await command.retry(Selection())
         await expect(status(page)).to_have_text("handled")

@@ -56,9 +56,17 @@ export async function watchRetry(id, sentText, link = links.poison()) {
     if (!it?.followed) continue;
     const [worst] = it.messages;
     outcome.textContent = it.sent === 1 ? worst.summary : it.summary;
+    if (it.sent === 1 && worst.message_id) replaceEarlier(notice, `${worst.message_id} ${worst.queue} ${worst.handler}`);
     notice.className = `notice ${STATES[worst.state][1]}`;
-    if (!UNDER_WAY.some((state) => it.states[state])) return;
+    if (!UNDER_WAY.some((state) => it.states[state])) break;
   }
   if (outcome.textContent.endsWith("…")) outcome.textContent = "There is no news of the outcome.";
   more.before(h("small.below", `As of ${new Date().toLocaleTimeString("sv")}.`));
+}
+
+/** "Parked again" must not stay on show once a later retry of that message has gone through. */
+function replaceEarlier(notice, message) {
+  notice.dataset.message = message;
+  const same = [...document.querySelectorAll(".notice")].filter((it) => it.dataset.message === message);
+  for (const earlier of same.slice(0, -1)) earlier.remove();
 }
