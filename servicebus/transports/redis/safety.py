@@ -24,7 +24,7 @@ def unsafe_settings(client: Redis) -> list[str]:
         found.append("A crash can lose the latest messages. Set appendfsync always.")
     if config.get("no-appendfsync-on-rewrite") == "yes":
         found.append("A power cut during a rewrite loses messages. Set no-appendfsync-on-rewrite no.")
-    # The volatile policies evict only keys that expire, and none of ours does.
+    # The volatile policies evict only keys that expire, and no key that holds a message does.
     if info.get("maxmemory") and info["maxmemory_policy"].startswith("allkeys"):
         found.append("Whole queues are evicted when memory is short. Set maxmemory-policy noeviction.")
     if info.get("connected_slaves"):
