@@ -1,12 +1,32 @@
 """The library's logger: structlog in front of `logging`, so the application decides what is shown."""
 
 import logging
+from contextvars import Context, ContextVar
 
 import structlog
 
 # Nobody names this logger, so it is disabled only when all that exist are.
 _witness = logging.getLogger("servicebus._witness")
 _loggers = [_witness]
+
+
+def _variable(name: str) -> ContextVar[str]:
+    """Give structlog's own variable for a name. Setting it is several times cheaper than binding by name."""
+    return Context().run(structlog.contextvars.bind_contextvars, **{name: ""})[name].var
+
+
+_MESSAGE_ID, _MESSAGE_TYPE = _variable("message_id"), _variable("message_type")
+_SAGA, _SAGA_KEY = _variable("saga"), _variable("saga_key")
+
+
+def bind_message(id: str, type_name: str) -> None:
+    _MESSAGE_ID.set(id)
+    _MESSAGE_TYPE.set(type_name)
+
+
+def bind_saga(data_type: str, key: str) -> None:
+    _SAGA.set(data_type)
+    _SAGA_KEY.set(key)
 
 
 def get_logger(name: str) -> structlog.stdlib.BoundLogger:

@@ -14,7 +14,6 @@ from contextvars import ContextVar
 from datetime import datetime
 
 from msgspec.structs import replace
-from structlog.contextvars import bind_contextvars
 
 from servicebus.engine.definition import SagaState, Transition
 from servicebus.engine.draft import Draft
@@ -25,6 +24,7 @@ from servicebus.engine.pages import page_deadline
 from servicebus.engine.retention import Retention
 from servicebus.engine.storage import Storage
 from servicebus.errors import SagaNotFoundError, UnavailableError
+from servicebus.logs import bind_message, bind_saga
 from servicebus.pipeline.admission import Place
 from servicebus.pipeline.drops import Drop, record_drop
 from servicebus.pipeline.groups import as_failure
@@ -172,9 +172,8 @@ class Committer:
 
     async def _run_handler(self, input: Input, state: SagaState) -> Transition | None:
         incoming, (_, data_type, key) = input.incoming, state.address
-        bind_contextvars(
-            message_id=incoming.id, message_type=incoming.codec.name, saga=data_type, saga_key=key
-        )
+        bind_message(incoming.id, incoming.codec.name)
+        bind_saga(data_type, key)
         telemetry = self._runtime.telemetry
         try:
             if telemetry.tracer is None:

@@ -21,7 +21,7 @@ def new_reply_queue(endpoint: str) -> str:
 
 
 def is_reply_queue(name: str | None) -> bool:
-    return name is not None and _REPLY_QUEUE.fullmatch(name) is not None
+    return name is not None and ".Replies." in name and _REPLY_QUEUE.fullmatch(name) is not None
 
 
 def write_slip(stops: Sequence[str]) -> str:

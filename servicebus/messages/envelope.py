@@ -18,7 +18,8 @@ class Envelope(msgspec.Struct, frozen=True):
 
     def text(self, name: str) -> str | None:
         """Give a header as text. Node writes some names with a lower-case first letter."""
-        value = self.headers.get(name)
+        if type(value := self.headers.get(name)) is str:
+            return value
         if value is None:
             value = self.headers.get(name[0].lower() + name[1:])
         if isinstance(value, bytes):
@@ -27,7 +28,9 @@ class Envelope(msgspec.Struct, frozen=True):
 
     def count(self, name: str) -> int:
         """Give a header as a count, or zero when it is absent or is not one."""
-        text = str(self.headers.get(name, ""))
+        if name not in self.headers:
+            return 0
+        text = str(self.headers[name])
         return int(text) if text.isdecimal() and len(text) < 14 else 0
 
     @property

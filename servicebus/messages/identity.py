@@ -14,13 +14,14 @@ from servicebus.messages import limits
 
 EFFECT_NAMESPACE = UUID("6f1d3c0e-5a57-4b8e-9c43-0b7f2e9d41a6")
 _NAMESPACE_BYTES = EFFECT_NAMESPACE.bytes
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def effect_id(*parts: str | int) -> str:
     """Give the UUIDv5 of the parts as a JSON array. `uuid.uuid5` would take three times as long."""
     digits = hashlib.sha1(_NAMESPACE_BYTES + msgspec.json.encode(parts), usedforsecurity=False).hexdigest()
-    variant = "89ab"[int(digits[16], 16) & 3]
+    variant = _VARIANTS[digits[16]]
     return f"{digits[:8]}-{digits[8:12]}-5{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:32]}"
 
 
@@ -44,7 +45,7 @@ def key_text(value: object, what: str) -> str:
         raise InvalidMessageError(f"{what} is a {type(value).__name__}. Make it a str, an int or a UUID.")
     if not text.strip():
         raise InvalidMessageError(f"{what} is missing or blank. Give it a value.")
-    if _UNSTORABLE.search(text):
+    if "\0" in text or (not text.isascii() and _SURROGATE.search(text)):
         raise InvalidMessageError(f"{what} holds a NUL or half a surrogate pair. Use ordinary text.")
     limits.check(what, len(text.encode()), limits.KEY_BYTES, "Use a shorter one, or a hash of it.")
     return text

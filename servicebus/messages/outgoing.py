@@ -36,7 +36,7 @@ class Outgoing(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True)
     def size(self) -> int:
         """Estimate what it adds to a stored record, in bytes."""
         body = len(self.body) if self.body.isascii() else len(self.body.encode())
-        names = len(self.type) + len(self.source) + len(self.to or "") + sum(map(len, self.ancestors))
+        names = len(self.type) + len(self.source) + len(self.to or "") + len("".join(self.ancestors))
         return body + names + (limits.header_size(self.headers) if self.headers else 0) + 160
 
     def envelope(self) -> Envelope:
@@ -62,6 +62,7 @@ class Outgoing(msgspec.Struct, kw_only=True, rename="camel", omit_defaults=True)
         return [first, *(first.with_headers({h.PUBLISHED_AS: name}) for name in self.ancestors)]
 
 
+@lru_cache(maxsize=16)
 def wire_time(milliseconds: int) -> str:
     seconds, fraction = divmod(milliseconds, 1000)
     return f"{_wire_second(seconds)}.{fraction:03}Z"

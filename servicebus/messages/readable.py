@@ -10,6 +10,7 @@ from servicebus.messages.identity import key_text
 
 _ADDED_HERE = h.COUNTS | {h.HANDLED_BY, h.MESSAGE_ID, h.PUBLISHED_AS, "traceparent"}
 _MOST_ADDED_BYTES = 16 * 1024
+_ID_HEADER = f"The {h.MESSAGE_ID} header"
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 
 
@@ -30,7 +31,7 @@ def check_readable(envelope: Envelope) -> str:
         added = limits.header_size({name: headers[name] for name in _ADDED_HERE if name in headers})
         size -= min(added, _MOST_ADDED_BYTES)
         limits.check("The set of headers", size, limits.HEADER_BYTES, "Move the data into the body.")
-    key_text(envelope.message_id, f"The {h.MESSAGE_ID} header")
+    key_text(envelope.message_id, _ID_HEADER)
     if (type_name := envelope.type_name) is None:
         raise InvalidMessageError(f"The message has no {h.TYPE_NAME} header. Have its sender name its type.")
     size = len(type_name.encode(errors="replace"))

@@ -10,10 +10,9 @@ from contextvars import copy_context
 from functools import partial, reduce
 
 from msgspec.structs import replace
-from structlog.contextvars import bind_contextvars
 
 from servicebus.errors import Postpone
-from servicebus.logs import get_logger
+from servicebus.logs import bind_message, get_logger
 from servicebus.messages import headers as h
 from servicebus.messages.readable import check_readable, identified
 from servicebus.pipeline.drops import record_drop
@@ -81,8 +80,8 @@ class Pipeline:
         """Take a delivery through the steps, and settle it."""
         envelope, id = identified(delivery.envelope)
         type_name = (envelope.type_name or "")[:_LOGGED_CHARACTERS]
-        names = {"message_id": id[:_LOGGED_CHARACTERS], "message_type": type_name}
-        bind_contextvars(**names)
+        names = id[:_LOGGED_CHARACTERS], type_name
+        bind_message(*names)
         label = type_name if type_name in self._known_types else OTHER
         with Processing(self._runtime.telemetry, envelope, label) as processing:
             try:
@@ -116,7 +115,7 @@ class Pipeline:
         )
 
     async def _settle(
-        self, delivery: IDelivery, handled: Handled, processing: Processing, names: dict[str, str]
+        self, delivery: IDelivery, handled: Handled, processing: Processing, names: tuple[str, str]
     ) -> None:
         for failed in handled.failed:
             if not isinstance(failed.failure.error, PutOff | Postpone):
@@ -124,7 +123,7 @@ class Pipeline:
             for observe in self.failure_observers:
                 observe(failed)
             context = copy_context() if failed.context is None else failed.context
-            context.run(bind_contextvars, **names)  # The handler may have cleared them.
+            context.run(bind_message, *names)  # The handler may have cleared them.
             if not delivery.held:
                 # The broker has the original back, and a copy would make two of it.
                 event = "A message failed after it had returned to its queue"

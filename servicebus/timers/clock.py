@@ -16,7 +16,8 @@ from servicebus.ports.diagnostics import IServerClock
 log = get_logger(__name__)
 
 _NOTICEABLE = timedelta(seconds=5)
-_FAR = timedelta(minutes=1)
+_FAR_SECONDS = 60.0
+_FAR = timedelta(seconds=_FAR_SECONDS)
 COMPARE_SECONDS = 30.0
 _IGNORE_JUMPS_SECONDS = 4 * COMPARE_SECONDS
 """Jumps are ignored for so long after a comparison. A process that only sends may never make another."""
@@ -37,7 +38,7 @@ class CheckedClock(SystemClock):
     def now(self) -> datetime:
         now, passed = datetime.now(UTC), time.monotonic() - self._steady_at
         # A saga that is saved with a time far in the past would expire at once.
-        if passed < _IGNORE_JUMPS_SECONDS and abs(jump := self._jump(now, passed)) > _FAR.total_seconds():
+        if passed < _IGNORE_JUMPS_SECONDS and abs(jump := self._jump(now, passed)) > _FAR_SECONDS:
             now -= timedelta(seconds=jump)
         return now - self._ahead if self.far_off else now
 
