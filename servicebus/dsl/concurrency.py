@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Final
 from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
 
 from servicebus.engine.definition import SagaHandle
 from servicebus.messages import headers as h

@@ -10,6 +10,8 @@ from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+import msgspec
+
 from servicebus.engine.pages import Pages
 from servicebus.engine.searchable import SearchableField
 from servicebus.errors import ConfigurationError
@@ -36,8 +38,7 @@ class Default(Enum):
     BY_STORE = "the store's default"
 
 
-@dataclass(slots=True)
-class SagaState:
+class SagaState(msgspec.Struct):
     """One instance, as a message finds it. A style must not change any of it in place."""
 
     address: SagaAddress
@@ -51,22 +52,21 @@ class SagaState:
     links: Sequence[tuple[str, str]] = ()
     revision: int = 0
     """How many transitions the instance has had."""
-    notes: Fields = field(default_factory=dict)
+    notes: Fields = {}
     key_reused: bool = False
     """Whether an expired instance may have had this new one's key. It needs `Style.tracks_key_reuse`."""
     pages: Pages | None = None
     """A style that `has_pages` gets this."""
 
 
-@dataclass(slots=True)
-class Transition:
+class Transition(msgspec.Struct):
     """What one input does to one instance."""
 
     fields: Fields
     status: str
     closed: bool
     effects: list[Outgoing]
-    timeouts: LiveTimeouts = field(default_factory=LiveTimeouts)
+    timeouts: LiveTimeouts = msgspec.field(default_factory=LiveTimeouts)
     """All the timeouts that are live afterwards."""
     notes: Fields | None = None
     """None leaves the notes as they are."""

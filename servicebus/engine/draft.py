@@ -48,7 +48,7 @@ class Draft:
         """The marks that are known to have been applied under this key."""
         # A batch changes these two, and `document` lists them once for all its inputs.
         self.timeouts = LiveTimeouts(kept.timeouts)
-        self._delayed = {id: due_at for id, due_at in kept.delayed if due_at > now}
+        self._delayed = {id: due_at for id, due_at in kept.delayed if due_at > now} if kept.delayed else {}
         self.saved_marks = len(kept.marks)
         self.saved_history = len(kept.history) if kept.history_is_full() else 0
         """How many entries are due to move to a page."""
@@ -154,7 +154,8 @@ class Draft:
                 stage.fields = before
         self._take_state(transition, version, now)
         drop_dead_timeouts(transition)
-        dead = [id for id in self.timeouts.become(transition.timeouts) if id != input.incoming.id]
+        if input.incoming.id in (dead := self.timeouts.become(transition.timeouts)):
+            dead.remove(input.incoming.id)
         self._take_effects(transition, input.mark, now)
         if transition.marked:
             kept.marks.append(input.mark)
@@ -211,15 +212,17 @@ class Draft:
         self, input: Input, stages: Sequence[Stage], before: Fields, now: datetime, starts: bool
     ) -> None:
         incoming, key_reused = input.incoming, self.key_reused if starts else None
-        message = (incoming.envelope, incoming.id, (incoming.reader or incoming.codec).name)
-        for text in entries_of(stages, before, *message, self.bookkeeping, now, key_reused):
-            self.bookkeeping.history.append(text.decode())
+        name, kept = (incoming.reader or incoming.codec).name, self.bookkeeping
+        for text in entries_of(stages, before, incoming.envelope, incoming.id, name, kept, now, key_reused):
+            kept.history.append(text.decode())
             self.weight += len(text)
 
     def keep_effects(self, effects: list[Outgoing]) -> None:
-        self.shed_effects |= {it.id for it in self.bookkeeping.effects}.difference(it.id for it in effects)
-        self.bookkeeping.effects = effects
-        self.weight = sum(effect.size() for effect in effects)
+        self.shed_effects.update([effect.id for effect in self.bookkeeping.effects])
+        self.bookkeeping.effects, self.weight = effects, 0
+        for effect in effects:
+            self.shed_effects.discard(effect.id)
+            self.weight += effect.size()
 
     def effects_of(self, mark: str) -> list[Outgoing]:
         return [effect for effect in self.bookkeeping.effects if effect.cause == mark]

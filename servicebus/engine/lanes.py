@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from servicebus.engine.definition import Transition
 from servicebus.engine.inputs import Input, InputResult
 from servicebus.engine.storage import Storage
@@ -16,13 +18,12 @@ from servicebus.pipeline.outages import Outages
 _PATIENCE_WITH_THE_STORE = 4 * PATIENCE
 
 
-@dataclass(slots=True)
-class PendingInput:
+class PendingInput(msgspec.Struct):
     input: Input
     conflicts_left: int
     alone: bool
     """Whether it must have a batch to itself."""
-    result: asyncio.Future[InputResult] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[InputResult] = msgspec.field(default_factory=asyncio.Future)
     lost_saves: int = 0
     in_doubt: Transition | None = None
     """The transition whose save got no answer."""

@@ -1,7 +1,6 @@
 """Writing transitions down for the history. Nothing here does I/O."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import filterfalse
 from typing import Any, Final
@@ -24,8 +23,7 @@ _CREDENTIALS: Final = frozenset({"authorization", "proxy-authorization", "cookie
 _encode = msgspec.json.Encoder().encode
 
 
-@dataclass(slots=True)
-class Stage:
+class Stage(msgspec.Struct):
     """One transition, as the history tells it."""
 
     handler: str

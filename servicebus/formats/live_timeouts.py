@@ -15,7 +15,7 @@ class LiveTimeouts:
     __slots__ = ("_by_label", "_hidden", "_own", "_under")
 
     def __init__(self, timeouts: Iterable[LiveTimeout] = (), *, over: "LiveTimeouts | None" = None) -> None:
-        self._own = {timeout.id: timeout for timeout in timeouts}
+        self._own = {timeout.id: timeout for timeout in timeouts} if timeouts else {}
         self._under = over
         self._hidden: dict[str, None] = {}
         """The ids of those underneath that are cancelled, in order."""
@@ -26,7 +26,9 @@ class LiveTimeouts:
         return len(self._own) + (0 if self._under is None else len(self._under) - len(self._hidden))
 
     def __iter__(self) -> Iterator[LiveTimeout]:
-        under = (timeout for timeout in self._under or () if timeout.id not in self._hidden)
+        if self._under is None:
+            return iter(self._own.values())
+        under = (timeout for timeout in self._under if timeout.id not in self._hidden)
         return chain(under, self._own.values())
 
     def __contains__(self, id: str) -> bool:
@@ -38,8 +40,8 @@ class LiveTimeouts:
         return self._under[id]
 
     def copy(self) -> "LiveTimeouts":
-        copy = LiveTimeouts(self._own.values(), over=self._under)
-        copy._hidden = self._hidden.copy()
+        copy = LiveTimeouts(over=self._under)
+        copy._own, copy._hidden = self._own.copy(), self._hidden.copy()
         return copy
 
     def add(self, timeout: LiveTimeout) -> None:
@@ -60,7 +62,8 @@ class LiveTimeouts:
 
     def become(self, after: "LiveTimeouts") -> list[str]:
         """Take on what a handler left, and give the ids of the timeouts that have gone."""
-        gone = [id for id in (after._hidden if after._under is self else self._own) if id not in after]
+        in_doubt = after._hidden if after._under is self else self._own
+        gone = [id for id in in_doubt if id not in after] if in_doubt else []
         for id in gone:
             self.cancel(id)
         for timeout in after._own.values() if after._under is self else after:

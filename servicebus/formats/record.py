@@ -1,7 +1,6 @@
 """The stored form of a saga. Times are milliseconds since 1970, UTC."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
 import msgspec
@@ -87,8 +86,7 @@ class Bookkeeping(
         return f"{self.id}-{self.generation}"
 
 
-@dataclass(slots=True)
-class Loaded:
+class Loaded(msgspec.Struct):
     fields: Fields
     bookkeeping: Bookkeeping | None
     """A row that another program wrote has None."""

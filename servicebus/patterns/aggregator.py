@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Final, Generic, TypeVar, cast
 from uuid import uuid4
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, UnsetType, structs
 
 from servicebus.engine.definition import (
     Decide,
@@ -216,7 +216,7 @@ async def _past_the_codec(
 ) -> Transition | None:
     """Reading and writing a whole buffer for each message would make a batch cost the square of its size."""
     _earlier.set(earlier := state.fields)
-    emptied = replace(state, fields=earlier | {"messages": [], "details": None})
+    emptied = structs.replace(state, fields=earlier | {"messages": [], "details": None})
     transition = await decide(message, emptied, runtime)
     state.now = emptied.now
     if transition is not None and not transition.closed:

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from contextvars import Context
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import msgspec
@@ -16,8 +15,7 @@ from servicebus.pipeline.retry import RetryPolicy
 from servicebus.ports.transport import IDelivery
 
 
-@dataclass(slots=True)
-class Incoming:
+class Incoming(msgspec.Struct):
     """A readable message on its way to one handler."""
 
     envelope: Envelope

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Generic, TypeVar
+
+from msgspec.structs import replace
 
 from servicebus.engine.definition import SagaState, Transition
 from servicebus.engine.pages import Pages

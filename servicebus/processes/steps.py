@@ -3,9 +3,11 @@
 import types
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
+
+from msgspec.structs import replace
 
 from servicebus.engine.definition import SagaState, Transition
 from servicebus.errors import ConfigurationError, InvalidMessageError
