@@ -41,7 +41,8 @@ class Outbox:
         # Another worker's save can write back effects that we had cleared. Knowing them saves a resend.
         self._recent: set[str] = set()
         self._older: set[str] = set()
-        self._under_way: dict[str, asyncio.Event] = {}
+        self._under_way: dict[str, asyncio.Event | None] = {}
+        """The first effect of each send that is under way. Whoever has to wait for it adds the event."""
 
     def unconfirmed(self, effects: Sequence[Outgoing]) -> list[Outgoing]:
         return [
@@ -51,12 +52,13 @@ class Outbox:
     async def carry_out(self, key: str, effects: Sequence[Outgoing]) -> None:
         """Carry out effects that are saved. After a long outage this raises, and the record keeps them."""
         # Two copies of one message would otherwise both send its effects.
-        while effects and (other := self._under_way.get(effects[0].id)) is not None:
+        while effects and (first := effects[0].id) in self._under_way:
+            other = self._under_way[first] = self._under_way[first] or asyncio.Event()
             await other.wait()
             effects = self.unconfirmed(effects)
         if not effects:
             return
-        done = self._under_way[effects[0].id] = asyncio.Event()
+        self._under_way[first] = None
         try:
             await self._carry_out_together(key, effects)
         except UnavailableError:
@@ -64,8 +66,8 @@ class Outbox:
         except Exception:
             await self._carry_out_each(key, self.unconfirmed(effects))
         finally:
-            del self._under_way[effects[0].id]
-            done.set()
+            if (done := self._under_way.pop(first)) is not None:
+                done.set()
 
     async def _carry_out_together(self, key: str, effects: Sequence[Outgoing]) -> None:
         messages = [effect for effect in effects if effect.kind == "message"]

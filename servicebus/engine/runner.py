@@ -109,7 +109,7 @@ class SagaRunner:
                 self.storage.data_type, True, key=key, storage=self.storage, outages=runtime.outages
             )
             work, context = self._serve(key, lanes, runtime), runtime.context.copy()
-            lane.task = asyncio.get_running_loop().create_task(work, context=context)
+            lane.task = pending.result.get_loop().create_task(work, context=context)
         lane.waiting.append(pending)
 
     async def _serve(self, key: str, lanes: dict[str, Lane], runtime: Runtime) -> None:

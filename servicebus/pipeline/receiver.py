@@ -18,7 +18,8 @@ _HAND_BACK_SECONDS = 2
 
 class Receiver:
     def __init__(self, runtime: Runtime, pipeline: Pipeline) -> None:
-        self.broken: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self.broken: asyncio.Future[BaseException] = self._loop.create_future()
         """This is set if a delivery could be neither handled nor replaced. Only a restart requeues it."""
         self.pipeline = pipeline
         self.last_consumed_at: float | None = None
@@ -36,7 +37,7 @@ class Receiver:
         self.last_consumed_at = time.time()
         work = self.pipeline.process(delivery, suspect)
         context = branch(self._runtime.context, new_unit=True)
-        task = asyncio.get_running_loop().create_task(work, context=context)
+        task = self._loop.create_task(work, context=context)
         self.in_hand[task] = delivery
         task.add_done_callback(self._finished)
         return task

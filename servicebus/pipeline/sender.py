@@ -134,13 +134,15 @@ class Sender:
         await self.park(envelope, Failure(StoredFormatError(reason)), attempts=1)
         log.error("Moved a damaged message to the poison queue", error=reason)
 
-    async def _post_all(self, unsent: list[Envelope]) -> None:
+    def _post_all(self, unsent: list[Envelope]) -> Awaitable[None]:
+        if len(unsent) == 1:
+            return self._confirm(unsent[0], self.post(unsent[0]))
+        return self._post_several(unsent)
+
+    async def _post_several(self, unsent: list[Envelope]) -> None:
         """Post the messages, and leave in the list only those that did not reach the broker."""
         # All are handed over before anything is awaited, which keeps them in order.
         posts = [(envelope, self.post(envelope)) for envelope in unsent]
-        if len(posts) == 1:
-            await self._confirm(*posts[0])
-            return
         results = await asyncio.gather(*(self._confirm(*post) for post in posts), return_exceptions=True)
         unsent[:] = [envelope for envelope, error in zip(unsent, results, strict=True) if error is not None]
         for error in results:

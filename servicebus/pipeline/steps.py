@@ -101,9 +101,9 @@ class Pipeline:
         check_readable(message.envelope)
         return proceed(message)
 
-    async def _match(self, proceed: Proceed, message: Received) -> Handled:
+    def _match(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
         handlers = self._matcher.handlers_for(message.envelope, published=message.delivery.published)
-        return await proceed(replace(message, handlers=handlers)) if handlers else _DONE
+        return proceed(replace(message, handlers=handlers)) if handlers else _nothing_to_run()
 
     def _decode(self, proceed: Proceed, message: Received) -> Awaitable[Handled]:
         """The handlers say which class to read. A body that does not fit is no single handler's failure."""
@@ -180,6 +180,10 @@ async def run_handlers(runtime: Runtime, message: Received) -> Handled:
         for _, unfinished in started:
             asyncio.ensure_future(unfinished.work if isinstance(unfinished, Within) else unfinished).cancel()
     return Handled(failed, after_ack, filtered)
+
+
+async def _nothing_to_run() -> Handled:
+    return _DONE
 
 
 async def _held(wait: Exception) -> HandlerResult:
