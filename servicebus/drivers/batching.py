@@ -17,6 +17,10 @@ class Batcher(Generic[Call, Result]):
 
     `run` gives one verdict per call, in order: a result, or an exception for that call alone. If it raises,
     every call of the batch gets the error.
+
+    With `verdicts_per_turn`, only so many callers are woken in each turn of the event loop. What the first
+    ones ask of a server is then under way while the rest still work. Woken together, they would all move in
+    step, and the program and its servers would take turns to be idle.
     """
 
     def __init__(
@@ -25,10 +29,12 @@ class Batcher(Generic[Call, Result]):
         *,
         name: str,
         max_size: int = 1000,
+        verdicts_per_turn: int | None = None,
     ) -> None:
         self._run = run
         self._name = name
         self._max_size = max_size
+        self._verdicts_per_turn = verdicts_per_turn or max_size
         self._waiting: deque[tuple[Call, asyncio.Future[Result]]] = deque()
         self._task: asyncio.Task[None] | None = None
 
@@ -63,7 +69,11 @@ class Batcher(Generic[Call, Result]):
             outcomes = await self._run([call for call, _ in batch])
         except Exception as error:
             outcomes = [error] * len(batch)
-        resolve(zip((verdict for _, verdict in batch), outcomes, strict=True))
+        verdicts = list(zip((verdict for _, verdict in batch), outcomes, strict=True))
+        for start in range(0, len(verdicts), self._verdicts_per_turn):
+            if start:
+                await asyncio.sleep(0)
+            resolve(verdicts[start : start + self._verdicts_per_turn])
 
 
 def resolve(outcomes: Iterable[tuple[Verdict, object]]) -> None:

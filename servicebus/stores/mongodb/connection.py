@@ -45,6 +45,8 @@ _MONGODB_8: Final = 25
 _REMEMBERED_SAVES: Final = 4096
 _WORTH_COMPARING: Final = 4
 """For more rows than this, encoding each costs more than the round trip that they share."""
+_LOADS_PER_TURN: Final = 16
+"""A handler runs after each load. The first saves can be written while the later handlers run."""
 _INDEX_BUILD_SECONDS: Final = 600
 _ANY_VALUE: Final = CodecOptions[Row](
     datetime_conversion=DatetimeConversion.DATETIME_AUTO, unicode_decode_error_handler="backslashreplace"
@@ -92,7 +94,8 @@ class Connection:
         )
         self._confirmed: OrderedDict[str, int] = OrderedDict()
         self.writes = Batcher(self._write, name="mongodb-writes")
-        self.loads = Batcher(self._load, name="mongodb-loads")
+        self.loads = Batcher(self._load, name="mongodb-loads", verdicts_per_turn=_LOADS_PER_TURN)
+        self.loads_to_delete = Batcher(self._load, name="mongodb-loads-to-delete")
         self.mark_lookups = Batcher(self._look_up_marks, name="mongodb-marks")
 
     @classmethod
@@ -108,7 +111,7 @@ class Connection:
             self._confirmed.popitem(last=False)
 
     async def drain(self) -> None:
-        for batcher in (self.loads, self.mark_lookups, self.writes):
+        for batcher in (self.loads, self.loads_to_delete, self.mark_lookups, self.writes):
             await batcher.drain()
 
     async def server_time(self) -> datetime | None:

@@ -289,7 +289,7 @@ class MongoSagaStore(ServerStore):
         return await connection.transactions.save(session, connection.sagas, write)
 
     async def _delete(self, condition: Row) -> bool:
-        row = await self._connector.current().loads.submit(condition["_id"])
+        row = await self._connector.current().loads_to_delete.submit(condition["_id"])
         if row is None or not await self._connector.write("delete_one", self._settings.sagas, condition):
             return False
         if isinstance(record_id := bookkeeping_of(row["data"]).get("id"), str):
