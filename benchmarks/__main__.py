@@ -8,6 +8,7 @@ from benchmarks.rig import Rig
 from benchmarks.scenarios import (
     chain,
     churn,
+    crowd,
     footprint,
     history,
     hot,
@@ -29,7 +30,7 @@ SCENARIOS = {
     module.__name__.rpartition(".")[2]: module.run
     for module in (
         *(chain, postgres, plain, churn, sqlite, history, latency),
-        *(hot, hung, timeouts, idle, footprint, scale, scatter, search, limit, migrate),
+        *(hot, crowd, hung, timeouts, idle, footprint, scale, scatter, search, limit, migrate),
     )
 }
 

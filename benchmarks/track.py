@@ -36,6 +36,10 @@ class Contender:
             writer.write(b"!")
         return time.perf_counter()
 
+    def cpu(self) -> float:
+        """The seconds that its workers have used so far."""
+        return sum(sum(worker.cpu_times()[:2]) for worker in self.workers)
+
     @asynccontextmanager
     async def memory(self) -> AsyncIterator[list[float]]:
         """The only worker's resident size in MB, ten times a second while the block lasts."""
@@ -95,7 +99,7 @@ class Track:
                 sys.executable, *command, cwd=_ROOT, env=environment, stdout=output, stderr=output
             )
         try:
-            async with asyncio.timeout(60):
+            async with asyncio.timeout(60 + 15 * workers):
                 await all_ready.wait()
             async with asyncio.timeout(_LONGEST_RUN_SECONDS):
                 yield contender

@@ -24,7 +24,7 @@ async def run(rig: Rig, report: Report) -> None:
             async with rig.track() as track:
                 rates[name].append(await race(track, contender, rig.sized(SAGAS)))
     rate = {name: report.figure(f"Chain, {name}", runs, "sagas/s") for name, runs in rates.items()}
-    report.target("Chain against FastStream", rate["servicebus"] / rate["FastStream"], "at least", 4)
+    report.target("Chain against FastStream", rate["servicebus"] / rate["FastStream"], "at least", 6)
 
 
 async def race(track: Track, contender: str, sagas: int, **settings: str) -> float:

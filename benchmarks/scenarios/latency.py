@@ -15,6 +15,8 @@ from benchmarks.track import Track, new_keys
 MESSAGES = 200
 WARM_UP = 50
 _GAP_SECONDS = 0.005
+_ACKS_SECONDS = 1
+"""The hand-written service stops at once, and would repeat what it has not yet acknowledged."""
 
 
 async def run(rig: Rig, report: Report) -> None:
@@ -31,12 +33,30 @@ async def run(rig: Rig, report: Report) -> None:
                 if contender == "ours":
                     await track.fill([Dawdle("slow", 1)] * 3)
                     times["beside a slow saga", name].append(await median_of(track, starts(new_keys(100))))
+            async with rig.track() as track:
+                median_time = await _after_another_worker(track, contender, rig.sized(MESSAGES))
+                times["saved by another worker", name].append(median_time)
     took = {case: report.figure(f"Latency, {', '.join(case)}", runs, "ms") for case, runs in times.items()}
-    for saga in ("new saga", "open saga"):
+    for saga in ("new saga", "open saga", "saved by another worker"):
         ratio = took[saga, "servicebus"] / took[saga, "FastStream"]
         report.target(f"Latency against FastStream, {saga}", ratio, "at most", 1.25)
     ratio = took["beside a slow saga", "servicebus"] / took["new saga", "servicebus"]
     report.target("Latency beside a slow saga, against none", ratio, "at most", 1.25)
+
+
+async def _after_another_worker(track: Track, contender: str, count: int) -> float:
+    """One worker starts the sagas and stops. A second one, which has never seen them, is timed."""
+    keys = new_keys(WARM_UP + count)
+    async with track.ready(contender) as first:
+        first.fire()
+        await track.fill(starts(keys))
+        await track.until_sunk(len(keys))
+        await asyncio.sleep(_ACKS_SECONDS)
+    expect("The started orders", sorted(done.order_id for done in await track.sunk()), sorted(keys))
+    async with track.ready(contender) as second:
+        second.fire()
+        await median_of(track, (Advance(key, gun.STEPS) for key in keys[:WARM_UP]))
+        return await median_of(track, (Advance(key, gun.STEPS) for key in keys[WARM_UP:]))
 
 
 def starts(keys: list[str]) -> Iterable[Start]:

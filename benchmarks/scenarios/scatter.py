@@ -33,14 +33,10 @@ async def run(rig: Rig, report: Report) -> None:
 
 async def _scatter(track: Track, running: Contender, count: int) -> tuple[float, float]:
     """The microseconds for each reply, from the first send to the gather: by the clock, and of CPU."""
-
-    def cpu() -> float:
-        return sum(sum(worker.cpu_times()[:2]) for worker in running.workers)
-
-    [key], began, used = new_keys(1), time.perf_counter(), cpu()
+    [key], began, used = new_keys(1), time.perf_counter(), running.cpu()
     await track.fill([Upload(key, count)])
     ended, _ = (await track.until_sunk(1))[-1]
-    used = cpu() - used
+    used = running.cpu() - used
     expect("The gathered scatter", [done.order_id for done in await track.sunk()], [key])
     expect("The poison queue's depth", await track.connection.depth(bus.error_queue), 0)
     return (ended - began) / count * 1e6, used / count * 1e6

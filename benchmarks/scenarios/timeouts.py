@@ -18,8 +18,15 @@ _A_DAY = 86_400
 
 async def run(rig: Rig, report: Report) -> None:
     for store, name in (("mongodb", "MongoDB"), ("sqlite", "SQLite")):
-        async with rig.track(store) as track:
-            late = percentile(await _lateness(track, rig.sized(SPREAD)), 0.99)
+        lateness = []
+        for _ in rig.rounds:
+            async with rig.track(store) as track:
+                if store == "mongodb":
+                    # Or a checkpoint of what earlier scenarios wrote could hold up this one's journal.
+                    rig.mongodb.command("fsync")
+                lateness += await _lateness(track, rig.sized(SPREAD))
+        late = percentile(lateness, 0.99)
+        report.figure(f"Timeouts on {name}, lateness", lateness, "ms")
         report.figure(f"Timeouts on {name}, 99th percentile of lateness", [late], "ms")
         report.target(f"99% of timeouts on {name} fire within", late, "at most", 250, " ms")
     async with rig.track() as track:

@@ -1,0 +1,68 @@
+"""Two services. Each saga of one sends ten requests to the other, and workers race to save the replies."""
+
+import time
+from collections import defaultdict
+
+from benchmarks.contenders.ours import Start
+from benchmarks.contenders.ours_orders import LINES, RUNS, bus
+from benchmarks.report import Report, expect
+from benchmarks.rig import Rig
+from benchmarks.scenarios import chain
+from benchmarks.track import Track, new_keys
+
+SAGAS = 2000
+WORKERS = (1, 2, 4, 8)
+_UNDER_WAY = 100
+"""So many orders are open at a time. A backlog would hide races, since a worker takes it in runs."""
+_MESSAGES = 1 + 2 * LINES
+_FIGURES = (("workers' CPU", "µs a message"), ("handler runs", "a reply"), ("rate", "sagas/s"))
+
+
+async def run(rig: Rig, report: Report) -> None:
+    results = defaultdict(list)
+    for _ in rig.rounds:
+        for workers in WORKERS:
+            async with rig.track() as track:
+                results[workers].append(await race(track, workers, rig.sized(SAGAS)))
+    cpu, runs, _ = (
+        {
+            workers: report.figure(f"Ten replies, {workers} at work, {what}", [it[place] for it in its], unit)
+            for workers, its in results.items()
+        }
+        for place, (what, unit) in enumerate(_FIGURES)
+    )
+    few, many = min(WORKERS), max(WORKERS)
+    report.target(f"CPU for a message, {many} workers against {few}", cpu[many] / cpu[few], "at most", 2)
+    report.target(f"Handler runs for a reply, {many} workers", runs[many], "at most", 1.44)
+
+
+async def race(track: Track, workers: int, sagas: int) -> tuple[float, float, float]:
+    """Each service has so many workers. Gives what `_FIGURES` lists."""
+    keys = new_keys(sagas)
+    async with (
+        track.ready("ours_stock", workers=workers) as stock,
+        track.ready("ours_orders", workers=workers) as orders,
+    ):
+        stock.fire()
+        began, used = orders.fire(), stock.cpu() + orders.cpu()
+        ended = await _order(track, keys)
+        used, seconds = stock.cpu() + orders.cpu() - used, time.perf_counter() - began
+    expect("The sink's orders", sorted(ended), sorted(keys))
+    expect("The replies that the sagas counted", set(await chain.steps_of(track, keys)), {LINES})
+    expect("The poison queue's depth", await track.connection.depth(bus.error_queue), 0)
+    runs = [int(line) for line in (track.folder / RUNS).read_text().split()]
+    expect("The workers that gave their count", len(runs), workers)
+    return used / (sagas * _MESSAGES) * 1e6, sum(runs) / (sagas * LINES), sagas / seconds
+
+
+async def _order(track: Track, keys: list[str]) -> list[str]:
+    """Start a new order for each that ends, and give those that ended."""
+    ended: list[str] = []
+    async with track.sink() as arrived:
+        await track.fill(map(Start, keys[:_UNDER_WAY]))
+        while len(ended) < len(keys):
+            sent = _UNDER_WAY + len(ended)
+            ended.append((await arrived.get()).order_id)
+            ended += (arrived.get_nowait().order_id for _ in range(arrived.qsize()))
+            await track.fill(map(Start, keys[sent : _UNDER_WAY + len(ended)]))
+    return ended
