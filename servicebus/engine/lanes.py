@@ -53,6 +53,8 @@ class Lane(Line):
     waiting: deque[PendingInput | PendingJob] = field(default_factory=deque)
     batch: list[PendingInput] = field(default_factory=list)
     job: PendingJob | None = None
+    tried: bool = False
+    """Whether it has had its first batch."""
     task: asyncio.Task[None] = field(init=False)
 
     def describe(self) -> str:

@@ -21,6 +21,7 @@ from servicebus.engine.inputs import BatchResult, Input, InputResult
 from servicebus.engine.lanes import Lane, PendingInput, PendingJob
 from servicebus.engine.outbox import Outbox
 from servicebus.engine.retention import Retention
+from servicebus.engine.spacing import Spacing
 from servicebus.engine.storage import Storage
 from servicebus.engine.sweeper import Sweeper
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, UnavailableError
@@ -35,6 +36,7 @@ from servicebus.telemetry import metrics
 log = get_logger(__name__)
 
 _CONFLICTS_IN_PROCESS = 8
+_SHORT_BATCH = 8
 
 
 class SagaRunner:
@@ -50,6 +52,7 @@ class SagaRunner:
         self._runtime = runtime
         self._ordered = not storage.definition.style.description.internal
         self._committer = Committer(storage, self.outbox, self.retention, runtime)
+        self._spacing = Spacing()
         self._lanes: defaultdict[int, dict[str, Lane]] = defaultdict(dict)
         """The lanes by the `id` of their runtime, and then by key."""
 
@@ -116,6 +119,8 @@ class SagaRunner:
         unused_task.set(runtime)
         lane = lanes[key]
         try:
+            if self._spacing.needed and lane.waiting and _is_reply(lane.waiting[0]):
+                await runtime.clock.sleep(self._spacing.before_reply(runtime.random.random()).total_seconds())
             while lane.waiting:
                 if isinstance(job := lane.waiting[0], PendingJob):
                     lane.job = job
@@ -147,18 +152,24 @@ class SagaRunner:
     def _end_batch(self, lane: Lane, done: BatchResult, began: datetime) -> timedelta | None:
         """Answer the batch, line up again what is left of it, and give the pause before the next."""
         batch, lane.batch = lane.batch, []
+        lost = isinstance(done.error, ConcurrencyError)
+        if (lost or self._spacing.needed) and not lane.tried and _is_reply(batch[0]):
+            self._spacing.note_reply(self._runtime.clock.now() - began, lost=lost)
+        lane.tried = True
         if done.error is None:
             again = self._answer(batch, done)
             lane.succeeded = lane.succeeded or any(result.error is None for result in done.results)
         else:
             again = self._answer_failure(batch, done)
         lane.waiting.extendleft(reversed(again))
-        if not again or not isinstance(done.error, ConcurrencyError):
+        if not again or not lost:
             return None
         # A long batch would keep losing to a busy rival. One input can win, and risks little.
-        again[0].alone = True
-        wasted = self._runtime.clock.now() - began
-        return pause_after_lost_save(again[0].lost_saves, self._runtime.random.random(), wasted)
+        # A short one stays whole at first, since each further save is one more race.
+        first = again[0]
+        first.alone = first.alone or len(lane.waiting) > _SHORT_BATCH or first.lost_saves > 2
+        jitter, wasted = self._runtime.random.random(), self._runtime.clock.now() - began
+        return pause_after_lost_save(first.lost_saves, jitter, wasted, len(lane.waiting))
 
     async def _try_commit(self, key: str, batch: list[PendingInput]) -> BatchResult:
         done = await self._committer.commit_batch(key, [pending.input for pending in batch])
@@ -226,6 +237,10 @@ async def _run_job(job: PendingJob) -> None:
         _finish(job, InputResult(error=error))
     else:
         _finish(job, InputResult())
+
+
+def _is_reply(pending: PendingInput | PendingJob) -> bool:
+    return isinstance(pending, PendingInput) and pending.input.instance is not None
 
 
 def _take_batch(lane: Lane) -> list[PendingInput]:

@@ -25,6 +25,8 @@ from servicebus.pipeline.lines import PutOff
 
 _MILLISECOND = timedelta(milliseconds=1)
 _LONGEST_PAUSE = timedelta(milliseconds=200)
+_TRIES_APART = 8
+_WIDEST_SPREAD = timedelta(seconds=1)
 _FREE_RETRY_DELAY = timedelta(seconds=5)
 _FIRST_WAIT_FOR_SAGA = timedelta(milliseconds=250)
 _LONGEST_WAIT_FOR_SAGA = timedelta(seconds=30)
@@ -153,13 +155,16 @@ def conflict_delay(conflicts: int, jitter: float) -> timedelta:
     return longest * (0.25 + 0.75 * jitter) * _MILLISECOND
 
 
-def pause_after_lost_save(conflicts: int, jitter: float, wasted: timedelta) -> timedelta:
-    """Give the pause before a worker decides again. It is short, since the saga's other messages wait too.
+def pause_after_lost_save(conflicts: int, jitter: float, wasted: timedelta, waiting: int) -> timedelta:
+    """Give the pause before a worker decides again.
 
-    It grows with the `wasted` time, or workers on one busy saga would spend half of theirs losing.
+    It grows with the `wasted` time, or workers on one busy saga would spend half of theirs losing. Those that
+    lost together spread out over many such times, or they would meet again. The more inputs are `waiting`
+    for this pause, the less they spread.
     """
+    spread = min(_TRIES_APART * wasted / waiting, _WIDEST_SPREAD) * jitter
     earned = min(3 * wasted, _LONGEST_PAUSE) * (0.5 + jitter / 2)
-    return max(conflict_delay(min(conflicts, 4), jitter), earned)
+    return max(conflict_delay(min(conflicts, 4), jitter), earned, spread)
 
 
 def _backoff(policy: RetryPolicy, attempt: int) -> timedelta:

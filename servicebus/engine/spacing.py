@@ -1,0 +1,37 @@
+"""Workers that hold inputs for the same saga spread out their tries, so that few of them lose.
+
+A broker deals the replies to one saga's requests out to all workers together. If each tried at once,
+all but one would run its handler for nothing. The workers share nothing, so each waits for a random time.
+That time is counted in tries, and so follows the speed of the store and the load of the machine.
+"""
+
+from datetime import timedelta
+
+_WIDEST = 16
+"""Tries are spread over at most this many times the length of one."""
+_LONGEST = timedelta(seconds=1)
+# The spread settles where one reply in six loses its first try.
+_WIDER, _NARROWER = 1.0, 0.2
+
+
+class Spacing:
+    """One worker's pauses for one type of saga. Replies wait only while they have lately lost races."""
+
+    def __init__(self) -> None:
+        self._spread = 0.0
+        self._one_try = timedelta(0)
+
+    @property
+    def needed(self) -> bool:
+        return self._spread > 0
+
+    def before_reply(self, jitter: float) -> timedelta:
+        """Give the pause before a reply's first try. Replies that come meanwhile share its save."""
+        return min(self._one_try * self._spread, _LONGEST) * jitter
+
+    def note_reply(self, took: timedelta, *, lost: bool) -> None:
+        """Hear how a reply's first try went."""
+        # One slow handler, or a clock that jumps, must not set the pace of the others.
+        took = min(max(took, timedelta(0)), _LONGEST / 4)
+        self._one_try += (took - self._one_try) / 8 if self.needed else took - self._one_try
+        self._spread = min(max(self._spread + (_WIDER if lost else -_NARROWER), 0), _WIDEST)
