@@ -99,7 +99,9 @@ def _stores_with(kind: str, session: Session) -> list[ITimeoutStore]:
 
 def build_jobs(session: Session, pumps: Sequence[Pump]) -> Iterator[BackgroundJob]:
     for pump in pumps:
-        job = BackgroundJob(pump.kind.queue, pump.poll, pump.kind.poll_seconds)
+        job = BackgroundJob(
+            pump.kind.queue, pump.poll, pump.kind.poll_seconds, next_in=pump.seconds_to_next_poll
+        )
         if isinstance(pump.kind, OutboxRows) and isinstance(session.connection, IWakingConnection):
             job.news = asyncio.Event()
             session.connection._wake_for(pump.kind.queue, job.news.set)

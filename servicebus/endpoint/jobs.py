@@ -29,6 +29,8 @@ class BackgroundJob:
     """If set, the pause doubles up to this while there is nothing to do, and so does that after failures."""
     news: asyncio.Event | None = None
     """If there is one, setting it ends the pause."""
+    next_in: Callable[[], float] | None = None
+    """If there is one, it gives each pause after a round that went well."""
     _trying_since: float | None = field(default=None, init=False)
     _error: str | None = field(default=None, init=False)
 
@@ -46,7 +48,7 @@ class BackgroundJob:
                 failing = self._longer(failing)
                 continue
             failing = self.seconds
-            await self._pause(clock, 0 if more else idle)
+            await self._pause(clock, 0 if more else self.next_in() if self.next_in else idle)
             idle = self.seconds if more else self._longer(idle)
 
     def stalls(self) -> Iterator[Stall]:

@@ -29,6 +29,8 @@ log = get_logger(__name__)
 
 _GATHER_SECONDS = 0.05
 """How long a few free places wait for more, so that rows are claimed in batches."""
+_MOST_POLLS_IN_ONE = 3
+"""While rows keep falling due, polls are at most this many times as frequent, so rows still share claims."""
 _SLOW = timedelta(seconds=1)
 _CROWDS = 8
 """One in this many places makes a crowd. With its crowds, a pump holds up to this many times its places."""
@@ -66,6 +68,14 @@ class Pump:
     def expect(self, due_at: int) -> None:
         """Hear of a row that this process has scheduled."""
         self._nothing_due = range(self._nothing_due.start, min(self._nothing_due.stop, due_at))
+
+    def seconds_to_next_poll(self) -> float:
+        """Give the pause after a poll. It ends when the next row falls due, if that is known to be sooner."""
+        usual = self.kind.poll_seconds
+        if self._forecast is None or not self.kind.unseen_ms:
+            return usual
+        left = (self._nothing_due.stop - to_millis(self._clock.now())) / 1000
+        return min(max(left, usual / _MOST_POLLS_IN_ONE), usual)
 
     async def waiting_since(self) -> datetime | None:
         """About when the oldest unfinished row fell due. The store's forecast does not see leased rows."""

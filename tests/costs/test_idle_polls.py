@@ -1,5 +1,6 @@
 """What waiting for timeouts costs, and that the saving makes none of them late."""
 
+import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
@@ -9,11 +10,13 @@ import pytest
 from servicebus import StoreUnavailableError
 from servicebus.ports.clock import to_millis
 from servicebus.ports.store import TimeoutRecord
-from servicebus.stores.memory import InMemoryTimeoutStore
+from servicebus.stores.memory import InMemorySagaStore, InMemoryTimeoutStore
 from servicebus.testing import Harness
 from servicebus.testing.virtual_time import VirtualClock, WatchedTimeouts
 from servicebus.timers.timeouts import Timeouts
+from servicebus.transports import InMemoryTransport
 from tests.core.counting import Counted, Open, bus_with, counter
+from tests.simulation.loop import VirtualLoop
 from tests.timers import PAYLOAD, pump_of, work_off
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -130,3 +133,40 @@ async def test_a_worker_tells_its_poller_of_the_timeouts_that_its_handlers_ask_f
         await harness.deliver(Open("one"))
         await harness.advance(3 * TICK)
         assert harness.sent_of(Counted) == [Counted("one", 0)]
+
+
+async def test_a_worker_wakes_when_its_next_timeout_falls_due_and_no_oftener_while_none_does(rig):
+    rig.poller.kind.poll_seconds = Timeouts.poll_seconds
+    await rig.add(ticks=20.5)
+    wakes = []
+    while not rig.fired:
+        wakes.append(rig.clock.time)
+        await work_off(rig.poller)
+        rig.clock.time += timedelta(seconds=rig.poller.seconds_to_next_poll())
+
+    assert wakes == [START + ticks * TICK for ticks in (*range(21), 20.5)]
+    assert rig.poller.seconds_to_next_poll() == pytest.approx(Timeouts.poll_seconds / 3)
+
+
+def test_a_running_worker_fires_its_timeouts_at_their_time_and_not_at_its_next_poll():
+    async def ask(message, data, context):
+        context.request_timeout(Soon(), after=timedelta(seconds=2.05))
+
+    late, process = [], counter(hook=ask)
+
+    @process.on_timeout
+    async def fired(message: Soon, data, context):
+        late.append(loop.time() - 2.05)
+
+    async def work():
+        bus = bus_with(process, transport=InMemoryTransport(), store=InMemorySagaStore(), clock=loop)
+        async with bus.consuming():
+            await bus.send(Open("one"))
+            await asyncio.sleep(3)
+
+    with VirtualLoop() as loop:
+        loop.create_task(work())
+        loop.run_for(4)
+        loop.unwind()
+
+    assert late == [pytest.approx(0, abs=0.002)]
