@@ -7,7 +7,6 @@ from pymongo import AsyncMongoClient
 
 from servicebus.formats.heartbeats import HEARTBEATS
 from servicebus.stores import MongoSagaStore
-from servicebus.stores.mongodb.connection import NO_ROW
 from servicebus.transports import InMemoryTransport
 from tests.core.counting import Add, Open, counter
 from tests.field.site import open_site
@@ -29,7 +28,8 @@ async def test_a_backlog_shares_its_round_trips_and_writes_once_for_each_message
 
     names = [next(iter(command)) for command in commands]
     # A slow machine polls more often, so only the commands that carry sagas are counted.
-    loads = [it for it in commands if "$in" in it.get("filter", {}).get("_id", ()) and it["filter"] != NO_ROW]
+    wanted = [it.get("filter", {}).get("_id", ()) for it in commands]
+    loads = [it.get("$in", [it]) for it in wanted if "$in" in it or "dataType" in it]
     writes = [write for it in commands for write in it.get("ops", ())]
     beats = [it for it in writes if HEARTBEATS in str(it)]  # Their number follows the time taken.
     kinds = Counter(
@@ -38,7 +38,7 @@ async def test_a_backlog_shares_its_round_trips_and_writes_once_for_each_message
         if it not in beats
     )
     assert kinds == {"insert": 1000 + 1, "save": 1000, "clear": 1000}  # The endpoint has a row too.
-    loaded = Counter(id["dataType"] for it in loads for id in it["filter"]["_id"]["$in"])
+    loaded = Counter(id["dataType"] for ids in loads for id in ids)
     del loaded["servicebus:pauses:endpoints"], loaded["servicebus:schedules:counting"]  # These are polls.
     del loaded["servicebus:endpoints:known"], loaded[HEARTBEATS]
     at_start = {"servicebus:retention:counting.Tally": 1, "servicebus:migrations:unfinished": 1}

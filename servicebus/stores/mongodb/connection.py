@@ -246,6 +246,9 @@ def _honoured(concern: WriteConcern, hello: Row) -> WriteConcern:
 
 
 async def _by_id(collection: Any, ids: Sequence[Any]) -> list[Row | None]:
+    if len(ids) == 1:
+        # A lone message waits for this. It skips the server's query planner.
+        return [await collection.find_one({"_id": ids[0]})]
     # With room to spare in the first reply, the server closes the cursor without being asked for more.
     rows = await collection.find({"_id": {"$in": ids}}, batch_size=len(ids) + 1).to_list(None)
     found = {_hashable(row["_id"]): row for row in rows}
