@@ -4,12 +4,14 @@ import sqlite3
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 from motor.motor_asyncio import AsyncIOMotorClient
 
 from servicebus import Bus, ConfigurationError, RetryPolicy, UsageError
 from servicebus.engine.commit import INLINE_MARKS
+from servicebus.engine.sweeper import Sweeper
 from servicebus.pipeline.retry import conflict_delay
 from servicebus.stores import InMemorySagaStore, MongoSagaStore
 from servicebus.testing import Harness
@@ -89,6 +91,25 @@ async def test_racing_workers_keep_one_row_for_each_change_of_a_saga(site):
         assert await site.counts(len(names) + 1) == list(range(1, len(names) + 2))
 
     assert entries(site.store) == [*names, "last"]
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+async def test_a_repeat_on_another_worker_sends_its_event_again_which_is_no_new_event(site, monkeypatch):
+    """The race above ends like this when its first message loses, and is applied last."""
+    # The first worker has not yet cleared its effect, so the second cannot know that it was sent.
+    monkeypatch.setattr(Sweeper, "clear_confirmed", AsyncMock())
+    (first, _), (second, _) = on(site), on(site)
+    async with first.consuming():
+        await first.send(Deposit("x", "000"), message_id="000")
+        await site.holds("events", 1)
+    async with second.consuming():
+        await second.send(Deposit("x", "000"), message_id="000")
+        await site.holds("events", 2)
+        counts, _ = await asyncio.gather(site.counts(2), second.send(Deposit("x", "last")))
+
+    assert counts == [1, 2]
+    assert len(await site.messages("events")) == 3
+    assert entries(site.store) == ["000", "last"]
 
 
 @pytest.mark.parametrize("message", [Post("once"), Deposit("x", "once")], ids=["plain", "saga"])
