@@ -47,7 +47,7 @@ async def race(track: Track, workers: int, sagas: int) -> tuple[float, float, fl
         began, used = orders.fire(), stock.cpu() + orders.cpu()
         ended = await _order(track, keys)
         used, seconds = stock.cpu() + orders.cpu() - used, time.perf_counter() - began
-    expect("The sink's orders", sorted(ended), sorted(keys))
+    expect("The sink's orders", ended, set(keys))
     expect("The replies that the sagas counted", set(await chain.steps_of(track, keys)), {LINES})
     expect("The poison queue's depth", await track.connection.depth(bus.error_queue), 0)
     runs = [int(line) for line in (track.folder / RUNS).read_text().split()]
@@ -55,14 +55,14 @@ async def race(track: Track, workers: int, sagas: int) -> tuple[float, float, fl
     return used / (sagas * _MESSAGES) * 1e6, sum(runs) / (sagas * LINES), sagas / seconds
 
 
-async def _order(track: Track, keys: list[str]) -> list[str]:
-    """Start a new order for each that ends, and give those that ended."""
-    ended: list[str] = []
+async def _order(track: Track, keys: list[str]) -> set[str]:
+    """Start a new order for each that ends, and give those that ended. An end may be sent more than once."""
+    ended: set[str] = set()
     async with track.sink() as arrived:
         await track.fill(map(Start, keys[:_UNDER_WAY]))
         while len(ended) < len(keys):
             sent = _UNDER_WAY + len(ended)
-            ended.append((await arrived.get()).order_id)
-            ended += (arrived.get_nowait().order_id for _ in range(arrived.qsize()))
+            ended.add((await arrived.get()).order_id)
+            ended.update(arrived.get_nowait().order_id for _ in range(arrived.qsize()))
             await track.fill(map(Start, keys[sent : _UNDER_WAY + len(ended)]))
     return ended
