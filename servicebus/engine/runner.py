@@ -119,7 +119,7 @@ class SagaRunner:
         unused_task.set(runtime)
         lane = lanes[key]
         try:
-            if self._spacing.needed and lane.waiting and _is_reply(lane.waiting[0]):
+            if self._spacing.spread and lane.waiting and _is_reply(lane.waiting[0]):
                 await runtime.clock.sleep(self._spacing.before_reply(runtime.random.random()).total_seconds())
             while lane.waiting:
                 if isinstance(job := lane.waiting[0], PendingJob):
@@ -153,7 +153,7 @@ class SagaRunner:
         """Answer the batch, line up again what is left of it, and give the pause before the next."""
         batch, lane.batch = lane.batch, []
         lost = isinstance(done.error, ConcurrencyError)
-        if (lost or self._spacing.needed) and not lane.tried and _is_reply(batch[0]):
+        if (lost or self._spacing.spread) and not lane.tried and _is_reply(batch[0]):
             self._spacing.note_reply(self._runtime.clock.now() - began, lost=lost)
         lane.tried = True
         if done.error is None:

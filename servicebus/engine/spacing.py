@@ -18,20 +18,17 @@ class Spacing:
     """One worker's pauses for one type of saga. Replies wait only while they have lately lost races."""
 
     def __init__(self) -> None:
-        self._spread = 0.0
+        self.spread = 0.0
+        """The number of tries that pauses are spread over. While it is 0, nothing waits."""
         self._one_try = timedelta(0)
-
-    @property
-    def needed(self) -> bool:
-        return self._spread > 0
 
     def before_reply(self, jitter: float) -> timedelta:
         """Give the pause before a reply's first try. Replies that come meanwhile share its save."""
-        return min(self._one_try * self._spread, _LONGEST) * jitter
+        return min(self._one_try * self.spread, _LONGEST) * jitter
 
     def note_reply(self, took: timedelta, *, lost: bool) -> None:
         """Hear how a reply's first try went."""
         # One slow handler, or a clock that jumps, must not set the pace of the others.
         took = min(max(took, timedelta(0)), _LONGEST / 4)
-        self._one_try += (took - self._one_try) / 8 if self.needed else took - self._one_try
-        self._spread = min(max(self._spread + (_WIDER if lost else -_NARROWER), 0), _WIDEST)
+        self._one_try += (took - self._one_try) / 8 if self.spread else took - self._one_try
+        self.spread = min(max(self.spread + (_WIDER if lost else -_NARROWER), 0), _WIDEST)
