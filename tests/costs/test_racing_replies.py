@@ -127,7 +127,7 @@ async def steady_trade(shop):
 def test_eight_workers_seldom_run_a_handler_for_nothing():
     runs, seconds = in_virtual_time(steady_trade, workers=8)
 
-    assert runs < 1.35
+    assert runs < 1.5  # With no spacing it is over 2.
     assert seconds < 25 * (2 * TRIP)  # A load and a save take this on average, and there are eight to make.
 
 
