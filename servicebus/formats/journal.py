@@ -19,7 +19,8 @@ _ENTRY_BYTES: Final = 64 * 1024
 _INPUT_BYTES: Final = 1024 * 1024
 """This bounds all the entries of one input. With its state and effects they must fit a MongoDB document."""
 _LISTED_EFFECTS: Final = 100
-_UNRECORDED: Final = (h.RESERVED - {h.SOURCE, h.SAGA_PARENT}) | {h.LANGUAGE, h.CONSUMER_TYPE, "tracestate"}
+_READ_IN_A_REPLAY: Final = frozenset({h.SOURCE, h.SAGA_PARENT, h.RECURRENCE})
+_UNRECORDED: Final = (h.RESERVED - _READ_IN_A_REPLAY) | {h.LANGUAGE, h.CONSUMER_TYPE, "tracestate"}
 _CREDENTIALS: Final = frozenset({"authorization", "proxy-authorization", "cookie", "x-api-key"})
 _encode = msgspec.json.Encoder().encode
 

@@ -263,3 +263,23 @@ async def test_a_tick_knows_its_time_in_its_zone_even_when_it_is_retried(when, e
         await harness.advance(35 * DAY)
 
     assert seen == [expected, expected]
+
+
+@pytest.mark.parametrize("when", [{"every": HOUR}, {"cron": "0 * * * *", "timezone": "Asia/Tokyo"}])
+async def test_a_replay_is_told_each_ticks_time(when):
+    process = Process("Subscription", Subscription, correlate_by="key")
+
+    @process.starts_with
+    async def subscribe(message: Subscribe, data, context):
+        context.request_timeout(Renew(), **when, name="renewal")
+
+    @process.on_timeout
+    async def renew(message: Renew, data, context):
+        data.hours.append(context.tick_time.hour)
+
+    async with Harness(bus := including(process)) as harness:
+        await harness.deliver(Subscribe())
+        await harness.advance(2 * HOUR)
+
+        assert len(history := await bus.history(process, "ada")) == 3
+        assert await bus.replay(process, history, allow_io=True) is None
