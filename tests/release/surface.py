@@ -16,6 +16,7 @@ import typer
 from servicebus import Bus
 from servicebus.cli.app import app
 from servicebus.dashboard import Dashboard
+from servicebus.operations.check.report import Finding
 from servicebus.ports.history import Change, Effect
 from servicebus.processes.process import Options
 from servicebus.workflows.client import Signature
@@ -32,14 +33,17 @@ MODULES = [
 _CALLED_BY_SYNTAX = ("__aenter__", "__call__")
 
 # Programs meet these as attributes or keyword arguments, and never import them.
-_REACHED = [Options, Change, Effect, Signature, Identity, JournalEntry, Plan, Attempt, Move, Conflict, Action]
+_REACHED = [
+    *(Options, Change, Effect, Finding),
+    *(Signature, Identity, JournalEntry, Plan, Attempt, Move, Conflict, Action),
+]
 
 # Programs are given these, and never make them.
 _RECEIVED = """
     BlockingSender ConsumeContext Difference HistoryEntry ProcessContext Replies Resource SagaNotFoundError
     SendContext PoisonedMessage Command Context Definition Instance Outcome Query SagaBuilder Signal Worker
     AlreadyExists DefinitionError Started StepContext WorkflowClient WorkflowError WorkflowInstance
-    WorkflowPage WorkflowSummary
+    WorkflowPage WorkflowSummary DeployReport Erased SagaPage
 """
 
 # Our own packages share these. They have no underscore, and the reference leaves them out.
@@ -54,7 +58,9 @@ _INTERNAL = {
     "Effect": "of",
     "WorkflowDefinition": "step",
     "StepDefinition": "compensable external resolving",
-    "WorkflowInstance": "attempts_at entry held request_digest rounds start timers",
+    "WorkflowInstance": "attempts_at entry held request_digest rounds start step_of timers",
+    "Attempt": "is_notice",
+    "DeployReport": "read",
     "JournalEntry": "output",
     "Identity": "business_key of",
     "Fact": "definite",
