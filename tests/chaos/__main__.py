@@ -1,102 +1,100 @@
-"""`python -m tests.chaos`: the stacks run side by side, and it exits with 0 if every check holds."""
+"""`python -m tests.chaos`: it exits with 0 if every check holds."""
 
 import argparse
-import asyncio
-import logging
 import random
-import shutil
+import signal
 import sys
 import tempfile
-import time
-import traceback
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tests.chaos.books import KINDS
-from tests.chaos.canaries import BOUND, LATE
-from tests.chaos.customers import BURST
-from tests.chaos.run import LONG, SHORT, run
+from tests.chaos.parts import PROOF_ROUNDS, Part, proof_parts, run_side_by_side
+from tests.chaos.results import PROOF, ROOT, Refused, check_one_tree, read, shortfalls, source, summary
+from tests.chaos.run import LONG, SHORT
 from tests.chaos.stacks import STACKS
 
 
-def figures(result):
-    books = result.books
-    outcomes = Counter(transfer.outcome for transfer in books.transfers.values())
-    return {
-        "messages applied": books.applied,
-        "sent twice on purpose": result.repeats,
-        "transfers": len(books.requests),
-        **{f"  {outcome}": outcomes[outcome] for outcome in ("paid", "declined", "refunded")},
-        "events that came again": len(books.events) - len({event.stamp for _, event in books.events}),
-        "faults": result.faults.total(),
-        f"bursts of {BURST} for one saga": len(result.bursts),
-        f"  with {BURST} applied": result.bursts.count(BURST),
-        **{kind: len(result.findings.get(kind, ())) for kind in (*KINDS, LATE)},
-    }
-
-
-def table(counts):
-    return [f"  {name:<28}{count:>9,}" for name, count in counts.items()]
-
-
-def report(stack, result):
-    lines = [f"\n{stack}, in {result.seconds:.0f} s", *table(figures(result))]
-    lines += [f"  {count} x {name}" for name, count in result.faults.items()]
-    lines += [f"  slowest canary: {max(result.delays.values()):.1f} s, of {BOUND:.0f} s allowed"]
-    lines += [f"  {delay:6.1f} s {occasion}" for occasion, delay in result.delays.items()]
-    lines += [f"  {kind.upper()}: {text}" for kind, texts in result.findings.items() for text in texts[:10]]
-    return "\n".join(lines)
-
-
-async def passes(stack, size, seed, totals):
-    began, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix="servicebus-chaos-"))
-
-    def say(text):
-        print(f"{time.monotonic() - began:4.0f} s  {stack}: {text}", flush=True)
-
-    try:
-        result = await run(stack, size, seed, folder, say)
-    except Exception:
-        say(f"FAILED to finish. The workers' logs are in {folder}.\n{traceback.format_exc()}")
-        return False
-    print(report(stack, result), end="\n\n", flush=True)
-    totals.update(figures(result))
-    if result.findings:
-        say(f"FAILED. The workers' logs are in {folder}.")
-        return False
-    shutil.rmtree(folder)
-    return True
-
-
-async def all_pass(stacks, size, seed):
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(8 * len(stacks)))
-    totals = Counter()
-    verdicts = await asyncio.gather(*(passes(stack, size, seed, totals) for stack in stacks))
-    if len(stacks) > 1:
-        print("All the stacks that finished", *table(totals), sep="\n", end="\n\n")
-    return all(verdicts)
-
-
-def main():
+def parse():
     parser = argparse.ArgumentParser(
         prog="python -m tests.chaos", description="Money transfers under faults."
     )
-    parser.add_argument("--stack", action="append", choices=STACKS, help="may be repeated (default: all)")
-    parser.add_argument("--fault", action="append", default=[], help="only this kind; may be repeated")
-    parser.add_argument("--without", action="append", default=[], help="not this kind; may be repeated")
-    parser.add_argument("--long", action="store_true", help=f"{LONG.faults} faults on each stack")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the load and faults")
+    add = parser.add_argument
+    add("--stack", action="append", choices=STACKS, help="may be repeated (default: all)")
+    add("--fault", action="append", default=[], help="only this kind; may be repeated")
+    add("--without", action="append", default=[], help="not this kind; may be repeated")
+    add("--long", action="store_true", help=f"{LONG.faults} faults on each stack")
+    add("--faults", type=int, help="how many in each run")
+    add("--transfers", type=int, help="at least this many in each run")
+    add("--jobs", type=int, default=3, help="how many runs go side by side (default: 3)")
+    add("--seed", type=int, default=random.randrange(10**6), help="for the load and faults")
+    add = parser.add_argument_group("the long proof").add_argument
+    add("--proof", action="store_true", help=f"{PROOF_ROUNDS} long runs on each stack; repeat it to resume")
+    add("--part", action="append", help="only this one, such as sqlite-2, even if it has a result")
+    add("--sum", action="store_true", help="run nothing, and add up the saved results")
+    add("--results", type=Path, default=ROOT / ".chaos", help="where they are saved (default: .chaos)")
     options = parser.parse_args()
-    # The customers' own connections suffer the faults too, and would say so.
-    logging.disable(logging.WARNING)
-    print(f"Seed {options.seed}", flush=True)
-    size = replace(LONG if options.long else SHORT, only=options.fault, without=options.without)
-    passed = asyncio.run(all_pass(options.stack or list(STACKS), size, options.seed))
-    verdict = "The books are right and the canaries on time" if passed else "FAILED"
+    options.proof |= options.sum or bool(options.part)
+    names = [part.name for part in proof_parts(0)]
+    if unknown := set(options.part or ()) - set(names):
+        parser.error(f"There is no part {', '.join(sorted(unknown))}. Choose from {', '.join(names)}.")
+    return options
+
+
+def size_of(options):
+    size = LONG if options.long or options.proof else SHORT
+    counts = {"faults": options.faults or size.faults, "transfers": options.transfers or size.transfers}
+    return replace(size, only=options.fault, without=options.without, **counts)
+
+
+def run_once(options):
+    parts = [Part(stack, stack, options.seed) for stack in options.stack or reversed(STACKS)]
+    with tempfile.TemporaryDirectory() as folder:
+        run_side_by_side(parts, size_of(options), Path(folder), options.jobs)
+        attempts = read(Path(folder))
+    if len(attempts) > 1:
+        print(summary(attempts), end="\n\n")
+    wrong = list(shortfalls(attempts, [part.name for part in parts], {}))
+    verdict = f"FAILED: {'; '.join(wrong)}" if wrong else "The books are right and the canaries on time"
     print(f"{verdict}, with --seed {options.seed}.")
-    return 0 if passed else 1
+    return not wrong
+
+
+def prove(options):
+    """A run of some parts passes if they do. The whole proof and its sum must reach the totals too."""
+    options.results.mkdir(parents=True, exist_ok=True)
+    check_one_tree(attempts := read(options.results), source())
+    every = proof_parts(options.seed)
+    chosen = [it for it in every if it.stack in (options.stack or STACKS)]
+    chosen = [it for it in chosen if it.name in (options.part or [it.name])]
+    if not options.sum:
+        done = () if options.part else {it.part for it in attempts}
+        to_run = [it for it in chosen if it.name not in done]
+        print(f"{len(to_run)} of {len(every)} parts to run. Results go to {options.results}.", flush=True)
+        run_side_by_side(to_run, size_of(options), options.results, options.jobs)
+        check_one_tree(attempts := read(options.results), source())
+    if attempts:
+        print(summary(attempts), end="\n\n")
+    lacking = list(shortfalls(attempts, [it.name for it in every], PROOF))
+    print(f"The proof is not complete: {'; '.join(lacking)}." if lacking else "The proof holds.")
+    if options.sum or chosen == every:
+        return not lacking
+    names = [it.name for it in chosen]
+    return not list(shortfalls([it for it in attempts if it.part in names], names, {}))
+
+
+def main():
+    options = parse()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    if not options.sum:
+        print(f"Seed {options.seed}", flush=True)
+    try:
+        return 0 if (prove if options.proof else run_once)(options) else 1
+    except Refused as refusal:
+        return str(refusal)
+    except KeyboardInterrupt:
+        return "Stopped. The same command resumes the proof." if options.proof else "Stopped."
 
 
 if __name__ == "__main__":

@@ -157,10 +157,14 @@ transfer = Process("Transfer", Transfer, correlate_by="transfer")
 canary = Process("Canary", Bird, correlate_by="name")
 
 
+def new_stamp():
+    return os.environ.get("BANK_WORKER", "") + secrets.token_hex(8)
+
+
 def post(data, context, reference, cents):
     if not data.postings:
         context.request_timeout(InterestDue(), after=INTEREST_TIME)
-    previous, data.stamp = data.stamp, secrets.token_hex(8)
+    previous, data.stamp = data.stamp, new_stamp()
     data.cents += cents
     data.postings += 1
     context.publish(Posted(data.correlation_id, reference, cents, data.stamp, previous))
@@ -211,7 +215,7 @@ async def interest(message: InterestDue, data: Account, context):
 
 
 def end(data, context):
-    data.stamp = secrets.token_hex(8)
+    data.stamp = new_stamp()
     context.publish(Ended(data.correlation_id, data.outcome, data.stamp))
     context.mark_complete()
 

@@ -30,13 +30,16 @@ class Size:
     """None is one of each kind."""
     deadline: float
     """Seconds, after which the run has failed."""
+    per_second: int = 40
+    """How many transfers are asked for."""
     only: Sequence[str] = ()
     """The kinds of fault to choose from, if not all."""
     without: Sequence[str] = ()
 
 
 SHORT = Size(transfers=200, faults=None, deadline=900)
-LONG = Size(transfers=4200, faults=34, deadline=2400)
+# At this pace the transfers last about as long as the faults, and three runs fit on two cores.
+LONG = Size(transfers=4200, faults=34, deadline=2400, per_second=20)
 
 
 @dataclass
@@ -65,7 +68,7 @@ async def run(stack, size, seed, folder, say):
         await connection.declare("events", subscriptions=list(EVENTS))
         await exits.enter_async_context(bus.store)
         services = await _whole(Services, blocking, folder, transport.url, store.url)
-        customers = Customers(bus, Random(f"{seed} load"))
+        customers = Customers(bus, Random(f"{seed} load"), per_second=size.per_second)
         scene = Scene(services, customers, Random(f"{seed} faults"), asyncio.get_running_loop(), say)
         plan = list(islice(_in_rounds(list(faults), scene.random), size.faults or len(faults)))
 
@@ -82,10 +85,10 @@ async def run(stack, size, seed, folder, say):
                     await _whole(scene.see_recovery)
                 customers.may_stop = True
             say(f"settling; {customers.waiting} under way")
-            await _settle(bus, connection, customers)
+            await settle(bus, connection, customers)
             for service in services.lasting:
                 await _whole(stop_cleanly, service)
-        books = await _read_books(bus, connection, customers)
+        books = await read_books(bus, connection, customers)
     bursts = [books.accounts.get(f"burst-{number}", bank.Account()).postings for number in range(len(plan))]
     findings, delays = check(books) | customers.canaries.check(), customers.canaries.worst_delays()
     return Result(books, findings, Counter(plan), customers.repeats, bursts, delays, time.monotonic() - began)
@@ -112,7 +115,7 @@ def _in_rounds(names, random):
         random.shuffle(names)
 
 
-async def _settle(bus, connection, customers):
+async def settle(bus, connection, customers):
     """Until nothing is left to do. If that never comes, the checker says what is missing.
 
     A killed worker leaves effects that it sent and had not yet cleared. The sweeper takes them 30 to 40 s
@@ -132,7 +135,7 @@ async def _settle(bus, connection, customers):
                 await asyncio.sleep(0.25)
 
 
-async def _read_books(bus, connection, customers):
+async def read_books(bus, connection, customers):
     books = customers.books
     async with connection.browse("events") as deliveries:
         async for delivery in deliveries:
