@@ -3,6 +3,7 @@ import sys
 import pytest
 
 pytest_plugins = [
+    "tests.release.first",
     "tests.servers.mongodb",
     "tests.servers.pgbouncer",
     "tests.servers.postgres",

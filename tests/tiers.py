@@ -11,13 +11,21 @@ QUICK = "not slow"
 _SERVER_FIXTURES = {
     *("mongodb", "sharded_mongodb", "replica_set", "replicas"),
     *("postgres", "pgbouncer", "rabbitmq", "rabbitmq_3", "start_redis", "node_modules"),
+    "first_release",
 }
 # A parametrised fixture asks for its server only as it runs, so the parameter has to name it.
 _SERVER_PARAMETER = re.compile(
     r"mongo(?!mock)|motor|postgres|psycopg|pgbouncer|redis|rabbit|amqp", re.IGNORECASE
 )
 # Begun last, one of these would keep the whole run waiting for it.
-_LONGEST = ("samples/test_checkout", "workers/", "hosting/", "test_packaging", "demo/")
+_LONGEST = (
+    "release/test_upgrade",
+    "samples/test_checkout",
+    "workers/",
+    "hosting/",
+    "test_packaging",
+    "demo/",
+)
 
 
 def pytest_configure(config):

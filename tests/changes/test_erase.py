@@ -556,11 +556,7 @@ asyncio.run(main())
 
 @pytest.mark.slow
 @pytest.mark.parametrize("late", [False, True])
-async def test_a_worker_of_the_first_release_brings_nothing_back(tmp_path, sqlite_url, late):
-    release = subprocess.run(["git", "archive", "5a3d10a", "servicebus"], cwd=ROOT, capture_output=True)
-    if release.returncode:
-        pytest.skip("This checkout lacks the first release's commit.")
-    subprocess.run(["tar", "x", "-C", tmp_path], input=release.stdout, check=True)
+async def test_a_worker_of_the_first_release_brings_nothing_back(tmp_path, sqlite_url, first_release, late):
     process = customers(late=late)
     bus = bus_of(process, transport=sqlite_url, store=sqlite_url)
     async with open_site(sqlite_url, sqlite_url) as site, bus:
@@ -577,7 +573,7 @@ async def test_a_worker_of_the_first_release_brings_nothing_back(tmp_path, sqlit
             await site.send_raw(cls.__name__, body, {header: address, "MessageId": header}, to="crm")
         await bus.send(Joined("last", THEIRS), to="crm")
 
-        env = os.environ | {"PYTHONPATH": f"{tmp_path}:{Path(__file__).parent}"}
+        env = os.environ | {"PYTHONPATH": f"{first_release}:{Path(__file__).parent}"}
         command = [sys.executable, "-c", RELEASED_WORKER, sqlite_url, str(late)]
         subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=60)
 

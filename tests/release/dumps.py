@@ -68,7 +68,8 @@ class Mongo:
             db = client.get_default_database()
             for name, held in json_util.loads(text).items():
                 db.command("createIndexes", name, indexes=held["indexes"])
-                db[name].insert_many(held["rows"])
+                if held["rows"]:
+                    db[name].insert_many(held["rows"])
 
 
 class Redis:

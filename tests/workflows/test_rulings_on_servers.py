@@ -112,20 +112,16 @@ async def test_an_operators_word_reaches_the_gates(stack):
 
 
 @pytest.fixture
-async def beside(tmp_path):
+async def beside(tmp_path, first_release):
     """The checkout, and a way to run one of its services on the first release."""
-    root, url = Path(__file__).parents[2], f"sqlite:///{tmp_path}/bus.db"
-    release = subprocess.run(["git", "archive", "5a3d10a", "servicebus"], cwd=root, capture_output=True)
-    if release.returncode:
-        pytest.skip("This checkout lacks the first release's commit.")
-    subprocess.run(["tar", "x", "-C", tmp_path], input=release.stdout, check=True)
+    url = f"sqlite:///{tmp_path}/bus.db"
     (tmp_path / "program.py").write_text(Path(program.__file__).read_text())
 
     @asynccontextmanager
     async def released(name):
         command, env = (
             [sys.executable, "program.py", name, ".", url],
-            os.environ | {"PYTHONPATH": str(tmp_path)},
+            os.environ | {"PYTHONPATH": str(first_release)},
         )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         worker = await asyncio.create_subprocess_exec(*command, cwd=tmp_path, env=env, **pipes)
