@@ -14,18 +14,18 @@ EVENTS = {"Posted": Posted, "Ended": Ended, "Served": Served}
 BURST = 200
 _ACCOUNTS = [f"account-{number}" for number in range(100)]
 _BATCH_SECONDS = 0.5
-_MOST_OPEN = 500
 _REPEATED, _UNANSWERED = 0.1, 0.05
 
 
 class Customers:
-    def __init__(self, bus, random, bound=BOUND, per_second=40):
+    def __init__(self, bus, random, bound=BOUND, per_second=40, most_open=500):
         self.books = Books()
         self.canaries = Canaries(self._send, bound)
         self.repeats = 0
         self.may_stop = False
         self._bus = bus
         self._random = random
+        self._most_open = most_open
         self._batch = round(per_second * _BATCH_SECONDS)
         self._open_transfers = set()
         self._open_deposits = set()
@@ -53,7 +53,7 @@ class Customers:
         """A steady stream, until `may_stop`. Some requests are sent again at once, and some much later."""
         random, later = self._random, deque()
         while not self.may_stop or len(self.books.requests) < at_least:
-            await eventually(lambda: len(self._open_transfers) < _MOST_OPEN, within=240)
+            await eventually(lambda: len(self._open_transfers) < self._most_open, within=240)
             batch = [self._request() for _ in range(self._batch)]
             repeats = [request for request in batch if random.random() < _REPEATED]
             later += repeats[1:]

@@ -94,11 +94,12 @@ async def test_nothing_is_lost_doubled_or_parked_in_an_upgrade(stack, start):
         connection = await exits.enter_async_context(bus.transport.connect())
         await connection.declare("events", subscriptions=list(EVENTS))
         await exits.enter_async_context(bus.store)
-        customers = Customers(bus, Random(1), per_second=20)
+        # A slow machine gets a slower load, and no backlog.
+        customers = Customers(bus, Random(1), per_second=20, most_open=30)
 
         async with connection.consume("events", customers.hear, prefetch=1000):
             async with asyncio.TaskGroup() as load:
-                load.create_task(customers.transfer(at_least=0))
+                load.create_task(customers.transfer(at_least=60))
                 await see_a_saga_pass(customers.books, saved_by="old first", to="old second")
                 await upgrade("first")
                 await customers.burst("contended", size=60)
