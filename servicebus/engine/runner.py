@@ -120,7 +120,8 @@ class SagaRunner:
         lane = lanes[key]
         try:
             if self._spacing.spread and lane.waiting and _is_reply(lane.waiting[0]):
-                await runtime.clock.sleep(self._spacing.before_reply(runtime.random.random()).total_seconds())
+                wait = self._spacing.before_reply(runtime.clock.now(), runtime.random.random())
+                await runtime.clock.sleep(wait.total_seconds())
             while lane.waiting:
                 if isinstance(job := lane.waiting[0], PendingJob):
                     lane.job = job
@@ -154,7 +155,7 @@ class SagaRunner:
         batch, lane.batch = lane.batch, []
         lost = isinstance(done.error, ConcurrencyError)
         if (lost or self._spacing.spread) and not lane.tried and _is_reply(batch[0]):
-            self._spacing.note_reply(self._runtime.clock.now() - began, lost=lost)
+            self._spacing.note_reply(began, self._runtime.clock.now(), lost=lost)
         lane.tried = True
         if done.error is None:
             again = self._answer(batch, done)
@@ -240,7 +241,7 @@ async def _run_job(job: PendingJob) -> None:
 
 
 def _is_reply(pending: PendingInput | PendingJob) -> bool:
-    return isinstance(pending, PendingInput) and pending.input.instance is not None
+    return isinstance(pending, PendingInput) and pending.input.step.kind == "reply"
 
 
 def _take_batch(lane: Lane) -> list[PendingInput]:

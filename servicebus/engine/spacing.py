@@ -5,11 +5,13 @@ all but one would run its handler for nothing. The workers share nothing, so eac
 That time is counted in tries, and so follows the speed of the store and the load of the machine.
 """
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 _WIDEST = 16
 """Tries are spread over at most this many times the length of one."""
 _LONGEST = timedelta(seconds=1)
+_CALM = timedelta(seconds=10)
+"""After this long with no lost race, nothing waits, however few replies have come."""
 # The spread settles where one reply in six loses its first try.
 _WIDER, _NARROWER = 1.0, 0.2
 
@@ -21,14 +23,19 @@ class Spacing:
         self.spread = 0.0
         """The number of tries that pauses are spread over. While it is 0, nothing waits."""
         self._one_try = timedelta(0)
+        self._lost_at = datetime.min.replace(tzinfo=UTC)
 
-    def before_reply(self, jitter: float) -> timedelta:
+    def before_reply(self, now: datetime, jitter: float) -> timedelta:
         """Give the pause before a reply's first try. Replies that come meanwhile share its save."""
+        if abs(now - self._lost_at) > _CALM:
+            self.spread = 0
         return min(self._one_try * self.spread, _LONGEST) * jitter
 
-    def note_reply(self, took: timedelta, *, lost: bool) -> None:
+    def note_reply(self, began: datetime, now: datetime, *, lost: bool) -> None:
         """Hear how a reply's first try went."""
         # One slow handler, or a clock that jumps, must not set the pace of the others.
-        took = min(max(took, timedelta(0)), _LONGEST / 4)
+        took = min(max(now - began, timedelta(0)), _LONGEST / 4)
         self._one_try += (took - self._one_try) / 8 if self.spread else took - self._one_try
+        if lost:
+            self._lost_at = now
         self.spread = min(max(self.spread + (_WIDER if lost else -_NARROWER), 0), _WIDEST)

@@ -143,3 +143,17 @@ def test_a_worker_whose_rivals_have_gone_stops_waiting():
     for runs, seconds in in_virtual_time(rivals_leave, workers=4):
         assert runs == 1
         assert seconds < 6 * TRIP  # This is the most that two loads and a save can take.
+
+
+def test_a_reply_long_after_the_last_race_does_not_wait():
+    async def a_quiet_minute(shop):
+        async with consuming(shop.stock, shop.workers[0]):
+            async with consuming(*shop.workers[1:]):
+                await shop.orders("crowded", 30)
+            await shop.loop.sleep(60)
+            return await shop.orders("after", 5)
+
+    runs, seconds = in_virtual_time(a_quiet_minute, workers=8)
+
+    assert runs == 1
+    assert seconds < 6 * TRIP
