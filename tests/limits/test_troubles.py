@@ -140,7 +140,7 @@ async def test_a_backlog_leaves_the_queue_to_others_on_a_worker_with_few_places(
         before_other.append(len(calls))
 
     async with bus.consuming():
-        await send_all(bus, map(Call, range(250)))
+        await send_all(bus, map(Call, range(500)))
         await bus.send(Other())
         await eventually(lambda: before_other)
 
