@@ -115,12 +115,12 @@ class Gate:
         self._running += 1
         thread.add_done_callback(ended)
 
-    async def room_for_list(self) -> Room:
+    async def room_for_list(self, ahead_ms: float) -> Room:
         """Say how many of the waiting messages may go. Until the next call, newcomers go behind them."""
 
         def look(state: LimitState) -> Room:
             now = self._now()
-            room = room_in(self.limit, state, now, self._settings.ahead_ms, self._all_running(state, now))
+            room = room_in(self.limit, state, now, ahead_ms, self._all_running(state, now))
             if state.line_until < room.first_start + _LINE_MS / 2:
                 state.line_until = int(room.first_start) + _LINE_MS
             return room

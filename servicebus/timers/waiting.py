@@ -34,6 +34,7 @@ log = get_logger(__name__)
 _STAY_SECONDS: Final = 3.0
 _IDLE_SECONDS: Final = 0.5
 _POLL_SECONDS: Final = 0.1
+_FEW_PLACES: Final = 16
 _LAST_MOMENT_MS: Final = 10
 _REFILL_MS: Final = 100
 _RENEW_SECONDS: Final = 10.0
@@ -143,11 +144,13 @@ class ListTimers(TimerKind):
 
     async def _room(self, limit: Limit, where: WaitingList, timer: Outgoing) -> _Allowance:
         timer.headers.pop(_UNKNOWN_SINCE, None)
-        room, now = await self.permits.gate(limit, where).room_for_list(), self._now()
+        ahead = self.permits.settings.ahead_ms
+        if min(self._admission.slots.size, self._admission.threads.size) < _FEW_PLACES:
+            # A message waits for its start in a slot, and perhaps a thread. The queue's messages need those.
+            ahead = min(ahead, _LAST_MOMENT_MS)
+        room, now = await self.permits.gate(limit, where).room_for_list(ahead), self._now()
         # Several go together, a little before the starts that have been given out are used up.
-        # But a message waits for its start in a slot, so a worker's only slot is taken at the last moment.
-        early = _REFILL_MS if self._admission.slots.size > 1 else _LAST_MOMENT_MS
-        soonest = math.ceil(room.first_start - min(self.permits.settings.ahead_ms, early))
+        soonest = math.ceil(room.first_start - min(ahead, _REFILL_MS))
         return _Allowance(0, soonest) if soonest > now else _Allowance(room.runs)
 
     async def _allowance(self, where: WaitingList, timer: Outgoing) -> _Allowance:
