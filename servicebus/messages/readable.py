@@ -8,7 +8,10 @@ from servicebus.messages import limits
 from servicebus.messages.envelope import Envelope
 from servicebus.messages.identity import key_text
 
-_ADDED_HERE = h.COUNTS | {h.HANDLED_BY, h.MESSAGE_ID, h.PUBLISHED_AS, "traceparent"}
+_ADDED_HERE = h.COUNTS | {
+    *(h.HANDLED_BY, h.MESSAGE_ID, h.PUBLISHED_AS, "traceparent"),
+    *(h.NOTED, h.PARKED_AS, h.TOLD, h.FORWARDED_BY, h.RETURNED),
+}
 _MOST_ADDED_BYTES = 16 * 1024
 _ID_HEADER = f"The {h.MESSAGE_ID} header"
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")

@@ -11,7 +11,10 @@ from datetime import timedelta
 import pytest
 
 from servicebus import Bus, ConcurrencyError, RetryLater, RetryPolicy, TerminalError
+from servicebus.errors import LimitExceededError
 from servicebus.messages import limits
+from servicebus.messages.envelope import Envelope
+from servicebus.messages.readable import check_readable
 from servicebus.testing import Harness
 from tests.core.counting import Add, Counted, Open, bus_with, counter
 from tests.field.site import consuming, open_site, quickly, saga
@@ -201,3 +204,13 @@ async def test_errors_in_a_task_group_mean_what_they_agree_on(errors, minutes, e
         [parked] = harness.poisoned
         assert (times, parked.error_type) == (minutes, error_type)
         assert reason in parked.reason
+
+
+@pytest.mark.parametrize("added", ["DeliveryNoted", "ParkedAs"])
+def test_a_message_with_the_most_headers_is_not_refused_for_what_the_bus_added(added):
+    headers = {"TypeName": "Open", "MessageId": "1", "Padding": ""}
+    headers["Padding"] = "x" * (limits.HEADER_BYTES - limits.header_size(headers))
+
+    assert check_readable(Envelope(b"{}", headers | {added: "x" * 40})) == "Open"
+    with pytest.raises(LimitExceededError):
+        check_readable(Envelope(b"{}", headers | {"Other": "x" * 40}))

@@ -3,12 +3,15 @@
 import asyncio
 import inspect
 import sqlite3
+import threading
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 import psycopg
 import pymongo
+
+_SETTING_UP = threading.Lock()
 
 
 @dataclass
@@ -116,9 +119,10 @@ async def with_django(alias, url, autocommit):
     from django.conf import settings
     from django.db.transaction import atomic
 
-    if not settings.configured:
-        settings.configure()
-        setup()
+    with _SETTING_UP:  # Callers on several threads come here together.
+        if not settings.configured:
+            settings.configure()
+            setup()
     if url.startswith("sqlite"):
         config = {"ENGINE": "django.db.backends.sqlite3", "NAME": path_of(url)}
     else:

@@ -1,7 +1,7 @@
 """Connections that go silent, statements that are slow, and tables that stay locked."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 
 import psycopg
@@ -34,6 +34,19 @@ def url(request, postgres_url):
     return request.getfixturevalue("pgbouncer").before(postgres_url)
 
 
+@asynccontextmanager
+async def started(make):
+    """These stores' deadlines are so short that a busy machine can miss one while it starts."""
+    async with AsyncExitStack() as stack:
+
+        async def start():
+            with suppress(StoreUnavailableError):
+                return [await stack.enter_async_context(make())]
+
+        [entered] = await eventually(start)
+        yield entered
+
+
 async def test_handlers_whose_connections_die_in_a_statement_run_again_and_find_their_locks_free(
     url, postgres_url
 ):
@@ -49,7 +62,7 @@ async def test_handlers_whose_connections_die_in_a_statement_run_again_and_find_
         bus, _ = ledger(
             pass_the_gate, transport=InMemoryTransport(), store=store, retry=RetryPolicy(attempts=1)
         )
-        async with bus.consuming():
+        async with started(bus.consuming):
             for name in names:
                 await bus.send(Post(name))
             await eventually(lambda: sql(postgres_url, WAITING) == [(7,)])
@@ -77,7 +90,7 @@ async def test_a_handler_that_is_only_slow_is_not_cut(url):
                 await asyncio.sleep(1)
             await store.insert(ORDER, record("rows"))
 
-    async with PostgresSagaStore(url, timeout=timedelta(seconds=0.5)) as store:
+    async with started(lambda: PostgresSagaStore(url, timeout=timedelta(seconds=0.5))) as store:
         await asyncio.gather(in_a_statement(), between_statements(), taking_its_rows())
         assert len(await store.list_sagas()) == 3
 
@@ -88,7 +101,7 @@ async def test_a_slow_statement_is_not_cut_where_the_login_takes_on_another_role
     sql(postgres_url, f"GRANT ALL ON SCHEMA public TO {login}_owner")
     sql(postgres_url, f"ALTER ROLE {login} SET role = {login}_owner")
 
-    async with PostgresSagaStore(url, timeout=timedelta(seconds=0.5)) as store:
+    async with started(lambda: PostgresSagaStore(url, timeout=timedelta(seconds=0.5))) as store:
         async with store.transaction() as connection:
             await connection.execute("SELECT pg_sleep(2)")
             await store.insert(ORDER, record("1"))
@@ -111,7 +124,7 @@ async def test_a_worker_never_draws_more_backends_than_its_limit_while_an_index_
     names = [f"{number:02}" for number in range(20)]
     store = PostgresSagaStore(url, timeout=BRIEF)
     bus, _ = ledger(note, transport=InMemoryTransport(), store=store, retry=RetryPolicy(attempts=1))
-    async with bus.consuming():
+    async with started(bus.consuming):
         with (
             psycopg.connect(postgres_url) as index,
             psycopg.connect(postgres_url, autocommit=True) as watcher,
@@ -127,7 +140,7 @@ async def test_a_worker_never_draws_more_backends_than_its_limit_while_an_index_
 
 async def test_a_blocked_statement_of_the_stores_own_leaves_no_backend_waiting(url, postgres_url):
     with psycopg.connect(postgres_url) as index:
-        async with PostgresSagaStore(url, timeout=BRIEF) as store:
+        async with started(lambda: PostgresSagaStore(url, timeout=BRIEF)) as store:
             index.execute("CREATE INDEX ON servicebus_sagas (token)")
             with pytest.raises(StoreUnavailableError, match="no answer"):
                 await store.insert(ORDER, record("1"))
@@ -137,7 +150,9 @@ async def test_a_blocked_statement_of_the_stores_own_leaves_no_backend_waiting(u
 async def test_a_commit_that_waits_for_a_standby_is_not_ended_and_so_stays_unseen(postgres):
     waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
     with Postgres() as server:
-        async with PostgresSagaStore(server.url(), max_connections=4, timeout=BRIEF) as store:
+        async with started(
+            lambda: PostgresSagaStore(server.url(), max_connections=4, timeout=BRIEF)
+        ) as store:
             server.execute("ALTER SYSTEM SET synchronous_standby_names = 'away'")
             server.stop()
             server.start()
@@ -162,7 +177,7 @@ async def test_a_callers_pool_that_checks_a_dead_connection_keeps_nobody_waiting
         pool = AsyncConnectionPool(
             relay.url, min_size=1, open=False, check=AsyncConnectionPool.check_connection
         )
-        async with pool, PostgresSagaStore(pool, timeout=BRIEF) as store:
+        async with pool, started(lambda: PostgresSagaStore(pool, timeout=BRIEF)) as store:
             relay.silence()
             with pytest.raises(StoreUnavailableError):
                 await store.backlog()
