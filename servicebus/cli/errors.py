@@ -1,47 +1,42 @@
 """`servicebus errors`."""
 
-import asyncio
-import getpass
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from servicebus.cli import options, printing
 from servicebus.cli.exits import Exit
-from servicebus.cli.options import BodyFile, Group, JsonOption, Yes, filter_option, grouped, where_option
+from servicebus.cli.options import BodyFile, Group, JsonOption, Yes, filter_option, grouped
+from servicebus.cli.poison_output import (
+    counts_by_queue,
+    print_entry,
+    print_listing,
+    print_retries,
+    print_warnings,
+    report_outcome,
+    say_none,
+)
+from servicebus.cli.poison_source import PoisonSource
 from servicebus.cli.printing import count, note, say
 from servicebus.cli.send import read_body
-from servicebus.cli.target import Target, existing
-from servicebus.errors import ConfigurationError, UsageError
+from servicebus.cli.target import existing
+from servicebus.errors import UsageError
 from servicebus.formats.retries import Place
-from servicebus.messages import headers as h
 from servicebus.operations.connections import Connections
-from servicebus.operations.definitions import Catalog
 from servicebus.operations.deliveries import read_deliveries
 from servicebus.operations.poison_entries import Entry, FullEntry, Listing, Selection
-from servicebus.operations.poison_queue import OnProgress, Outcome, PoisonQueue, Progress
-from servicebus.operations.poison_sagas import SagaFinder
-from servicebus.operations.recording import Recorder
+from servicebus.operations.poison_queue import OnProgress, PoisonQueue
 from servicebus.operations.retries import Retries, fate_of, read_retries
-from servicebus.operations.views import NotFoundError, error_text
-
-T = TypeVar("T")
+from servicebus.operations.views import NotFoundError
 
 app = typer.Typer(no_args_is_help=True, help="Read, retry, edit and purge the messages in the poison queue.")
-
-_KEPT_SHOWN = 20
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Message ids, or entries.")]
 Everything = Annotated[bool, typer.Option("--all", help="Every entry that the filters match.")]
 To = Annotated[str | None, typer.Option("--to", metavar="QUEUE", help="Send to this queue instead.")]
 Name = Annotated[str, typer.Argument(metavar="ID", help="A message id, or an entry.")]
-ErrorQueue = Annotated[
-    str | None, where_option("--error-queue", "The poison queue. Else the bus's, else errors.")
-]
 
 
 def _filters(
@@ -68,80 +63,8 @@ def _filters(
     )
 
 
-class _Source(Target):
-    """These options say which poison queue is meant."""
-
-    def __init__(
-        self,
-        bus: options.BusOption = None,
-        transport: options.TransportOption = None,
-        store: options.StoreOption = None,
-        error_queue: ErrorQueue = None,
-    ) -> None:
-        super().__init__(bus, transport, store)
-        self._error_queue = error_queue
-
-    @cached_property
-    def connections(self) -> Connections | None:
-        """They lead to the notes on messages, which are in the bus's store."""
-        if self.bus is not None:
-            with suppress(ConfigurationError):
-                for store in self.bus.saga_stores.values():
-                    existing(store, "--store")
-                return Connections([self.bus])
-        return None
-
-    def take(self, call: Callable[[PoisonQueue, OnProgress, Recorder | None], Awaitable[Outcome]]) -> Outcome:
-        async def recorded(parked: PoisonQueue, draw: OnProgress) -> Outcome:
-            done = 0
-
-            def report(at: Progress) -> None:
-                nonlocal done
-                done = at.done
-                if draw:
-                    draw(at)
-
-            recorder = Recorder(self.connections, _user()) if self.connections else None
-            try:
-                return await call(parked, report, recorder)
-            except asyncio.CancelledError:
-                note(f"Stopped after taking {count(done, 'message')} from the poison queue.")
-                raise
-            finally:
-                if recorder:
-                    await recorder.end()
-
-        return self.ask(recorded)
-
-    def ask(self, call: Callable[[PoisonQueue, OnProgress], Awaitable[T]]) -> T:
-        name = self._error_queue or (self.bus.error_queue if self.bus else "errors")
-        types = self.bus.message_types if self.bus else None
-        finder = SagaFinder(Catalog([self.bus]) if self.bus else ())
-        connections = self.connections
-
-        def report(at: Progress) -> None:
-            draw(f"{at.done:,} done; read" if at.done else "Reading", at.read, at.total)
-
-        async def connected() -> T:
-            async with self.transport().connect() as connection:
-                try:
-                    return await call(PoisonQueue(connection, name, types=types, finder=finder), report)
-                finally:
-                    if connections:
-                        await connections.aclose()
-
-        with printing.progress_bar("Reading") as draw:
-            return asyncio.run(connected())
-
-
-def _user() -> str | None:
-    with suppress(KeyError, OSError):  # A container may run as a user that has no name.
-        return getpass.getuser()
-    return None
-
-
 Filters = Annotated[Selection, Group(_filters)]
-Source = Annotated[_Source, Group(_Source)]
+Source = Annotated[PoisonSource, Group(PoisonSource)]
 
 
 @app.command("list")
@@ -165,9 +88,9 @@ def list_(
     if as_json:
         printing.print_json(listing)
     elif not listing.total:
-        _say_none(filters)
+        say_none(filters)
     else:
-        _print_listing(listing, offset)
+        print_listing(listing, offset)
 
 
 @app.command()
@@ -183,7 +106,7 @@ def groups(filters: Filters, source: Source, as_json: JsonOption = False) -> Non
     if as_json:
         printing.print_json(found)
     elif not found.total:
-        _say_none(filters)
+        say_none(filters)
     else:
         printing.print_table(
             ["Count", "Error type", "Handler", "Queues", "Last failed", "Last reason"],
@@ -222,7 +145,7 @@ def show(name: Name, source: Source, as_json: JsonOption = False) -> None:
             raise
 
     entries = source.ask(read)
-    printing.print_result(entries, as_json, lambda them: printing.print_each(them, _print_entry))
+    printing.print_result(entries, as_json, lambda them: printing.print_each(them, print_entry))
 
 
 @app.command()
@@ -249,8 +172,8 @@ def retry(
     outcome = source.take(
         lambda parked, report, recorder: parked.retry(selection, to=to, progress=report, recorder=recorder)
     )
-    _warn(outcome)
-    _report("retried", outcome, as_json)
+    print_warnings(outcome)
+    report_outcome("retried", outcome, as_json)
 
 
 @app.command()
@@ -272,7 +195,7 @@ def retries(source: Source, as_json: JsonOption = False) -> None:
         return await read_retries(connections, with_ids)
 
     source.connections = connections
-    printing.print_result(source.ask(read), as_json, _print_retries)
+    printing.print_result(source.ask(read), as_json, print_retries)
 
 
 @app.command()
@@ -296,8 +219,8 @@ def edit(
     outcome = source.take(
         lambda parked, _, recorder: parked.edit_and_retry(name, edited, to=to, recorder=recorder)
     )
-    _warn(outcome)
-    _report("retried", outcome, as_json)
+    print_warnings(outcome)
+    report_outcome("retried", outcome, as_json)
 
 
 @app.command()
@@ -327,11 +250,7 @@ def purge(
         lambda parked, report, recorder: parked.discard(selection, progress=report, recorder=recorder)
     )
     outcome.missing = asked.missing_from(outcome.done)
-    _report("purged", outcome, as_json)
-
-
-def _say_none(selection: Selection) -> None:
-    say("No failed messages." if selection == Selection() else "No failed message matches.")
+    report_outcome("purged", outcome, as_json)
 
 
 def _chosen(ids: list[str] | None, everything: bool) -> set[str] | None:
@@ -341,96 +260,8 @@ def _chosen(ids: list[str] | None, everything: bool) -> set[str] | None:
 
 
 def _confirm(listing: Listing) -> None:
-    if not printing.agreed(f"This deletes {count(listing.total, 'message')} for good ({_queues(listing)})."):
+    if not printing.agreed(
+        f"This deletes {count(listing.total, 'message')} for good ({counts_by_queue(listing)})."
+    ):
         note("Nothing was purged. Pass --yes to purge without the question.")
         raise typer.Exit(Exit.FAILED)
-
-
-def _queues(listing: Listing) -> str:
-    return ", ".join(f"{n:,} from {queue or 'an unknown queue'}" for queue, n in listing.by_queue.items())
-
-
-def _print_listing(listing: Listing, offset: int) -> None:
-    printing.print_table(
-        ["Entry", "Message id", "Queue", "Type", "Failed", "Error"],
-        (
-            [e.entry, e.message_id, e.queue, e.type, e.failed_at, error_text(e.error_type, e.reason) or None]
-            for e in listing.entries
-        ),
-        whole="Entry",
-    )
-    say(f"{count(listing.total, 'failed message')} ({_queues(listing)}).")
-    if again := sum(bool(entry.former_names) for entry in listing.entries):
-        say(f"{again:,} of those shown failed again after a retry.")
-    if told := sum(entry.told is not None for entry in listing.entries):
-        say(f"Sagas were told of {told:,} of those shown. `errors retry --all` leaves such ones out.")
-    if (end := offset + len(listing.entries)) < listing.total:
-        shown = f"{offset + 1:,} to {end:,}" if offset else f"the oldest {end:,}"
-        say(f"These are {shown}; --offset {end} shows the next, and --limit 0 shows all.")
-
-
-def _print_entry(entry: FullEntry) -> None:
-    printing.print_fields(
-        {
-            "Entry": entry.entry,
-            "Message id": entry.message_id,
-            "Type": entry.type,
-            "Queue": entry.queue,
-            "Handler": entry.handler,
-            "Saga key": entry.saga_key,
-            **({"Told": f"{entry.told.saga} {entry.told.key!r}"} if entry.told else {}),
-            **({"Sent back from": ", ".join(entry.former_names)} if entry.former_names else {}),
-            "Attempts": entry.attempts,
-            "Failed": entry.failed_at,
-            "Error": error_text(entry.error_type, entry.reason) or None,
-        }
-    )
-    printing.print_block(f"Body ({entry.body.encoding})", printing.indented(entry.body.content))
-    printing.print_heading("Headers")
-    shown_apart = h.FAILURE - {h.DROPPED_HEADERS}
-    printing.print_fields({f"  {k}": value for k, value in entry.headers.items() if k not in shown_apart})
-    if entry.traceback:
-        printing.print_block("Traceback", entry.traceback)
-
-
-def _print_retries(found: Retries) -> None:
-    if not found.retries:
-        say("No retry of the last day is on record. A command records one only if it is given --bus.")
-    for it in found.retries:
-        by = f" by {it.user}" if it.user else ""
-        say(f"{it.at:%Y-%m-%d %H:%M:%S} UTC: {count(it.sent, 'message')} sent back{by}. {it.summary}")
-        for message in it.messages:
-            if message.state != "handled":
-                say(f"  {message.type} {message.message_id}: {message.summary}")
-
-
-def _warn(outcome: Outcome) -> None:
-    if outcome.warning:
-        note(f"Warning: {outcome.warning}")
-    told = [entry.told for entry in outcome.done if entry.told is not None]
-    for saga in told[:_KEPT_SHOWN]:
-        note(f"Warning: {saga.warning()}")
-    if len(told) > _KEPT_SHOWN:
-        note(f"Warning: The same holds for {len(told) - _KEPT_SHOWN:,} more.")
-    if outcome.left_told:
-        note(
-            f"Left out {count(outcome.left_told, 'message')} whose saga was told of the failure and may have "
-            "moved on. Pass --include-told to retry those too."
-        )
-
-
-def _report(verb: str, outcome: Outcome, as_json: bool) -> None:
-    if as_json:
-        told = {"left_told": outcome.left_told} if outcome.left_told else {}
-        printing.print_json({verb: outcome.done, "kept": outcome.kept, "missing": outcome.missing} | told)
-    else:
-        say(f"{verb.capitalize()} {count(len(outcome.done), 'message')}.")
-    for kept in outcome.kept[:_KEPT_SHOWN]:
-        note(f"Entry {kept.entry.entry} stays in the poison queue. {kept.why}")
-    if outcome.kept:
-        note(f"Error: {count(len(outcome.kept), 'message')} could not be sent. --to names another queue.")
-    if outcome.missing:
-        names = ", ".join(map(repr, outcome.missing))
-        note(f"Error: No failed message matches {names}. `servicebus errors list` shows the ids.")
-    if outcome.kept or outcome.missing:
-        raise typer.Exit(Exit.FAILED if outcome.kept else Exit.NOT_FOUND)
