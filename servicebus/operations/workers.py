@@ -9,6 +9,7 @@ from typing import Final, Literal
 import msgspec
 
 from servicebus.bus import Bus, view_of
+from servicebus.engine.erasure import rows_of
 from servicebus.formats.heartbeats import HEARTBEATS, KEPT_MS, MINUTE_MS, HeartbeatState, key_prefix
 from servicebus.operations.connections import Connections
 from servicebus.operations.readings import problem_of
@@ -19,7 +20,6 @@ from servicebus.ports.store import SagaKey
 
 _SILENT_AFTER_MS: Final = 30_000
 """This is three beats."""
-_PAGE: Final = 200
 _MOST_ENDED: Final = 20
 _STATES: Final = ("live", "silent", "stopped")
 
@@ -83,18 +83,12 @@ async def workers(connections: Connections) -> Workers:
 async def _heartbeats(store: SharedStore, endpoint: str, now: datetime) -> dict[str, HeartbeatState]:
     """Give them by the worker's id. A row that is damaged or has expired is left out."""
     found, prefix = {}, key_prefix(endpoint)
-    after = SagaKey(HEARTBEATS, prefix)
-    while True:
-        rows = await store.rows.list_sagas(data_type=HEARTBEATS, after=after, limit=_PAGE)
-        own = [row for row in rows if row.key.correlation_id.startswith(prefix)]
-        for row in own:
-            with suppress(msgspec.ValidationError):
-                it = msgspec.convert(row.data, HeartbeatState)
-                if it.endpoint == endpoint and it.seen_at > to_millis(now) - KEPT_MS:
-                    found[row.key.correlation_id.removeprefix(prefix)] = it
-        if len(own) < _PAGE:
-            return found
-        after = own[-1].key
+    async for row in rows_of(store.rows, HEARTBEATS, prefix):
+        with suppress(msgspec.ValidationError):
+            it = msgspec.convert(row.data, HeartbeatState)
+            if it.endpoint == endpoint and it.seen_at > to_millis(now) - KEPT_MS:
+                found[row.key.correlation_id.removeprefix(prefix)] = it
+    return found
 
 
 def _views(beats: dict[str, HeartbeatState], now: datetime) -> list[WorkerView]:
@@ -108,17 +102,19 @@ def _views(beats: dict[str, HeartbeatState], now: datetime) -> list[WorkerView]:
 
 async def examine_workers(connections: Connections, bus: Bus) -> Examination:
     """Tell `doctor` what the live workers name as stalled."""
-    live = [it for it in (await _of_endpoint(connections, bus)).workers if it.state == "live"]
-    stalls = {(it.kind, it.name): it.detail for worker in live for it in worker.stalls}
+    stalls = {(it.kind, it.name): it.detail for it in await _live_stalls(connections, bus)}
     return Examination([Remark("warning", f"{name} has stalled. {it}") for (_, name), it in stalls.items()])
 
 
 async def stalled_since(connections: Connections, bus: Bus, saga: SagaKey) -> datetime | None:
     """Say since when this saga has made no progress, if a live worker names it as stalled."""
-    live = [it for it in (await _of_endpoint(connections, bus)).workers if it.state == "live"]
-    return min(
-        (it.since for worker in live for it in worker.stalls if (it.name, it.key) == saga), default=None
-    )
+    stalls = await _live_stalls(connections, bus)
+    return min((it.since for it in stalls if (it.name, it.key) == saga), default=None)
+
+
+async def _live_stalls(connections: Connections, bus: Bus) -> list[StallView]:
+    found = await _of_endpoint(connections, bus)
+    return [stall for worker in found.workers if worker.state == "live" for stall in worker.stalls]
 
 
 async def _of_endpoint(connections: Connections, bus: Bus) -> EndpointWorkers:
