@@ -7,7 +7,8 @@ from tests.chaos.bank import OPENING_CENTS, Account, Deposit, Ended, Posted, Tra
 
 LOST, TWICE, UNSAVED = "lost", "applied twice", "sent unsaved"
 POISONED, UNBALANCED, RENAMED = "poisoned", "unbalanced", "repeated under another id"
-KINDS = (LOST, TWICE, UNSAVED, POISONED, UNBALANCED, RENAMED)
+STALLED = "stalled"
+KINDS = (LOST, TWICE, UNSAVED, POISONED, UNBALANCED, RENAMED, STALLED)
 
 
 @dataclass
@@ -19,6 +20,8 @@ class Books:
     events: list[tuple[str, Posted | Ended]] = field(default_factory=list)
     """Every arrival, with its message id."""
     poisoned: list[str] = field(default_factory=list)
+    stalled: list[str] = field(default_factory=list)
+    """The work that was still left when the run gave up waiting for it."""
 
     @property
     def applied(self):
@@ -44,6 +47,7 @@ def check(books):
         *_check_money(books),
         *((RENAMED, f"event {stamp} came as {sorted(seen)}") for stamp, seen in ids.items() if len(seen) > 1),
         *((POISONED, reason) for reason in books.poisoned),
+        *((STALLED, work) for work in books.stalled),
     ):
         findings[kind].append(text)
     return dict(findings)

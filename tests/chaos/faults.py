@@ -85,6 +85,11 @@ def see_more(count, action):
     wait_until(lambda: count() > before, within=PATIENCE)
 
 
+def times_logged(service, text):
+    """It does not parse the log, which grows long, and in which a killed worker can leave half a line."""
+    return service.log.read_bytes().count(text.encode())
+
+
 def kill_workers(scene, spared=0):
     pids = scene.bank.pids()
     victims = scene.random.sample(pids, scene.random.randint(1, len(pids) - spared))
@@ -151,6 +156,8 @@ def deploy(scene):
     """Messages that only the next version handles come before its workers start, and while both run."""
     services, old = scene.services, scene.bank
     services.version += 1
+    events = scene.customers.books.events
+    start = len(events)
 
     def send_bonuses():
         account = scene.new_account("bonus")
@@ -158,9 +165,9 @@ def deploy(scene):
         return account
 
     def posted(account):
-        return any(getattr(event, "account", "") == account for _, event in scene.customers.books.events)
+        return any(getattr(event, "account", "") == account for _, event in events[start:])
 
-    see_more(lambda: len(old.logged("The message has to wait")), send_bonuses)
+    see_more(lambda: times_logged(old, "The message has to wait"), send_bonuses)
     services.bank = services.launch("bank:bus")
     services.bank.wait_ready()
     account = send_bonuses()
@@ -177,7 +184,7 @@ def skew_clock(scene):
         offset.with_suffix(".new").replace(offset)
 
     def noticed(direction):
-        return any(direction in line["reason"] for line in skewed.logged("The clock is off"))
+        return times_logged(skewed, f" s {direction} that of the store's server")
 
     set_clock("+0")
     skewed = scene.services.launch(
@@ -256,7 +263,7 @@ def delete_queue(node, scene):
         with plain_channel(node.url) as channel:
             channel.queue_delete("reviews")
 
-    see_more(lambda: len(scene.reviews.logged("Consuming again")), delete)
+    see_more(lambda: times_logged(scene.reviews, "Consuming again"), delete)
     # RabbitMQ can wedge a quorum queue if it is killed just after making it.
     scene.last(1.5, 2)
 

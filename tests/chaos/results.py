@@ -14,7 +14,14 @@ ROOT = Path(__file__).parents[2]
 MESSAGES, FAULTS = "messages applied", "faults"
 PROOF = {MESSAGES: 1_000_000, FAULTS: 1_000}
 # All that a run executes. A commit that changes nothing here leaves saved results valid.
-_SOURCE = ("servicebus", "pyproject.toml", "tests/chaos", "tests/servers", "tests/hosting/project.py")
+_SOURCE = (
+    "servicebus",
+    "pyproject.toml",
+    "tests/chaos",
+    "tests/servers",
+    "tests/hosting/project.py",
+    "tests/waiting.py",
+)
 
 
 class Refused(Exception):

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from random import Random
 
+from servicebus.errors import UnavailableError
 from servicebus.operations.sagas import Sagas
 from servicebus.pipeline.poison import PoisonedMessage
 from tests.chaos import bank
@@ -20,6 +21,7 @@ from tests.chaos.services import Services, stop_cleanly
 from tests.chaos.stacks import STACKS, faults_of
 
 _SETTLING_SECONDS = 150
+_READS_AT_ONCE = 200
 
 
 @dataclass(frozen=True)
@@ -115,24 +117,28 @@ def _in_rounds(names, random):
         random.shuffle(names)
 
 
-async def settle(bus, connection, customers):
-    """Until nothing is left to do. If that never comes, the checker says what is missing.
+async def settle(bus, connection, customers, seconds=_SETTLING_SECONDS):
+    """Until nothing is left to do. If that never comes, the books say what was left.
 
     A killed worker leaves effects that it sent and had not yet cleared. The sweeper takes them 30 to 40 s
     after they were saved, so no run ends sooner than that after its last kill.
     """
+    deadline = time.monotonic() + seconds
+    while (left := await _work_left(bus, connection, customers)) and time.monotonic() < deadline:
+        await asyncio.sleep(0.25)
+    customers.books.stalled = left
 
-    async def busy():
-        return (
-            customers.waiting
-            or (await Sagas(bus.saga_stores).backlog(datetime.now(UTC))).unsent_effects
-            or any([await connection.depth(queue) for queue in ("bank", "bank.Suspects", "reviews")])
-        )
 
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_SETTLING_SECONDS):
-            while await busy():
-                await asyncio.sleep(0.25)
+async def _work_left(bus, connection, customers):
+    counts = {"transfers and deposits under way": customers.waiting}
+    try:
+        counts["unsent effects"] = (await Sagas(bus.saga_stores).backlog(datetime.now(UTC))).unsent_effects
+        for queue in ("bank", "bank.Suspects", "reviews"):
+            counts[f"messages in {queue}"] = await connection.depth(queue)
+    except UnavailableError as error:
+        # The customers' connections have met the faults too, and may not have been used since.
+        return [str(error)]
+    return [f"{count} {name}" for name, count in counts.items() if count]
 
 
 async def read_books(bus, connection, customers):
@@ -150,5 +156,12 @@ async def read_books(bus, connection, customers):
 
 
 async def _find(bus, process, keys):
-    found = await asyncio.gather(*(bus.find(process, key, include_completed=True) for key in keys))
+    # Thousands at once could wait for each other until the store's deadline.
+    places = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def find(key):
+        async with places:
+            return await bus.find(process, key, include_completed=True)
+
+    found = await asyncio.gather(*map(find, keys))
     return {data.correlation_id: data for data in found if data}

@@ -1,6 +1,8 @@
 """The brokers and stores to run on. To add one, write a context manager that gives a `Part`, and list it."""
 
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -130,9 +132,37 @@ class _Pooler(PgBouncer):
 
 
 @contextmanager
+def _supervised_pooler(server):
+    """Version 1.18 exits on some cancel requests. It is then started again, as a service manager would."""
+
+    def watch():
+        while not done.wait(0.2):
+            if pooler.process.poll() not in (None, -signal.SIGKILL):
+                print(
+                    f"PgBouncer exited by itself:\n{(pooler.folder / 'log').read_text()[-500:]}", flush=True
+                )
+                pooler.kill()
+                pooler.start()
+
+    done, watcher = threading.Event(), threading.Thread(target=watch)
+    # By default it turns clients away for 15 s after PostgreSQL is back, which is half of a canary's time.
+    with _Pooler(server, server_login_retry=1) as pooler:
+        watcher.start()
+        try:
+            yield pooler
+        finally:
+            done.set()
+            watcher.join()
+
+
+@contextmanager
 def pgbouncer(folder):
     """In transaction mode, with fewer sessions than the workers have connections."""
-    with Postgres() as server, _Pooler(server) as pooler, Relay(pooler.before(server.url())) as relay:
+    with (
+        Postgres() as server,
+        _supervised_pooler(server) as pooler,
+        Relay(pooler.before(server.url())) as relay,
+    ):
         yield Part(
             relay.url,
             {
