@@ -82,10 +82,11 @@ class _Charge(_Step):
 
 
 class Checkout:
-    def __init__(self, folder, transport, store):
+    def __init__(self, folder, transport, store, **options):
         self.folder = folder = Path(folder)
         (folder / "ledger").touch()
-        self.shop, self.payments = (Bus(it, transport=transport, store=store) for it in ("shop", "payments"))
+        options |= {"transport": transport, "store": store}
+        self.shop, self.payments = (Bus(it, **options) for it in ("shop", "payments"))
         for it in (PATIENT, HASTY):
             self.shop.include(
                 it, *(Participant(it, step, _Step(folder)) for step in ("reserve", "invoice", "ship"))
