@@ -13,6 +13,7 @@ from typing import Final
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.predecessors import endpoint_row
 from servicebus.endpoint.session import Session
+from servicebus.endpoint.tolerance import Tolerance
 from servicebus.errors import QueueNotFoundError, ServiceBusError
 from servicebus.formats.endpoints import EndpointState
 from servicebus.logs import get_logger
@@ -27,7 +28,6 @@ FORWARD_SECONDS = 2.0
 LOOK_SECONDS = 6.0
 _MISSING_SECONDS: Final = 600.0
 """RabbitMQ logs each question about a missing queue, so one is asked about only this often."""
-_PATIENCE_SECONDS: Final = 5.0
 _QUIET_SECONDS: Final = 0.25
 _PREFETCH: Final = 200
 
@@ -62,12 +62,7 @@ class FormerEndpoints:
 
     async def _look(self) -> None:
         # An endpoint may use its store for nothing else. The job that reads pauses tells of its faults.
-        with suppress(ServiceBusError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                own = await self._row_of(self._endpoint)
-                if own.forwarded_from != self._own.forwarded_from:
-                    self._missing_until.clear()
-                self._own = own
+        await Tolerance().attempt(self._read_own_row)
         unread, now = {}, asyncio.get_running_loop().time()
         for name in {*self._named, *self._own.took_over_from, *self._own.forwarded_from}:
             # A broker may keep this worker from other endpoints' queues.
@@ -76,6 +71,12 @@ class FormerEndpoints:
                 if count and await self._is_left_behind(name) and await self._has_no_consumer(name):
                     unread[name] = self._unread.get(name, (now,))[0], count
         self._unread = unread
+
+    async def _read_own_row(self) -> None:
+        own = await self._row_of(self._endpoint)
+        if own.forwarded_from != self._own.forwarded_from:
+            self._missing_until.clear()
+        self._own = own
 
     async def _forward(self) -> None:
         for name in self._own.forwarded_from:

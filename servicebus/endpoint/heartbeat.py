@@ -14,8 +14,8 @@ from uuid import uuid4
 
 import msgspec
 
-from servicebus.drivers.urls import redact
 from servicebus.endpoint.session import Session
+from servicebus.endpoint.tolerance import PATIENCE_SECONDS, Tolerance
 from servicebus.endpoint.watchdog import Watchdog
 from servicebus.errors import ConcurrencyError, DuplicateSagaError
 from servicebus.formats.heartbeats import (
@@ -37,7 +37,6 @@ from servicebus.timers.clock import clock_is_right
 log = get_logger(__name__)
 
 BEAT_SECONDS: Final = 10.0
-_PATIENCE_SECONDS: Final = 5.0
 _PATIENCE_AT_THE_END: Final = 1.0
 _BEATS_BETWEEN_TIDYING: Final = 60
 _TIDIED_AT_ONCE: Final = 100
@@ -54,7 +53,10 @@ class Heartbeat:
         self._minutes: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._token: ConcurrencyToken | None = None
         self._tidy_in = 1
-        self._failing = False
+        self._tolerance = Tolerance(
+            lambda cause: log.info("This worker cannot save its heartbeat, and goes on without", error=cause),
+            of=Exception,
+        )
 
     @asynccontextmanager
     async def beating(self) -> AsyncIterator[None]:
@@ -63,7 +65,7 @@ class Heartbeat:
             yield
         finally:
             task.cancel()
-            if not self._failing:
+            if not self._tolerance.failing:
                 await self._beat(stopped=True)
 
     async def _repeat(self) -> NoReturn:
@@ -76,18 +78,13 @@ class Heartbeat:
         # Opening a store that hangs would hold up others that open something. The job of pauses opens it.
         if not self._session.shared_store_is_open:
             return
-        try:
-            async with asyncio.timeout(_PATIENCE_AT_THE_END if stopped else _PATIENCE_SECONDS):
-                await self._save(state)
-                if not stopped:
-                    await self._tidy()
-        except Exception as error:
-            if not self._failing:
-                cause = redact(str(error)) or "The store did not answer."
-                log.info("This worker cannot save its heartbeat, and goes on without", error=cause)
-            self._failing = True
-        else:
-            self._failing = False
+
+        async def save() -> None:
+            await self._save(state)
+            if not stopped:
+                await self._tidy()
+
+        await self._tolerance.attempt(save, _PATIENCE_AT_THE_END if stopped else PATIENCE_SECONDS)
 
     def _state(self, stopped: bool) -> HeartbeatState:
         session, now = self._session, self._now()

@@ -8,13 +8,12 @@ from uuid import uuid4
 
 import msgspec
 
-from servicebus.drivers.urls import redact
 from servicebus.endpoint.intake import Intake
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.migrations import show_life
 from servicebus.endpoint.session import Session
+from servicebus.endpoint.tolerance import Tolerance
 from servicebus.engine.paging import Pager
-from servicebus.errors import ServiceBusError
 from servicebus.formats.record import bookkeeping_of
 from servicebus.formats.waiting import TRIPPED, LimitState, WaitingList, limit_type
 from servicebus.logs import get_logger
@@ -38,7 +37,6 @@ log = get_logger(__name__)
 
 _READ_SECONDS: Final = 2.0
 _TRIES_BETWEEN: Final = 15
-_PATIENCE_SECONDS: Final = 5.0
 _TIDY_SECONDS: Final = (0.1, 600.0)
 _NAMED: Final = 5
 
@@ -62,7 +60,9 @@ class Holds:
         self._reading = asyncio.Lock()
         self._needs_the_store = any(it is store.rows for it in session.adapters.openable)
         self._rest = 0
-        self._unreadable = False
+        self._tolerance = Tolerance(
+            lambda cause: log.warning("This worker cannot read its pauses, and goes on as it is", error=cause)
+        )
         self._tripped: dict[WaitingList, str] = {}
         timers = ListTimers(admission.lists, self._limits, self._read, runtime, receiver)
         self.pump = timers.pump
@@ -138,17 +138,8 @@ class Holds:
             await work()
         elif self._rest:
             self._rest -= 1
-        else:
-            try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
-                    await work()
-            except (ServiceBusError, TimeoutError) as error:
-                if not self._unreadable:
-                    cause = redact(str(error)) or "The store did not answer."
-                    log.warning("This worker cannot read its pauses, and goes on as it is", error=cause)
-                self._rest, self._unreadable = _TRIES_BETWEEN, True
-            else:
-                self._unreadable = False
+        elif not await self._tolerance.attempt(work):
+            self._rest = _TRIES_BETWEEN
 
     async def _read_tripped(self) -> None:
         tripped: dict[WaitingList, str] = {}

@@ -4,7 +4,6 @@ Each endpoint says in the shared store which sagas it includes. A worker reads w
 starts, and again when it meets a message that it has no handler for.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -14,14 +13,14 @@ from typing import Final
 
 import msgspec
 
-from servicebus.drivers.urls import redact
 from servicebus.dsl.commands.rows import CODEC
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.predecessors import endpoint_row
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.session import Session
+from servicebus.endpoint.tolerance import Tolerance
 from servicebus.engine.storage import Storage
-from servicebus.errors import MessageRefusedError, ServiceBusError, TerminalError, UnhandledMessageError
+from servicebus.errors import MessageRefusedError, TerminalError, UnhandledMessageError
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState, IncludedSaga
 from servicebus.logs import get_logger
 from servicebus.messages import headers as h
@@ -40,7 +39,6 @@ from servicebus.timers.pump import Pump
 log = get_logger(__name__)
 
 _ROUND_SECONDS: Final = 1.0
-_PATIENCE_SECONDS: Final = 5.0
 _ROUNDS_AFTER_FAILURE: Final = 30
 _PAGE: Final = 200
 _MOST_PASSES: Final = 2
@@ -67,6 +65,9 @@ class Moves:
         self._announced = False
         self._stale = True
         self._rest = 0
+        self._tolerance = Tolerance(
+            lambda cause: log.debug("The endpoints' rows are out of reach", error=cause)
+        )
         self._gathered: set[str] = set()
         self._took_over_from: set[str] = set()
         for gatherer in self._gatherers:
@@ -151,11 +152,7 @@ class Moves:
             self._rest -= 1
         elif self._stale:
             self._stale = False
-            try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
-                    await self._exchange()
-            except (ServiceBusError, TimeoutError) as error:
-                log.debug("The endpoints' rows are out of reach", error=redact(str(error)))
+            if not await self._tolerance.attempt(self._exchange):
                 self._stale, self._rest = True, _ROUNDS_AFTER_FAILURE if self._announced else 1
 
     async def _exchange(self) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Final
 
-from servicebus.drivers.urls import redact
 from servicebus.endpoint.jobs import BackgroundJob
 from servicebus.endpoint.session import Session
+from servicebus.endpoint.tolerance import Tolerance
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
 from servicebus.pipeline.note_store import NoteStore
@@ -17,7 +17,7 @@ log = get_logger(__name__)
 
 _AT_ONCE: Final = 100
 _PAUSE_SECONDS: Final = 0.1
-_PATIENCE_SECONDS: Final = 5.0
+_PAUSE_AFTER_FAILURE: Final = 5.0
 _EXPIRE_EVERY: Final = timedelta(minutes=10)
 
 
@@ -31,7 +31,12 @@ class NoteWriter:
         self._store = NoteStore(store.notes)
         self._clock = session.adapters.clock
         self._expire_at = self._clock.now() + _EXPIRE_EVERY / 10
-        self._failing = False
+        self._tolerance = Tolerance(
+            lambda cause: log.info(
+                "This worker cannot note what becomes of failed messages for now", error=cause
+            ),
+            of=Exception,
+        )
         self.job = BackgroundJob("notes", self._work, 60.0, news=self._notes.added)
 
     async def flush(self) -> None:
@@ -43,7 +48,7 @@ class NoteWriter:
         if self._notes.unwritten:
             if time_passes:
                 # This bounds the rate of writes, and lets the news of one message share a write.
-                await asyncio.sleep(_PATIENCE_SECONDS if self._failing else _PAUSE_SECONDS)
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE if self._tolerance.failing else _PAUSE_SECONDS)
             if not await self._tolerantly(self._write) and not time_passes:
                 return False
         if self._clock.now() >= self._expire_at:
@@ -75,15 +80,8 @@ class NoteWriter:
             self._expire_at = self._clock.now()
 
     async def _tolerantly(self, work: Callable[[], Awaitable[None]]) -> bool:
-        try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                await self._session.open_shared_store()
-                await work()
-        except Exception as error:
-            if not self._failing:
-                cause = redact(str(error)) or "The store did not answer."
-                log.info("This worker cannot note what becomes of failed messages for now", error=cause)
-            self._failing = True
-        else:
-            self._failing = False
-        return not self._failing
+        async def open_and_work() -> None:
+            await self._session.open_shared_store()
+            await work()
+
+        return await self._tolerance.attempt(open_and_work)

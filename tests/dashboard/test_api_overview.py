@@ -141,7 +141,7 @@ async def test_a_worker_that_cannot_save_its_heartbeat_works_on_and_catches_up(t
                 raise StoreUnavailableError("It is read-only.")
             return await super().insert(data_type, data)
 
-    monkeypatch.setattr("servicebus.endpoint.heartbeat._PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("servicebus.endpoint.heartbeat.PATIENCE_SECONDS", 0.3)
     shop = Shop(InMemoryTransport(), store := Refusing(tmp_path / "bus.db"))
     async with shop.bus.consuming(), client_of(shop.bus) as api:
         await shop.start("a")
