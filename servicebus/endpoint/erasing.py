@@ -14,7 +14,8 @@ from servicebus.drivers.urls import redact
 from servicebus.endpoint.adapters import Adapters
 from servicebus.endpoint.erased_messages import OwnMessages
 from servicebus.endpoint.registry import Registry
-from servicebus.engine.erasure import Part, Remains, rows_of
+from servicebus.engine.erasure import Part, Remains
+from servicebus.engine.paging import rows_of
 from servicebus.engine.runner import SagaRunner
 from servicebus.errors import ConcurrencyError, QueueNotFoundError, StoredFormatError, UnavailableError
 from servicebus.formats.deliveries import MessageNotes, NotedSaga

@@ -19,6 +19,7 @@ from servicebus.endpoint.predecessors import endpoint_row
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.session import Session
 from servicebus.endpoint.tolerance import Tolerance
+from servicebus.engine.paging import rows_of
 from servicebus.engine.storage import Storage
 from servicebus.errors import MessageRefusedError, TerminalError, UnhandledMessageError
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState, IncludedSaga
@@ -30,7 +31,6 @@ from servicebus.messages.outgoing import Outgoing
 from servicebus.pipeline.incoming import FailedCopy, Handled, PipelineStep, Proceed, Received
 from servicebus.pipeline.shared_store import SharedStore
 from servicebus.ports.clock import to_millis
-from servicebus.ports.store import SagaKey
 from servicebus.ports.timers import listing_of
 from servicebus.telemetry import metrics
 from servicebus.timers.gathering import LOOK_SECONDS, Gatherer, TimersOfSaga
@@ -40,7 +40,6 @@ log = get_logger(__name__)
 
 _ROUND_SECONDS: Final = 1.0
 _ROUNDS_AFTER_FAILURE: Final = 30
-_PAGE: Final = 200
 _MOST_PASSES: Final = 2
 
 
@@ -186,14 +185,9 @@ class Moves:
 async def read_endpoints(store: SharedStore) -> dict[str, EndpointState]:
     """A damaged row is left out."""
     found: dict[str, EndpointState] = {}
-    after: SagaKey | None = None
-    while rows := await store.rows.list_sagas(data_type=ENDPOINTS, after=after, limit=_PAGE):
-        for row in rows:
-            with suppress(msgspec.ValidationError):
-                found[row.key.correlation_id] = msgspec.convert(row.data, EndpointState)
-        if len(rows) < _PAGE:
-            break
-        after = rows[-1].key
+    async for row in rows_of(store.rows, ENDPOINTS):
+        with suppress(msgspec.ValidationError):
+            found[row.key.correlation_id] = msgspec.convert(row.data, EndpointState)
     return found
 
 

@@ -18,6 +18,7 @@ import msgspec
 from servicebus.engine.draft import Draft
 from servicebus.engine.history import History, was_erased
 from servicebus.engine.pages import page_deadline
+from servicebus.engine.paging import rows_of
 from servicebus.engine.storage import Storage
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, StoredFormatError
 from servicebus.formats import record
@@ -48,7 +49,6 @@ from servicebus.ports.store import (
 )
 from servicebus.ports.timers import all_timers, listing_of
 
-_BATCH: Final = 250
 _MOST_SENT: Final = 100_000
 _SAVE_MS: Final = 30_000
 
@@ -346,19 +346,6 @@ class Remains:
 async def _row(kind: str, store: ISagaStore, data_type: str, id: str) -> AsyncGenerator[Part, None]:
     if await store.find_by_correlation_id(data_type, id) is not None:
         yield Part(kind, partial(store.delete, data_type, id))
-
-
-async def rows_of(store: ISagaStore, data_type: str, prefix: str = "") -> AsyncIterator[ListedSaga]:
-    """Give those whose keys go on from the prefix. A store that cannot list gives none."""
-    after = SagaKey(data_type, prefix)
-    while isinstance(store, ISagaListing) and (
-        rows := await store.list_sagas(data_type=data_type, after=after, limit=_BATCH)
-    ):
-        for row in rows:
-            if not row.key.correlation_id.startswith(prefix):
-                return
-            yield row
-        after = rows[-1].key
 
 
 async def _delete(store: ISagaStore, data_type: str, id: str, still: Callable[[FoundSaga], bool]) -> None:

@@ -1,11 +1,12 @@
-"""Working through the records that a store finds, a page at a time, past those that cannot be mended."""
+"""Working through the rows that a store lists or finds, a page at a time."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from servicebus.errors import UnavailableError
 from servicebus.logs import get_logger
 from servicebus.pipeline.groups import contained
+from servicebus.ports.store import ISagaListing, ISagaStore, ListedSaga, SagaKey
 
 log = get_logger(__name__)
 
@@ -31,6 +32,19 @@ class Pager:
         more = len(found) >= limit
         self._tried, self._stuck = (set(found), len(found) - len(keys)) if more else (set(), 0)
         return more
+
+
+async def rows_of(store: ISagaStore, data_type: str, prefix: str = "") -> AsyncIterator[ListedSaga]:
+    """Give those whose keys go on from the prefix. A store that cannot list gives none."""
+    after = SagaKey(data_type, prefix)
+    while isinstance(store, ISagaListing) and (
+        rows := await store.list_sagas(data_type=data_type, after=after, limit=PAGE)
+    ):
+        for row in rows:
+            if not row.key.correlation_id.startswith(prefix):
+                return
+            yield row
+        after = rows[-1].key
 
 
 async def each_saga(data_type: str, work: Callable[[str], Awaitable[None]], keys: Sequence[str]) -> None:

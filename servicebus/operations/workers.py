@@ -9,7 +9,7 @@ from typing import Final, Literal
 import msgspec
 
 from servicebus.bus import Bus, view_of
-from servicebus.engine.erasure import rows_of
+from servicebus.engine.paging import rows_of
 from servicebus.formats.heartbeats import HEARTBEATS, KEPT_MS, MINUTE_MS, HeartbeatState, key_prefix
 from servicebus.operations.connections import Connections
 from servicebus.operations.readings import problem_of
