@@ -21,10 +21,8 @@ from servicebus.cli.poison_output import (
 from servicebus.cli.poison_source import PoisonSource
 from servicebus.cli.printing import count, note, say
 from servicebus.cli.send import read_body
-from servicebus.cli.target import existing
 from servicebus.errors import UsageError
 from servicebus.formats.retries import Place
-from servicebus.operations.connections import Connections
 from servicebus.operations.deliveries import read_deliveries
 from servicebus.operations.poison_entries import Entry, FullEntry, Listing, Selection
 from servicebus.operations.poison_queue import OnProgress, PoisonQueue
@@ -184,9 +182,7 @@ def retries(source: Source, as_json: JsonOption = False) -> None:
     Example:
       servicebus errors retries --bus orders:bus
     """
-    connections = Connections([bus := source.needed_bus("Following retries")])
-    for store in bus.saga_stores.values():
-        existing(store, "--store")
+    connections = source.needed_connections("Following retries")
 
     async def read(parked: PoisonQueue, report: OnProgress) -> Retries:
         async def with_ids(ids: Collection[str]) -> tuple[Sequence[Entry], bool]:
@@ -194,7 +190,6 @@ def retries(source: Source, as_json: JsonOption = False) -> None:
 
         return await read_retries(connections, with_ids)
 
-    source.connections = connections
     printing.print_result(source.ask(read), as_json, print_retries)
 
 

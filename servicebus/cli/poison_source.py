@@ -37,15 +37,22 @@ class PoisonSource(Target):
     ) -> None:
         super().__init__(bus, transport, store)
         self._error_queue = error_queue
+        self._connections: Connections | None = None
+
+    def needed_connections(self, why: str) -> Connections:
+        """They lead to the notes on messages, which are in the bus's store. `ask` closes them."""
+        if self._connections is None:
+            bus = self.needed_bus(why)
+            for store in bus.saga_stores.values():
+                existing(store, "--store")
+            self._connections = Connections([bus])
+        return self._connections
 
     @cached_property
     def connections(self) -> Connections | None:
-        """They lead to the notes on messages, which are in the bus's store."""
         if self.bus is not None:
             with suppress(ConfigurationError):
-                for store in self.bus.saga_stores.values():
-                    existing(store, "--store")
-                return Connections([self.bus])
+                return self.needed_connections("Reading the notes on messages")
         return None
 
     def take(self, call: Callable[[PoisonQueue, OnProgress, Recorder | None], Awaitable[Outcome]]) -> Outcome:
@@ -74,7 +81,6 @@ class PoisonSource(Target):
         name = self._error_queue or (self.bus.error_queue if self.bus else "errors")
         types = self.bus.message_types if self.bus else None
         finder = SagaFinder(Catalog([self.bus]) if self.bus else ())
-        connections = self.connections
 
         def report(at: Progress) -> None:
             draw(f"{at.done:,} done; read" if at.done else "Reading", at.read, at.total)
@@ -84,8 +90,8 @@ class PoisonSource(Target):
                 try:
                     return await call(PoisonQueue(connection, name, types=types, finder=finder), report)
                 finally:
-                    if connections:
-                        await connections.aclose()
+                    if self._connections:
+                        await self._connections.aclose()
 
         with printing.progress_bar("Reading") as draw:
             return asyncio.run(connected())

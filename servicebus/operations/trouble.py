@@ -109,8 +109,9 @@ class Troubles:
         sagas = {it.data_type: it for it in self._connections.catalog}
 
         async def look_up(saga: RegisteredSaga, place: int) -> None:
-            async with self._connections.opened(saga.store):
-                page.items[place] = await _with_its_saga(kind, page.items[place], saga)
+            it = page.items[place]
+            if (kept := await _bookkeeping(self._connections, saga, it.key or "")) is not None:
+                page.items[place] = _with_its_saga(kind, it, kept)
 
         problems = await asyncio.gather(
             *(
@@ -226,20 +227,21 @@ class Troubles:
         return page
 
 
+async def _bookkeeping(connections: Connections, saga: RegisteredSaga, key: str) -> record.Bookkeeping | None:
+    async with connections.opened(saga.store):
+        found = await saga.store.find_by_correlation_id(saga.data_type, key)
+    return None if found is None else record.split(saga.data_type, found.data)[1]
+
+
 async def _has_ended(connections: Connections, saga: RegisteredSaga, key: str, instance: str | None) -> bool:
     """A saga that is missing or damaged is not known to have ended."""
     with suppress(StoredFormatError):
-        async with connections.opened(saga.store):
-            found = await saga.store.find_by_correlation_id(saga.data_type, key)
-        if found is not None and (kept := record.split(saga.data_type, found.data)[1]) is not None:
+        if (kept := await _bookkeeping(connections, saga, key)) is not None:
             return kept.closed_at is not None or instance not in (None, kept.instance)
     return False
 
 
-async def _with_its_saga(kind: Kind, it: Troubled, saga: RegisteredSaga) -> Troubled:
-    found = await saga.store.find_by_correlation_id(saga.data_type, it.key or "")
-    if found is None or (kept := record.split(saga.data_type, found.data)[1]) is None:
-        return it
+def _with_its_saga(kind: Kind, it: Troubled, kept: record.Bookkeeping) -> Troubled:
     if it.instance not in (None, kept.instance):
         return replace(it, what=f"{it.what}, for an earlier saga with this key")
     if kind == "unconfirmed" and kept.effects:
