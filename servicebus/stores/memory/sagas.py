@@ -1,25 +1,19 @@
-"""This store is for tests, and lives and dies with its process.
-
-Every call first yields to the event loop, so callers race as they do on a real store. Nothing here reads a
-clock or a random number: the same calls give the same answers.
-"""
+"""The in-memory saga store."""
 
 import asyncio
 import bisect
 import heapq
 import itertools
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple, Self
 
 import msgspec
 
 from servicebus.errors import ConcurrencyError, DuplicateSagaError, InvalidMessageError
 from servicebus.formats.record import KEY, without_effects
-from servicebus.ports.clock import from_millis, to_millis
+from servicebus.ports.clock import to_millis
 from servicebus.ports.store import (
     END_OF_TIME,
     Backlog,
@@ -32,60 +26,10 @@ from servicebus.ports.store import (
     Place,
     SagaDocument,
     SagaKey,
-    TimeoutRecord,
 )
-from servicebus.ports.timers import TimerPage
 from servicebus.stores.documents import Columns, backlog_of
-
-
-class _TimeIndex:
-    """It orders keys by time. Moving a key leaves its old entry in the heap, to be dropped later."""
-
-    def __init__(self) -> None:
-        self._live: dict[str, tuple[int, int, str]] = {}
-        self._heap: list[tuple[int, int, str]] = []
-        self._arrivals = itertools.count()
-
-    def put(self, key: str, time: int | None) -> None:
-        if time is None:
-            self._live.pop(key, None)
-        else:
-            self._live[key] = entry = (time, next(self._arrivals), key)
-            heapq.heappush(self._heap, entry)
-        if len(self._heap) > 2 * len(self._live) + 64:
-            self._heap = sorted(self._live.values())
-
-    def pop(self, key: str) -> int:
-        return self._live.pop(key)[0]
-
-    def earliest(self, until: int, limit: int) -> list[str]:
-        found: list[tuple[int, int, str]] = []
-        while self._heap and self._heap[0][0] <= until and len(found) < limit:
-            entry = heapq.heappop(self._heap)
-            if self._live.get(entry[2]) is entry:
-                found.append(entry)
-        for entry in found:
-            heapq.heappush(self._heap, entry)
-        return [key for _, _, key in found]
-
-    def first_time(self) -> int | None:
-        while self._heap and self._live.get(self._heap[0][2]) is not self._heap[0]:
-            heapq.heappop(self._heap)
-        return self._heap[0][0] if self._heap else None
-
-
-class _YieldingLock:
-    """A call yields to the event loop, and then has the store to itself, among threads too."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    async def __aenter__(self) -> None:
-        await asyncio.sleep(0)
-        self._lock.acquire()
-
-    async def __aexit__(self, *_: object) -> None:
-        self._lock.release()
+from servicebus.stores.memory.parts import TimeIndex, YieldingLock
+from servicebus.stores.memory.timeouts import InMemoryTimeoutStore
 
 
 class _Row(NamedTuple):
@@ -143,101 +87,17 @@ class _FieldIndex:
         return sorted(keys)[:limit]
 
 
-class InMemoryTimeoutStore:
-    def __init__(self) -> None:
-        self._lock = _YieldingLock()
-        self._timeouts: dict[str, TimeoutRecord] = {}
-        self._available: defaultdict[str, _TimeIndex] = defaultdict(_TimeIndex)
-
-    async def schedule(self, timeout: TimeoutRecord) -> None:
-        async with self._lock:
-            if timeout.id not in self._timeouts:
-                self._timeouts[timeout.id] = timeout
-                self._available[timeout.endpoint].put(timeout.id, to_millis(timeout.due_at))
-
-    async def claim_due(
-        self, endpoint: str, now: datetime, limit: int, lease: timedelta
-    ) -> Sequence[TimeoutRecord]:
-        return await self._claim_others(endpoint, now, limit, lease, (), limit)
-
-    async def _claim_others(
-        self, endpoint: str, now: datetime, limit: int, lease: timedelta, without: Sequence[str], among: int
-    ) -> Sequence[TimeoutRecord]:
-        async with self._lock:
-            available = self._available[endpoint]
-            due = [self._timeouts[timeout_id] for timeout_id in available.earliest(to_millis(now), among)]
-            for text in without:
-                due = [timeout for timeout in due if text not in timeout.payload]
-            claimed = [replace(timeout, claims=timeout.claims + 1) for timeout in due[:limit]]
-            for timeout in claimed:
-                self._timeouts[timeout.id] = timeout
-                available.put(timeout.id, to_millis(now + lease))
-            return claimed
-
-    async def next_due(self, endpoint: str) -> datetime | None:
-        async with self._lock:
-            due_at = self._available[endpoint].first_time()
-        return None if due_at is None else from_millis(due_at)
-
-    async def delete(self, timeout_id: str) -> None:
-        async with self._lock:
-            if timeout := self._timeouts.pop(timeout_id, None):
-                self._available[timeout.endpoint].put(timeout_id, None)
-
-    async def settle(self, claimed: TimeoutRecord) -> bool:
-        async with self._lock:
-            if held := self._holds(claimed):
-                self._available[self._timeouts.pop(claimed.id).endpoint].put(claimed.id, None)
-            return held
-
-    async def release(self, claimed: TimeoutRecord, due_at: datetime, payload: str) -> bool:
-        async with self._lock:
-            if held := self._holds(claimed):
-                row = replace(self._timeouts[claimed.id], due_at=due_at, payload=payload)
-                self._timeouts[row.id] = row
-                self._available[row.endpoint].put(row.id, to_millis(due_at))
-            return held
-
-    async def _queues(self) -> dict[str, datetime]:
-        async with self._lock:
-            times = {name: index.first_time() for name, index in self._available.items()}
-        return {name: from_millis(due_at) for name, due_at in times.items() if due_at is not None}
-
-    async def _first(self, queue: str, limit: int) -> Sequence[TimeoutRecord]:
-        async with self._lock:
-            return [
-                self._timeouts[id] for id in self._available[queue].earliest(END_OF_TIME.created_at, limit)
-            ]
-
-    async def _scan(self, after: str, among: int, containing: Sequence[str]) -> TimerPage:
-        async with self._lock:
-            ids = heapq.nsmallest(among, (id for id in self._timeouts if id > after))
-            rows = [self._timeouts[id] for id in ids]
-        found = [row for row in rows if any(text in row.payload for text in containing or [""])]
-        return TimerPage(found, ids[-1] if ids else None)
-
-    async def _move(self, row: TimeoutRecord, queue: str, payload: str) -> bool:
-        async with self._lock:
-            if unchanged := self._timeouts.get(row.id) == row:
-                self._timeouts[row.id] = replace(row, endpoint=queue, payload=payload)
-                self._available[queue].put(row.id, self._available[row.endpoint].pop(row.id))
-            return unchanged
-
-    def _holds(self, claimed: TimeoutRecord) -> bool:
-        return claimed.id in self._timeouts and self._timeouts[claimed.id].claims == claimed.claims
-
-
 class InMemorySagaStore:
     """It keeps sagas and timeouts in this process. It works unopened, and closing it forgets nothing."""
 
     def __init__(self) -> None:
         self.timeouts: ITimeoutStore = InMemoryTimeoutStore()
-        self._lock = _YieldingLock()
+        self._lock = YieldingLock()
         self._rows: dict[tuple[str, str], tuple[_Row, ConcurrencyToken]] = {}
         self._marks: dict[str | None, set[str]] = {}
         self._saves = itertools.count(1)
-        self._unsent: defaultdict[str, _TimeIndex] = defaultdict(_TimeIndex)
-        self._expiring: defaultdict[str, _TimeIndex] = defaultdict(_TimeIndex)
+        self._unsent: defaultdict[str, TimeIndex] = defaultdict(TimeIndex)
+        self._expiring: defaultdict[str, TimeIndex] = defaultdict(TimeIndex)
         self._by_age: defaultdict[str, dict[str | None, list[Place]]] = defaultdict(dict)
         """The places are kept by type and status, in rising order."""
         self._indexes: defaultdict[str, dict[FieldPath, _FieldIndex]] = defaultdict(dict)
