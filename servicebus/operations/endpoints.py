@@ -11,7 +11,7 @@ from typing import Final, Literal, NamedTuple, Self, TypeAlias
 import msgspec
 
 from servicebus.bus import Bus, view_of
-from servicebus.endpoint.moves import read_endpoints
+from servicebus.endpoint.predecessors import read_endpoints
 from servicebus.errors import ConfigurationError
 from servicebus.formats.endpoints import EndpointState
 from servicebus.formats.timers import outbox_queue, saga_queue

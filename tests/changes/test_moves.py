@@ -8,7 +8,7 @@ import pytest
 
 from servicebus import Aggregator, Bus, ConfigurationError, Process, RetryPolicy
 from servicebus.dsl import define_saga
-from servicebus.endpoint.moves import read_endpoints
+from servicebus.endpoint.predecessors import read_endpoints
 from servicebus.formats.endpoints import ENDPOINTS, EndpointState, IncludedSaga
 from servicebus.pipeline.shared_store import SharedRow, SharedStore
 from servicebus.stores import InMemorySagaStore, SqliteSagaStore, store_from_url
@@ -204,7 +204,7 @@ async def test_a_message_that_each_endpoint_takes_for_the_others_is_parked_and_d
             row = SharedRow(SharedStore.of(a.store), ENDPOINTS, other.name, EndpointState)
             await row.change(lambda it: it.sagas.update({"x.Saga": IncludedSaga("Saga", [])}))
             await (moves := bus._workers[0].jobs[1].work.__self__)._exchange()
-            assert moves._homes
+            assert moves._forwarder._homes
             await row.change(lambda it: it.sagas.clear())
         for bus in buses:
             bus._workers[0].jobs[1].work.__self__._rest = 10**6

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Protocol, Self, runtime_checkable
 
 from servicebus.bus import Bus, view_of
-from servicebus.endpoint.moves import read_endpoints, types_to_forward
+from servicebus.endpoint.forwarding import types_to_forward
+from servicebus.endpoint.predecessors import read_endpoints
 from servicebus.endpoint.session import Session
 from servicebus.engine.storage import Storage
 from servicebus.formats.endpoints import EndpointState
