@@ -13,6 +13,7 @@ from servicebus.operations.parties import Party
 from servicebus.operations.saga_timers import SagaTimer
 
 _LATE: Final = timedelta(seconds=5)
+_TIMED_OUT: Final = "ServiceBus.TimedOut"
 
 
 def waiting_for(
@@ -44,7 +45,7 @@ def waiting_for(
     if worst is not None:
         more = len(troubles) - 1
         return _on(
-            worst.type,
+            "its deadline" if worst.type == _TIMED_OUT else worst.type,
             worst.text,
             f"; {more:,} more {'is' if more == 1 else 'are'} held up too" if more else "",
         )
@@ -99,6 +100,8 @@ def _silence_since(last: MessageFate, queues: Mapping[str, str]) -> str:
 
 
 def _named(timer: SagaTimer) -> str:
+    if timer.type == _TIMED_OUT:
+        return "its deadline"
     return f"its {'timeout' if timer.kind == 'timeout' else 'delayed'} {timer.type}"
 
 

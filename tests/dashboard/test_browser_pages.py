@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 from dataclasses import dataclass, field
+from datetime import timedelta
 from urllib.parse import quote
 
 import pytest
@@ -16,6 +17,7 @@ from servicebus import Bus, Process, ProcessContext, ProcessData
 from servicebus.dashboard import Dashboard
 from servicebus.dashboard.serving import serving
 from servicebus.demo.live import open_showcase
+from servicebus.dsl import define_saga
 from servicebus.errors import TerminalError
 from tests.dashboard.browser import button, card, chromium, visiting
 from tests.waiting import eventually
@@ -169,6 +171,34 @@ async def test_long_lists_and_histories_are_paged(browser, url, bus):
         await page.goto("#/sagas/notes.Notes/long")
         await page.get_by_role("link", name="← Earlier").click()
         await expect(card(page, "Timeline").locator("h3")).to_have_count(1)
+
+
+async def test_a_pure_sagas_built_in_inputs_have_plain_names(browser):
+    @dataclass
+    class Opened: ...
+
+    def lasting(name, time):
+        return define_saga(name).state({}).on(Opened, lambda *_: []).timeout(time).build()
+
+    brief, long = lasting("Brief", timedelta(milliseconds=1)), lasting("Long", timedelta(days=1))
+    bus = Bus("desk", transport="memory://", store="memory://")
+    bus.include(brief, long)
+    async with bus.consuming(), serving(bus, port=0) as address:
+        await bus.send(Opened(), headers={"CorrelationKey": "a"})
+        async with visiting(browser, address, "#/sagas") as page:
+            await eventually(lambda: bus.instance(brief, "a"))
+            await eventually(lambda: bus.instance(long, "a"))
+            await page.goto(address + "#/sagas/desk.Brief/a")
+            await expect(card(page, "Timeline").locator("h3")).to_have_text(["Opened", "Deadline"])
+            assert "ServiceBus." not in await page.locator("main").inner_text()
+
+            await page.goto(address + "#/sagas/desk.Long/a")
+            await expect(card(page, "Pending timeouts")).to_contain_text("Deadline")
+            await expect(page.locator(".waiting-for")).to_contain_text("or for its deadline at")
+            assert "ServiceBus." not in await page.locator("main").inner_text()
+
+            await bus.cancel(long, "a", "A mistake")
+            await expect(card(page, "Timeline").locator("h3")).to_have_text(["Opened", "Cancel"])
 
 
 async def test_no_page_scrolls_sideways_on_a_narrow_screen(browser, url):

@@ -11,6 +11,15 @@ export const number = (value) => value.toLocaleString("en", { maximumFractionDig
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ").replaceAll(":", ", ");
 
+const BUILT_IN = new Map([
+  ["ServiceBus.TimedOut", "Deadline"],
+  ["ServiceBus.Cancel", "Cancel"],
+  ["ServiceBus.Signal", "Signal"],
+  ["ServiceBus.ChildEnded", "Child ended"],
+]);
+/** The inputs that the bus itself gives a saga have plain names. */
+export const typeName = (type) => BUILT_IN.get(type) ?? type;
+
 export function duration(seconds) {
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
   const [unit, size] = UNITS.find(([, size]) => seconds >= size);

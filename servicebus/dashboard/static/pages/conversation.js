@@ -1,7 +1,7 @@
 // The messages around a saga, as a sequence diagram. Classes place each arrow, since styles may not be inline.
 
 import { h } from "../lib/dom.js";
-import { number, words } from "../lib/format.js";
+import { number, typeName, words } from "../lib/format.js";
 import { card } from "../lib/parts.js";
 import { links } from "../lib/routes.js";
 import { toneOfFate } from "./messages.js";
@@ -10,7 +10,7 @@ import { toneOfFate } from "./messages.js";
 export function conversation({ lanes, arrows, complete }, here, entries = [], narrate) {
   if (lanes.length < 2) return null;
   const bodies = new Map(entries.flatMap((it) => [[it.message_id, it.body], ...it.effects.map(({ id, body }) => [id, body])]));
-  const label = ({ type, message_id, count }) => (count === 1 && narrate?.(type, bodies.get(message_id))) || type;
+  const label = ({ type, message_id, count }) => (count === 1 && narrate?.(type, bodies.get(message_id))) || typeName(type);
   const head = ({ name: text, saga, key }) => {
     const name = text.split(/(?<=\.)/).map((part) => [part, h("wbr")]);
     const isHere = saga === here.saga && key === here.key;

@@ -1,7 +1,7 @@
 // What became of a saga's messages and timers.
 
 import { h } from "../lib/dom.js";
-import { ago, words } from "../lib/format.js";
+import { ago, typeName, words } from "../lib/format.js";
 import { card, rowLink } from "../lib/parts.js";
 import { links } from "../lib/routes.js";
 import { entryActions } from "./mending.js";
@@ -42,7 +42,7 @@ const parkedEntry = (entry) =>
   h("li", { "data-key": entry.entry }, h("div.heading",
     h("div",
       h("p",
-        rowLink(links.entry(entry.entry), h("strong", entry.type ?? "Unknown type")),
+        rowLink(links.entry(entry.entry), h("strong", typeName(entry.type) ?? "Unknown type")),
         entry.handler ? ` failed in ${entry.handler}` : " is parked",
         entry.queue && ` ${entry.handler ? "at" : "for"} ${entry.queue}`, " ",
         h("span.dim", ago(entry.failed_at), entry.told && " · its saga was told"),
@@ -55,7 +55,7 @@ const parkedEntry = (entry) =>
 export function failing({ messages: { failing: all } }) {
   const item = (it) =>
     h("li", { "data-key": `${it.message_id} ${it.endpoint}` },
-      h("div.row", h("strong", it.type), fateBadge(it.state), h("small.end", it.next_try ? ["next try ", ago(it.next_try)] : ["as of ", ago(it.at)])),
+      h("div.row", h("strong", typeName(it.type)), fateBadge(it.state), h("small.end", it.next_try ? ["next try ", ago(it.next_try)] : ["as of ", ago(it.at)])),
       h("p", it.text),
     );
   return all.length > 0 && card("Messages that are held up", { tone: "warn" }, h("ul.items", all.map(item)));
@@ -64,7 +64,7 @@ export function failing({ messages: { failing: all } }) {
 export function timers({ messages: { timers: all } }) {
   const item = ({ id, kind, type, name, due_at, recurs, state, text }) =>
     h("li", { "data-key": id },
-      h("div.row", h("span", type, name && ` (${name})`, kind === "delayed" && " (delayed)"), h("span.end.dim", "due ", ago(due_at))),
+      h("div.row", h("span", typeName(type), name && ` (${name})`, kind === "delayed" && " (delayed)"), h("span.end.dim", "due ", ago(due_at))),
       recurs && h("small", recurs),
       state !== "scheduled" && fate({ state, text }),
     );

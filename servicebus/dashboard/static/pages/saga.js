@@ -2,7 +2,7 @@
 
 import { get, path } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { ago, jsonBlock, moment, number, secondsSince, words } from "../lib/format.js";
+import { ago, jsonBlock, moment, number, secondsSince, typeName, words } from "../lib/format.js";
 import { STYLES, badge, card, facts, fold, heading, rowLink, toneOf } from "../lib/parts.js";
 import { links } from "../lib/routes.js";
 import { workflowActions } from "./actions.js";
@@ -88,7 +88,7 @@ function unconfirmed({ unsent_effects, messages: { sent } }) {
   const arrived = new Set(sent.filter((it) => it.state !== "saved").map((it) => it.message_id));
   const effects = unsent_effects.filter((it) => !arrived.has(it.id) && secondsSince(it.created_at) > USUAL_SECONDS);
   const item = (it) =>
-    h("li", { "data-key": it.id }, h("div.row", h("span", it.type, it.to && ` to ${it.to}`), h("span.end.dim", "saved ", ago(it.created_at))), it.body && fold("Body", jsonBlock(it.body)));
+    h("li", { "data-key": it.id }, h("div.row", h("span", typeName(it.type), it.to && ` to ${it.to}`), h("span.end.dim", "saved ", ago(it.created_at))), it.body && fold("Body", jsonBlock(it.body)));
   const note = "They may have gone already. A worker sends them again, with the same ids.";
   return effects.length > 0 && card("Not known to be sent", {}, h("ul.items", effects.slice(0, MOST_SHOWN).map(item)), h("footer", h("small", note)));
 }

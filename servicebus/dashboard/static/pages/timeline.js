@@ -1,7 +1,7 @@
 // A saga's history, oldest first: each message in, the change it made, and what went out.
 
 import { h } from "../lib/dom.js";
-import { count, duration, jsonBlock, moment, number, words } from "../lib/format.js";
+import { count, duration, jsonBlock, moment, number, typeName, words } from "../lib/format.js";
 import { badge, card, empty, facts, fold, toneOf } from "../lib/parts.js";
 import { fate } from "./messages.js";
 
@@ -24,7 +24,7 @@ export function timeline(newestFirst, sent, paging, narrate) {
     runs(entries).map((run, place) => {
       const [first, ...rest] = run.map((index) => transition(entries[index], entries[index - 1], fates, narrate));
       if (run.length <= QUIET_SHOWN) return [first, rest];
-      const summary = h("summary", `${number(rest.length)} more ${entries[run[0]].message_type}, which changed nothing in its state`);
+      const summary = h("summary", `${number(rest.length)} more ${typeName(entries[run[0]].message_type)}, which changed nothing in its state`);
       return [first, h("li.plain", { "data-key": `run ${generation} ${place}` }, h("details", summary, h("ol.timeline", rest)))];
     }),
   ]);
@@ -56,7 +56,7 @@ function transition(entry, previous, fates, narrate) {
     { "data-key": `${entry.generation} ${entry.version} ${entry.at}` },
     h(
       "div.row",
-      h("h3", narrate?.(entry.message_type, entry.body) ?? entry.message_type),
+      h("h3", narrate?.(entry.message_type, entry.body) ?? typeName(entry.message_type)),
       !narrate && h("span.dim", "→ ", entry.handler),
       entry.status !== previous?.status && badge(entry.status),
       entry.attempt > 1 && h("span.badge.warn", `attempt ${entry.attempt}`),
@@ -88,7 +88,7 @@ function effects(all, fates, narrate) {
 }
 
 function effect({ id, kind, type, to, body, due_at }, narrate) {
-  const line = [h("strong", narrate?.(type, body) ?? type), h("span.dim", ` ${words(kind)}`, to && ` to ${to}`, due_at && [", due ", moment(due_at)])];
+  const line = [h("strong", narrate?.(type, body) ?? typeName(type)), h("span.dim", ` ${words(kind)}`, to && ` to ${to}`, due_at && [", due ", moment(due_at)])];
   return peek(line, body && jsonBlock(body), facts([["Id", h("code", id)]]));
 }
 
