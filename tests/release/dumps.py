@@ -1,4 +1,8 @@
-"""Copying all that a server holds to text and back, with its own driver and none of our code."""
+"""Copying all that a server holds to text and back, with its own driver and none of our code.
+
+A transport's delays count on the real clock, which may be behind the one that recorded them. So `end_delays`
+stands in for the passing of time.
+"""
 
 import base64
 import json
@@ -16,6 +20,8 @@ from pymongo import MongoClient
 from tests.servers.postgres import postgres_programs
 from tests.servers.rabbitmq_clients import plain_channel
 
+_END_DELAYS = "UPDATE servicebus_messages SET due_at = 1 WHERE due_at > 0"
+
 
 class Sqlite:
     suffix = "sqlite.sql"
@@ -30,6 +36,9 @@ class Sqlite:
     def load(self, text):
         with closing(sqlite3.connect(self._path)) as db:
             db.executescript(text)
+
+    def end_delays(self):
+        self.load(_END_DELAYS)
 
 
 class Postgres:
@@ -46,6 +55,9 @@ class Postgres:
     def load(self, text):
         with psycopg.connect(self.url) as connection:
             connection.execute(text)
+
+    def end_delays(self):
+        self.load(_END_DELAYS)
 
 
 class Mongo:
@@ -100,6 +112,11 @@ class Redis:
             for name, *parts in json.loads(text):
                 client.execute_command(name, *(part.encode("latin-1") for part in parts))
 
+    def end_delays(self):
+        with redis.Redis.from_url(self.url) as client:
+            for key in client.keys("servicebus:delayed:*"):
+                client.zadd(key, dict.fromkeys(client.zrange(key, 0, -1), 1))
+
 
 class RabbitMq:
     suffix = "rabbitmq.json"
@@ -118,12 +135,16 @@ class RabbitMq:
                     messages.append(
                         [queue["name"], message.properties, base64.b64encode(message.body).decode()]
                     )
-        return json.dumps({"definitions": held, "messages": messages}, indent=1)
+        # A message that has been through a delay queue has times among its headers.
+        return json_util.dumps({"definitions": held, "messages": messages}, indent=1)
 
     def load(self, text):
-        held = json.loads(text)
+        held = json_util.loads(text)
         self._server.api("POST", self._definitions, held["definitions"])
         with plain_channel(self.url) as channel:
             for queue, properties, body in held["messages"]:
                 message = amqp.Message(base64.b64decode(body), **properties)
                 channel.basic_publish(message, routing_key=queue)
+
+    def end_delays(self):
+        """A queue's time to live begins anew when its messages are loaded."""

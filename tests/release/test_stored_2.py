@@ -20,7 +20,7 @@ from servicebus.operations.workers import workers
 from servicebus.pipeline import poison
 from servicebus.processes import scatter
 from tests.field.site import consuming, saga
-from tests.release import dumps
+from tests.release import dumps, troubles_2
 from tests.release.program import HOUR
 from tests.release.program_2 import (
     VISITS_KEPT,
@@ -70,7 +70,7 @@ async def noted(club, studio):
     """The state and type of each message that is held or parked, as the tools would show them."""
     async with aclosing(Connections([club, studio])) as connections:
         found = await recent_deliveries(connections, states=("held", "parked"))
-    return {(it.state, it.type) for it in found}
+    return {(it.state, it.type) for it in found if it.endpoint in ("club", "studio")}
 
 
 NOTED = {("held", "Charge"), ("held", "PrintCard"), ("held", "Retouch"), ("parked", "Resize")}
@@ -157,24 +157,37 @@ async def run_to_the_end(servers):
         ]
 
 
+async def open_the_troubles(servers, folder):
+    await troubles_2.open_a_move_and_an_operators_work(servers)
+    await troubles_2.open_a_migration(servers, folder)
+    await troubles_2.open_messages_waiting(servers)
+
+
 @pytest.mark.parametrize("format", sorted(it.parent.name for it in STORED.glob("*/sqlite")))
-async def test_what_a_release_stored_runs_to_the_end(stack, servers, format):
+async def test_what_a_release_stored_runs_to_the_end(stack, servers, format, tmp_path):
     for server in servers:
         server.load((STORED / format / stack / server.suffix).read_text(encoding="utf-8"))
+    servers[0].end_delays()
 
     await run_to_the_end(servers)
+    await open_the_troubles(servers, tmp_path)
 
 
-async def test_what_is_stored_today_does_too(stack, servers, monkeypatch):
+async def test_what_is_stored_today_does_too(stack, servers, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         # A traceback would put this machine's paths in the record.
         patch.setattr(poison, "traceback", SimpleNamespace(format_exception=format_exception_only))
         # So that a small scatter has pages.
         patch.setattr(scatter, "_PAGE_ITEMS", 2)
         await leave_work_unfinished(servers)
+        await troubles_2.leave_a_move_and_an_operators_work(servers)
+        await troubles_2.leave_a_migration(servers, tmp_path)
+        # This is last, so that its messages are still delayed in the record.
+        await troubles_2.leave_messages_waiting(servers)
     if name := os.environ.get("RECORD_FORMAT"):
         (STORED / name / stack).mkdir(parents=True)
         for server in servers:
             (STORED / name / stack / server.suffix).write_text(server.dump() + "\n", encoding="utf-8")
 
     await run_to_the_end(servers)
+    await open_the_troubles(servers, tmp_path)
