@@ -62,6 +62,8 @@ class Lane(Line):
         return f"saga {self.name} {self.key!r}"
 
     def patience(self) -> int | None:
+        if not (self.tried or self.batch or self.job):
+            return None  # It has not begun, as when it pauses before a reply.
         if (place := self._place_of_running()) is None:
             return None if self.outages.ongoing else _PATIENCE_WITH_THE_STORE
         incoming = self.batch[place].input.incoming

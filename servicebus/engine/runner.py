@@ -169,8 +169,9 @@ class SagaRunner:
         # A short one stays whole at first, since each further save is one more race.
         first = again[0]
         first.alone = first.alone or len(lane.waiting) > _SHORT_BATCH or first.lost_saves > 2
-        jitter, wasted = self._runtime.random.random(), self._runtime.clock.now() - began
-        return pause_after_lost_save(first.lost_saves, jitter, wasted, len(lane.waiting))
+        jitter, now = self._runtime.random.random(), self._runtime.clock.now()
+        pause = pause_after_lost_save(first.lost_saves, jitter, now - began, len(lane.waiting))
+        return self._spacing.to_the_beat(now, pause) if _is_reply(first) else pause
 
     async def _try_commit(self, key: str, batch: list[PendingInput]) -> BatchResult:
         done = await self._committer.commit_batch(key, [pending.input for pending in batch])
