@@ -5,10 +5,13 @@ import itertools
 import random
 from dataclasses import dataclass
 from statistics import median
+from unittest.mock import Mock
 
 import pytest
 
 from servicebus import Bus, Process, ProcessData
+from servicebus.engine.lanes import Lane
+from servicebus.pipeline.outages import Outages
 from servicebus.stores import InMemorySagaStore
 from servicebus.transports import InMemoryTransport
 from tests.field.site import consuming
@@ -42,8 +45,10 @@ class DistantStore(InMemorySagaStore):
     def __init__(self):
         super().__init__()
         self.random = random.Random(1)
+        self.loaded_at = []
 
     async def find_by_correlation_id(self, *arguments):
+        self.loaded_at.append(asyncio.get_running_loop().time())
         return await self._trip(super().find_by_correlation_id, arguments)
 
     async def update(self, *arguments):
@@ -60,7 +65,8 @@ class DistantStore(InMemorySagaStore):
 class Shop:
     def __init__(self, loop, workers):
         self.loop, self.runs, self.ended = loop, 0, asyncio.Queue()
-        options = {"transport": InMemoryTransport(clock=loop), "store": DistantStore(), "clock": loop}
+        self.store = DistantStore()
+        options = {"transport": InMemoryTransport(clock=loop), "store": self.store, "clock": loop}
         self.stock = Bus("stock", **options)
         self.workers = [Bus("orders", **options) for _ in range(workers)]
         order = Process("Order", Order, correlate_by="key")
@@ -131,6 +137,22 @@ def test_eight_workers_seldom_run_a_handler_for_nothing():
     assert seconds < 25 * (2 * TRIP)  # A load and a save take this on average, and there are eight to make.
 
 
+def test_replies_that_have_paused_load_their_sagas_together():
+    async def rush(shop):
+        async with consuming(shop.stock, *shop.workers):
+            await shop.orders("early", 20)
+            shop.store.loaded_at.clear()
+            await asyncio.gather(*(shop.stock.send(Place(f"rush-{n}"), to="orders") for n in range(100)))
+            for _ in range(100):
+                await shop.ended.get()
+            return shop.store.loaded_at
+
+    loaded_at = in_virtual_time(rush, workers=8)
+
+    # A real store gives the loads of one moment one round trip.
+    assert len({round(moment, 5) for moment in loaded_at}) < len(loaded_at) / 4
+
+
 def test_a_worker_whose_rivals_have_gone_stops_waiting():
     async def rivals_leave(shop):
         async with consuming(shop.stock, shop.workers[0]):
@@ -157,3 +179,15 @@ def test_a_reply_long_after_the_last_race_does_not_wait():
 
     assert runs == 1
     assert seconds < 6 * TRIP
+
+
+def test_the_pause_before_a_reply_does_not_count_towards_calling_its_saga_stuck():
+    lane = Lane("orders.Order", True, key="a", storage=None, outages=Mock(Outages, ongoing=False))
+    for _ in range(100):
+        lane.review()
+    assert (lane.stuck, lane.idle) == (False, 0)
+
+    lane.tried = True
+    for _ in range(100):
+        lane.review()
+    assert lane.stuck
