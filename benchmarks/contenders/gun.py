@@ -6,6 +6,7 @@ import socket
 
 QUEUE, SINK = "orders", "sink"
 STEPS = 3
+DATA_TYPE = f"{QUEUE}.Order"
 
 
 def wait() -> socket.socket:

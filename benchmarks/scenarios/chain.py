@@ -14,13 +14,13 @@ from benchmarks.track import Track, new_keys
 from servicebus.stores import store_from_url
 
 SAGAS = 4000
-DATA_TYPE = f"{gun.QUEUE}.Order"
+CONTENDERS = {"servicebus": "ours", "FastStream": "by_hand", "no engine": "no_engine", "no store": "ceiling"}
 
 
 async def run(rig: Rig, report: Report) -> None:
     rates = defaultdict(list)
     for _ in rig.rounds:
-        for name, contender in (("servicebus", "ours"), ("FastStream", "by_hand"), ("no store", "ceiling")):
+        for name, contender in CONTENDERS.items():
             async with rig.track() as track:
                 rates[name].append(await race(track, contender, rig.sized(SAGAS)))
     rate = {name: report.figure(f"Chain, {name}", runs, "sagas/s") for name, runs in rates.items()}
@@ -34,7 +34,7 @@ async def race(track: Track, contender: str, sagas: int, **settings: str) -> flo
     async with track.ready(contender, **settings) as running:
         began = running.fire()
         ended, _ = (await track.until_sunk(sagas))[-1]
-    await check(track, keys, ours=contender == "ours")
+    await check(track, keys, ours=contender in ("ours", "no_engine"))
     if contender == "by_hand":
         with MongoClient(track.store) as client:
             finished = client.get_default_database().orders.count_documents({"steps": gun.STEPS})
@@ -60,5 +60,5 @@ async def race_dbos(track: Track, sagas: int) -> float:
 
 async def steps_of(track: Track, keys: list[str]) -> list[int | None]:
     async with store_from_url(track.store) as store:
-        rows = await asyncio.gather(*(store.find_by_correlation_id(DATA_TYPE, key) for key in keys))
+        rows = await asyncio.gather(*(store.find_by_correlation_id(gun.DATA_TYPE, key) for key in keys))
     return [row and row.data["steps"] for row in rows]

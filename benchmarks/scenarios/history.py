@@ -1,5 +1,6 @@
 """The chain with history, as by default, and without."""
 
+from benchmarks.contenders import gun
 from benchmarks.report import Report, expect
 from benchmarks.rig import Rig
 from benchmarks.scenarios import chain
@@ -27,5 +28,5 @@ async def run(rig: Rig, report: Report) -> None:
 async def _has_history(track: Track) -> bool:
     async with store_from_url(track.store) as store:
         assert isinstance(store, ISagaListing)
-        [row] = await store.list_sagas(data_type=chain.DATA_TYPE, limit=1)
+        [row] = await store.list_sagas(data_type=gun.DATA_TYPE, limit=1)
     return "history" in row.data["_saga"]
