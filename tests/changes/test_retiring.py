@@ -46,6 +46,12 @@ def quick_rounds(monkeypatch):
     monkeypatch.setattr("servicebus.endpoint.watchdog.STALLED_AFTER", 0.2)
 
 
+def unread_queues(bus):
+    """With so short a limit, a job whose round is slow shows as a stall too."""
+    health = view_of(bus).workers[0].watchdog.health
+    return [it["detail"] for it in health.data["stalls"] if it["kind"] == "queue"] if health else []
+
+
 def nudge(id, **headers):
     return Envelope(b'{"Customer":"ada"}', {"TypeName": "Nudge", "MessageId": id, **headers})
 
@@ -186,17 +192,14 @@ async def test_a_rename_stalls_aloud_until_it_is_retired_and_then_loses_nothing(
     routed = site.bus(name="web", routes={Nudge: "billing"})
     outbox = not site.store.startswith("mongodb")  # There it needs a replica set.
     async with running(site, site.bus(process, name="subscriptions", outbox=outbox)) as new:
-        watchdog = view_of(new).workers[0].watchdog
-        health = await eventually(lambda: watchdog.health)
-        assert (
-            "`servicebus endpoints retire billing --into subscriptions`" in health.data["stalls"][0]["detail"]
-        )
+        [advice] = await eventually(lambda: unread_queues(new))
+        assert "`servicebus endpoints retire billing --into subscriptions`" in advice
         await site.connection.send("billing", nudge("delayed"), delay=timedelta(seconds=1))
 
         assert (await retire(site, "billing", "subscriptions")).open_sagas == {}
         await retire(site, "billing", "subscriptions")
         await reaches(new, process, nudges=4 + outbox)
-        await eventually(lambda: "retire" not in str(watchdog.health))
+        await eventually(lambda: not unread_queues(new))
 
         async with payments.consuming():
             await reaches(new, process, receipts=1)
@@ -229,7 +232,7 @@ async def test_an_endpoint_that_is_started_again_keeps_its_messages(site):
             pass
         await site.connection.send("billing", nudge("after the rollback"))
 
-        await eventually(lambda: view_of(new).workers[0].watchdog.health)
+        await eventually(lambda: unread_queues(new))
         assert await site.connection.depth("billing") == 1
 
 

@@ -136,7 +136,7 @@ def test_the_stall_of_any_worker_shows_until_it_ends_or_its_worker_does(project)
         return scraped(service, "servicebus_stalled_seconds", servicebus_stall_name="Job")
 
     def holders():
-        return [worker for worker in service.workers() if "stalled" in worker["checks"]]
+        return [worker for worker in service.workers() if "Job" in str(worker["checks"].get("stalled"))]
 
     assert scraped(service, "servicebus_stalled_seconds") == 0
     project.send("Job", name="a", action="wait")
