@@ -41,7 +41,7 @@ class Size:
 
 SHORT = Size(transfers=200, faults=None, deadline=900)
 # At this pace the transfers last about as long as the faults, and three runs fit on two cores.
-LONG = Size(transfers=4200, faults=34, deadline=2400, per_second=20)
+LONG = Size(transfers=3000, faults=34, deadline=2400, per_second=12)
 
 
 @dataclass
