@@ -4,7 +4,7 @@ VENV ?= .venv
 # Most tests wait on servers and processes, so more of them than there are cores can run at once.
 JOBS ?= 3
 BIN := $(VENV)/bin
-# Short chaos runs alone. Its canaries have 30 s, and on crowded cores mongod takes 10 s over a single write.
+# Short chaos runs alone. Its canaries have only 30 s, and its four stacks fill two cores.
 SHORT_CHAOS := tests/chaos/test_short_run.py
 PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder --ignore $(SHORT_CHAOS)
 

@@ -20,9 +20,8 @@ from tests.chaos.run import run
 from tests.chaos.stacks import STACKS
 
 PROOF_ROUNDS = 3
-# How many of the jobs a stack counts for. On full cores mongod's threads keep yielding to each other, and
-# a write that needs 0.1 s of CPU takes over 10 s.
-_WEIGHTS = {"cluster+replica-set": 3, "rabbitmq+mongodb": 2, "redis+mongodb": 2}
+# Its six servers take as much of the machine as another stack does.
+_WEIGHTS = {"cluster+replica-set": 2}
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Part:
 
 
 def proof_parts(seed):
-    """Round by round, and the slow stacks first in each."""
+    """Round by round, so that an unfinished proof has met every stack. The slow stacks come first in each."""
     turns = [(stack, number + 1) for number in range(PROOF_ROUNDS) for stack in reversed(STACKS)]
     return [Part(f"{stack}-{number}", stack, seed + n) for n, (stack, number) in enumerate(turns)]
 
@@ -49,10 +48,8 @@ def run_side_by_side(parts, size, results, jobs):
     waiting, running = list(parts), {}
     try:
         while waiting or running:
-            for part in list(waiting):
-                if running and sum(running.values()) + part.weight > jobs:
-                    continue
-                waiting.remove(part)
+            while waiting and (not running or sum(running.values()) + waiting[0].weight <= jobs):
+                part = waiting.pop(0)
                 process = multiprocessing.get_context("spawn").Process(
                     target=_run_alone, args=(part, size, results)
                 )

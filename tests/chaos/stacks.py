@@ -10,7 +10,7 @@ from functools import partial
 
 from tests.chaos import faults
 from tests.chaos.faults import Scene
-from tests.servers.mongodb import MongoDb, ReplicaSet
+from tests.servers.mongodb import MongoDb, ReplicaSet, without_yields
 from tests.servers.pgbouncer import PgBouncer
 from tests.servers.postgres import Postgres, SynchronousPair
 from tests.servers.rabbitmq import RabbitMq, cluster
@@ -83,7 +83,7 @@ def redis(folder):
 
 @contextmanager
 def mongodb(folder):
-    with MongoDb() as server, Relay(server.url("bank")) as relay:
+    with MongoDb(env=without_yields(folder)) as server, Relay(server.url("bank")) as relay:
         yield Part(
             relay.url,
             {
@@ -96,7 +96,7 @@ def mongodb(folder):
 
 @contextmanager
 def replica_set(folder):
-    with ReplicaSet(3) as replicas:
+    with ReplicaSet(3, env=without_yields(folder)) as replicas:
         yield Part(
             replicas.url("bank"),
             {

@@ -1,5 +1,6 @@
 """Private MongoDB servers on loopback. A pytest plugin, and a plain module for benchmarks and fault runs."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -34,6 +35,17 @@ def failing(servers, fail_point, mode="alwaysOn", **data):
                 server.command("configureFailPoint", fail_point, mode="off")
 
 
+def without_yields(folder):
+    """Give an environment in which mongod keeps its core. It needs a C compiler.
+
+    conda-forge builds WiredTiger in diagnostic mode, which calls `sched_yield` about eight times for each
+    write in order to provoke races. On full cores, a batch that needs 0.1 s of CPU then takes over 10 s.
+    """
+    library, code = folder / "no_yield.so", b"int sched_yield(void) { return 0; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-x", "c", "-"], input=code, check=True)
+    return os.environ | {"LD_PRELOAD": str(library)}
+
+
 def _start_together(servers):
     with ThreadPoolExecutor(len(servers)) as threads:
         list(threads.map(lambda server: server.start(), servers))
@@ -59,13 +71,14 @@ class MongoDb(_Started):
 
     program_name = "mongod"
 
-    def __init__(self, *, user=None, password=None, replica_set=None, cache_gb=0.5, options=()):
+    def __init__(self, *, user=None, password=None, replica_set=None, cache_gb=0.5, options=(), env=None):
         self.program = find_program(self.program_name, "mongodb")
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.folder = Path(tempfile.mkdtemp(prefix="servicebus-mongodb-"))
         self.user, self.password = user, password
         self.process = None
+        self._env = env
         self._needs_user = user is not None
         self._options = ["--dbpath", self.folder, "--wiredTigerCacheSizeGB", str(cache_gb), *options]
         self._options += ["--setParameter", "shutdownTimeoutMillisForSignaledShutdown=0"]
@@ -100,7 +113,7 @@ class MongoDb(_Started):
             *("--setParameter", "diagnosticDataCollectionEnabled=false"),
         ]
         with (self.folder / "mongod.log").open("ab") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self._env)
         wait_until(self._answers, within=90)
         if self._needs_user:
             with MongoClient(self.address) as client:
@@ -138,9 +151,9 @@ class MongoDb(_Started):
 class ReplicaSet(_Started):
     """`size` members, each a `MongoDb` that can be stopped, killed and started again."""
 
-    def __init__(self, size=1, *, name="servicebus", options=()):
+    def __init__(self, size=1, *, name="servicebus", **settings):
         self.name = name
-        self.members = [MongoDb(replica_set=name, cache_gb=0.25, options=options) for _ in range(size)]
+        self.members = [MongoDb(replica_set=name, cache_gb=0.25, **settings) for _ in range(size)]
 
     @property
     def seeds(self):
