@@ -20,8 +20,8 @@ from tests.chaos.run import run
 from tests.chaos.stacks import STACKS
 
 PROOF_ROUNDS = 3
-# Its six servers take as much of the machine as another stack does.
-_WEIGHTS = {"cluster+replica-set": 2}
+# Its six servers fill two cores, so it counts for three jobs.
+_WEIGHTS = {"cluster+replica-set": 3}
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Part:
 
 
 def proof_parts(seed):
-    """Round by round, so that an unfinished proof has met every stack. The slow stacks come first in each."""
+    """Round by round. The heaviest come first, or the cores would be half idle while each waited for room."""
     turns = [(stack, number + 1) for number in range(PROOF_ROUNDS) for stack in reversed(STACKS)]
+    turns.sort(key=lambda turn: turn[0] not in _WEIGHTS)
     return [Part(f"{stack}-{number}", stack, seed + n) for n, (stack, number) in enumerate(turns)]
 
 
