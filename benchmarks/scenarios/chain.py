@@ -34,7 +34,7 @@ async def race(track: Track, contender: str, sagas: int, **settings: str) -> flo
     async with track.ready(contender, **settings) as running:
         began = running.fire()
         ended, _ = (await track.until_sunk(sagas))[-1]
-    await check(track, keys, ours=contender in ("ours", "no_engine"))
+    await check(track, keys, in_our_store=contender in ("ours", "no_engine"))
     if contender == "by_hand":
         with MongoClient(track.store) as client:
             finished = client.get_default_database().orders.count_documents({"steps": gun.STEPS})
@@ -42,10 +42,10 @@ async def race(track: Track, contender: str, sagas: int, **settings: str) -> flo
     return sagas / (ended - began)
 
 
-async def check(track: Track, keys: list[str], *, ours: bool = True) -> None:
+async def check(track: Track, keys: list[str], *, in_our_store: bool = True) -> None:
     """Empty the sink, and see that each of these sagas has ended once."""
     expect("The sink's orders", sorted(done.order_id for done in await track.sunk()), sorted(keys))
-    if ours:
+    if in_our_store:
         expect("The steps of the sagas", set(await steps_of(track, keys)), {gun.STEPS})
 
 
