@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers.mongodb import c_compiler
 from tests.servers.postgres import postgres_programs
 from tests.servers.programs import MissingProgram, find_program, skip_or_fail
 
@@ -42,6 +43,7 @@ def test_the_books_are_right_and_the_canaries_on_time():
         find_program("mongod", "mongodb")
         find_program("redis-server", "redis-server")
         postgres_programs()
+        c_compiler()
     except MissingProgram as missing:
         skip_or_fail(missing)
 

@@ -35,6 +35,12 @@ def failing(servers, fail_point, mode="alwaysOn", **data):
                 server.command("configureFailPoint", fail_point, mode="off")
 
 
+def c_compiler():
+    if found := shutil.which("cc"):
+        return found
+    raise MissingProgram("The C compiler cc is not on PATH. Install gcc.")
+
+
 def without_yields(folder):
     """Give an environment in which mongod keeps its core. It needs a C compiler.
 
@@ -42,7 +48,7 @@ def without_yields(folder):
     write in order to provoke races. On full cores, a batch that needs 0.1 s of CPU then takes over 10 s.
     """
     library, code = folder / "no_yield.so", b"int sched_yield(void) { return 0; }"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-x", "c", "-"], input=code, check=True)
+    subprocess.run([c_compiler(), "-shared", "-fPIC", "-o", library, "-x", "c", "-"], input=code, check=True)
     return os.environ | {"LD_PRELOAD": str(library)}
 
 
