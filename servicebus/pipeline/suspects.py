@@ -20,12 +20,15 @@ from servicebus.messages.readable import check_readable
 from servicebus.pipeline.incoming import Handled, Proceed, Received
 from servicebus.pipeline.lines import PATIENCE, REVIEW_SECONDS, SUSPECT_AT, Line
 from servicebus.pipeline.sender import Sender
+from servicebus.ports.transport import BriefDelay
 
 log = get_logger(__name__)
 
 PARKED_AT = 5
 # This lets the original's acknowledgement reach the broker before the copy can cause another crash.
-_PAUSE = timedelta(milliseconds=250)
+_PAUSE = BriefDelay(milliseconds=250)
+# A suspect must not wait in a worker, where another message's crash would count against it.
+_PAUSE_IN_THE_BROKER = timedelta(milliseconds=250)
 _SHORT_ISOLATION = 1.0
 _LONG_ISOLATION = 20.0
 _GAP_BETWEEN_SUSPECTS = 0.25
@@ -140,9 +143,10 @@ class Suspects:
         is_suspect = message.suspect or count >= SUSPECT_AT
         queue = suspects_queue(self.endpoint) if is_suspect else self.endpoint
         copy = message.envelope.with_headers({h.INTERRUPTION_COUNT: count})
+        pause = _PAUSE_IN_THE_BROKER if is_suspect else _PAUSE
         try:
             # A worker is given its next suspect only when the broker has the acknowledgement of the last.
-            await self._sender.requeue(queue, copy, None if message.suspect else _PAUSE)
+            await self._sender.requeue(queue, copy, None if message.suspect else pause)
         except (UnavailableError, MessageRefusedError) as error:
             if self._can_count:
                 log.warning("Redelivered messages run without being counted", reason=str(error))

@@ -9,6 +9,10 @@ from servicebus.messages.envelope import Envelope
 from servicebus.ports.store import ISagaStore
 
 
+class BriefDelay(timedelta):
+    """A delay of under a second, which a transport may leave to the worker that gets the message."""
+
+
 class IDelivery(Protocol):
     """A consumer holds a message. Unless it is acknowledged, it returns to its queue when they let go."""
 
@@ -69,6 +73,7 @@ class IConnection(Protocol):
         """It finishes once the broker has the message for good. Calls made in order arrive in order.
 
         A delayed message is never early, does not wait behind a longer delay, and is held by no consumer.
+        The order and the consumer are not promised for a `BriefDelay`.
         Raises `QueueNotFoundError`, or `MessageRefusedError` if the broker will not take it.
         """
 

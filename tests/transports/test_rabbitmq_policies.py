@@ -18,6 +18,7 @@ from servicebus.errors import (
     ConfigurationError,
     MessageRefusedError,
     QueueNotFoundError,
+    RetryLater,
     TerminalError,
 )
 from servicebus.messages.envelope import Envelope
@@ -341,17 +342,35 @@ async def test_delays_that_become_forbidden_are_an_outage(rabbitmq, amqp_url, fo
         await connection.send("orders", HELLO)
 
 
-async def test_forbidden_delays_are_reported_and_park_no_redelivered_message(rabbitmq, amqp_url, caplog):
+async def test_forbidden_delays_are_reported_and_park_no_retry(rabbitmq, amqp_url, caplog):
+    bus, runs = Bus("payments", transport=amqp_url, store="memory://"), []
+
+    @bus.handler
+    async def charge(message: Charge, context) -> None:
+        runs.append(message.number)
+        if len(runs) == 1:
+            raise RetryLater(SOON)
+
+    async with bus.consuming(), RabbitMqTransport(amqp_url).connect() as other:
+        rabbitmq.permit(amqp_url, write=NOT_THE_DELAYS)
+        await bus.send(Charge(1), to="payments")
+        await eventually(lambda: "cannot use RabbitMQ's delay queues" in logged(caplog))
+        rabbitmq.permit(amqp_url)
+        await eventually(lambda: runs == [1, 1])
+        assert await other.depth("errors") == 0
+
+
+async def test_forbidden_sends_are_reported_and_park_no_redelivered_message(rabbitmq, amqp_url, caplog):
     handled = []
     with Relay(amqp_url) as relay:
         bus = payments(relay.url, handled)
         async with bus.consuming(), RabbitMqTransport(amqp_url).connect() as other:
-            rabbitmq.permit(amqp_url, write=NOT_THE_DELAYS)
             relay.silence()
             async with payments(amqp_url, []) as sender:
                 await asyncio.gather(*(sender.send(Charge(n), to="payments") for n in range(50)))
+            rabbitmq.permit(amqp_url, write=r"^(?!amq\.default$)")
             relay.cut()
-            await eventually(lambda: "cannot use RabbitMQ's delay queues" in logged(caplog))
+            await eventually(lambda: "does not allow sending to queues" in logged(caplog))
             rabbitmq.permit(amqp_url)
             await eventually(lambda: len(handled) >= 50)
             assert (sorted(handled), await other.depth("errors")) == (list(range(50)), 0)

@@ -31,6 +31,9 @@ from servicebus.transports.rabbitmq.topology import Endpoint
 _TAG = "servicebus"
 _BREATHER = 1.0
 _LOG_EVERY = 30.0
+_NOTABLY_LATE = 30.0
+_TIMER_ERROR = 0.002
+"""A sleep can end this much too soon, and the rest would then go down the ladder."""
 
 
 class RabbitMqConsumer(BaseConsumer):
@@ -83,6 +86,12 @@ class RabbitMqConsumer(BaseConsumer):
             self._early.add(task)
             task.add_done_callback(self._early.discard)
             return
+        if delivery.late > _NOTABLY_LATE:
+            self._warn(
+                "A delayed message left the delay queues late, by its sender's clock",
+                late_by=round(delivery.late),
+                advice=delays.HELD_UP_ADVICE,
+            )
         try:
             self._receive(delivery)
         except Exception as error:
@@ -97,13 +106,14 @@ class RabbitMqConsumer(BaseConsumer):
                 early_by=round(early.left, 1),
             )
         if early.waited < _BREATHER:  # A ladder that holds nothing back must not make us spin.
-            await asyncio.sleep(min(early.left, _BREATHER))
-        while delivery.held and (left := due - monotonic()) > 0:
+            await asyncio.sleep(min(early.left + _TIMER_ERROR, _BREATHER))
+        # After a stop it goes back as a new message, since a redelivery would count as a crash.
+        while delivery.held and ((left := max(due - monotonic(), 0)) or self.stopped):
             try:
                 await self._publisher.send(self._queue, delivery.envelope, timedelta(seconds=left))
             except (BrokerUnavailableError, MessageRefusedError, UsageError) as error:
                 self._warn("A message that came early cannot be delayed again yet", error=str(error))
-                await asyncio.sleep(min(left, _BREATHER))
+                await asyncio.sleep(min(left or _BREATHER, _BREATHER))
             else:
                 delivery.ack()
                 return

@@ -7,6 +7,10 @@ what expires. So every message in a queue waits equally long, and no consumer ta
 A policy can rewrite the routing key or shorten a TTL. So the destination and the due time travel in headers,
 and a consumer sends round again what comes early. Each destination has an exit queue of its own, where
 messages wait while it is full, so that they jam no rung.
+
+A broker that starts can move a message before the next queue is up, and tries again only after 3 minutes.
+With 32 such messages, the whole rung waits. No client can end that wait, so workers report it, and what a
+crash has interrupted keeps off the ladder.
 """
 
 import hashlib
@@ -26,11 +30,19 @@ DUE: Final = f"{PREFIX}due"
 """This exchange picks the destination, by routing key. The first ladder ends in it too."""
 UNDELIVERABLE: Final = f"{PREFIX}undeliverable"
 """This queue keeps messages whose own queue was deleted while they waited."""
+TURN: Final = f"{PREFIX}keeper"
+"""The worker that consumes this queue keeps the rungs, so more workers cost no more. Its probes end here."""
 MARKED: Final = "1"
 TO: Final = f"{PREFIX}to"
+HELD_UP_ADVICE: Final = (
+    "After a restart or a full queue, RabbitMQ can wait minutes before it moves delayed messages again. "
+    "Set dead_letter_worker_publisher_confirm_timeout to 10000 in its advanced.config."
+)
 
 _TIMES = f"{PREFIX}times"
 _LONGEST = timedelta(days=730)
+_FRESH_FOR = 10.0
+"""Until it is so many seconds old, a brief delay runs from its arrival. A slow send must not use it up."""
 
 
 def _span(rung: int) -> str:
@@ -76,8 +88,12 @@ def rungs_for(delay: timedelta) -> tuple[int, ...]:
 
 
 def headers_for(queue: str, rungs: tuple[int, ...]) -> dict[str, str]:
-    times = f"{int(time.time() * 1000)}+{sum(rungs)}"
-    return {TO: queue, _TIMES: times} | dict.fromkeys(map(mark_of, rungs), MARKED)
+    return {TO: queue} | due_after(rungs) | dict.fromkeys(map(mark_of, rungs), MARKED)
+
+
+def due_after(rungs: tuple[int, ...]) -> dict[str, str]:
+    """With this header alone, a message goes straight to its queue, and its consumer waits."""
+    return {_TIMES: f"{int(time.time() * 1000)}+{sum(rungs)}"}
 
 
 class Early(NamedTuple):
@@ -93,14 +109,33 @@ def how_early(headers: Mapping[str, Any]) -> Early | None:
     The broker notes the second in which it left each queue. That bounds the harm of a sender's clock that
     is ahead, and of ours if it is behind.
     """
-    try:
-        sent, delay = (int(part) / 1000 for part in headers[_TIMES].split("+"))
-        exits = [death["time"].replace(tzinfo=UTC).timestamp() for death in headers.get("x-death", ())]
-    except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
+    if (times := _read_times(headers)) is None:
         return None
+    sent, delay, exits = times
     now = time.time()
+    if TO not in headers and now - sent < _FRESH_FOR:
+        return Early(0.0, min(delay, _FRESH_FOR))
     if exits:
         sent = min(sent, min(exits) + 1)
         now = now if now >= max(exits) else max(exits) + 1
     waited = max(now - sent, 0.0)
     return Early(waited, min(delay - waited, _LONGEST.total_seconds())) if waited < delay else None
+
+
+def how_late(headers: Mapping[str, Any]) -> float:
+    """Give the seconds that a message stayed on the ladder once it was due. Its own queue's are left out."""
+    # The first release sends its retries down its own ladder, with our stale times still on them.
+    on_our_ladder = str(headers.get("x-first-death-queue")).startswith(f"{PREFIX}v2.")
+    if not on_our_ladder or (times := _read_times(headers)) is None:
+        return 0.0
+    sent, delay, exits = times
+    return max([0.0, *(left_at - sent - delay for left_at in exits)])
+
+
+def _read_times(headers: Mapping[str, Any]) -> tuple[float, float, list[float]] | None:
+    try:
+        sent, delay = (int(part) / 1000 for part in headers[_TIMES].split("+"))
+        exits = [death["time"].replace(tzinfo=UTC).timestamp() for death in headers.get("x-death", ())]
+    except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
+        return None
+    return sent, delay, exits

@@ -18,7 +18,7 @@ _LADDER = delays.PREFIX.encode()
 
 
 class Delivery:
-    __slots__ = ("_acked", "_deliveries", "_tag", "early", "envelope", "published", "redelivered")
+    __slots__ = ("_acked", "_deliveries", "_tag", "early", "envelope", "late", "published", "redelivered")
 
     def __init__(
         self, deliveries: "DeliveryChannel", tag: int, envelope: Envelope, redelivered: bool, published: bool
@@ -27,6 +27,7 @@ class Delivery:
         self.redelivered = redelivered
         self.published = published
         self.early: delays.Early | None = None
+        self.late = 0.0
         self._deliveries = deliveries
         self._tag = tag
         self._acked = False
@@ -114,14 +115,16 @@ class DeliveryChannel:
         # A type's exchange has no dots. Those of the delay ladder and of ServiceConnect's retries do.
         published = exchange not in self._not_types and b"." not in exchange
         self._held[tag] = None
-        delay: dict[str, Any] | None = {} if exchange.startswith(_LADDER) else None
+        # One with a brief delay comes through the default exchange.
+        delayed = exchange.startswith(_LADDER) if exchange else _LADDER in header
+        delay: dict[str, Any] | None = {} if delayed else None
         envelope = properties.decode(header, body, delay)
         # An exchange that an operator has bound to the queue is no type's.
         if published and (name := exchange.decode(errors="replace")) in self._subscribed:
             envelope = _labelled(envelope, name)
         delivery = Delivery(self, tag, envelope, redelivered, published)
         if delay:
-            delivery.early = delays.how_early(delay)
+            delivery.early, delivery.late = delays.how_early(delay), delays.how_late(delay)
         self._on_delivery(delivery)
 
     def _on_closed(self, error: Exception) -> None:

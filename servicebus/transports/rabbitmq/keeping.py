@@ -18,6 +18,7 @@ from servicebus.transports.rabbitmq import canary, delays, diagnostics, topology
 from servicebus.transports.rabbitmq.connection import AmqpConnection, Channel
 from servicebus.transports.rabbitmq.dialing import reason_of
 from servicebus.transports.rabbitmq.io_thread import IoThread, log
+from servicebus.transports.rabbitmq.probing import LadderWatch
 from servicebus.transports.rabbitmq.publishing import ForbiddenError, Publisher
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.5, 60.0
@@ -25,8 +26,6 @@ _PAUSES_IN_A_LIFETIME = 8
 _REPEAT_AFTER = 600.0
 """The same thing is logged again only after this many seconds."""
 _ANSWERED_WITHIN = 2.0
-_TURN = f"{delays.PREFIX}keeper"
-"""The worker that consumes this empty queue keeps the rungs, so more workers cost no more."""
 _NOWHERE = f"{delays.PREFIX}nowhere"
 
 
@@ -40,8 +39,13 @@ class QueueKeeper:
         self._queues_expire = False
         self._said_at: dict[str, float] = {}
         self._turn: Channel | None = None
+        self._watch = LadderWatch(publisher)
         self._reading: Channel | None = None
         self._declared: dict[str, dict[str, object] | None] = {}
+
+    @property
+    def _has_turn(self) -> bool:
+        return self._turn is not None and self._turn.error is None
 
     # On the event loop.
 
@@ -70,6 +74,7 @@ class QueueKeeper:
     def stop(self) -> None:
         if self._task is not None:
             self._task.cancel()
+        self._watch.stop()
 
     async def _keep(self) -> None:
         pause, since = _SHORTEST_PAUSE, monotonic()
@@ -95,8 +100,11 @@ class QueueKeeper:
     async def _use_queues(self) -> None:
         """Each queue gets a call, so that acknowledgements pass between, and one failure stops no other."""
         delay_queues = [delays.exit_of(queue) for queue in self._own]
+        last_turn = self._turn
         if await self._io.call(self._take_turn):
             delay_queues += map(delays.name_of, delays.RUNGS)
+        if self._turn is not last_turn and self._has_turn:
+            self._watch.start()
         parking = {it.error_queue for it in list(self._publisher.endpoints.values()) if it.error_queue}
         uses = dict.fromkeys((*parking, delays.UNDELIVERABLE), self._use_parking)
         uses |= dict.fromkeys(delay_queues, self._use)
@@ -132,7 +140,7 @@ class QueueKeeper:
         ladder = self._publisher.channel_on(broker).ladder
         try:
             ladder.prepare_all(self._own)
-            topology.declare_queue(broker, _TURN, {"x-queue-type": "classic"})
+            topology.declare_queue(broker, delays.TURN, {"x-queue-type": "classic"})
             if canary.look(broker) == "absent":
                 topology.declare_queue(broker, canary.NAME, topology.arguments_for(broker, "quorum"))
         except (AccessRefused, PreconditionFailed) as error:
@@ -145,15 +153,19 @@ class QueueKeeper:
         self._prepare(broker)
 
     def _take_turn(self, broker: AmqpConnection) -> bool:
-        if self._turn is not None and self._turn.error is None:
+        if self._has_turn:
             return True
         # If the turn cannot be settled, as when its queue's node is away, every worker takes one.
         with suppress(ChannelError):
-            topology.declare_queue(broker, _TURN, {"x-queue-type": "classic"})
-            if broker.spare.queue_declare(_TURN, passive=True).consumer_count:
+            topology.declare_queue(broker, delays.TURN, {"x-queue-type": "classic"})
+            if broker.spare.queue_declare(delays.TURN, passive=True).consumer_count:
                 return False
             self._turn = Channel(broker)
-            self._turn.basic_consume(_TURN, "servicebus-keeper", exclusive=True)
+            self._turn.on_message = lambda _method, _header, body: self._io.report(self._watch.hear, body)
+            # If its queue is deleted, the turn ends and can be taken again.
+            self._turn.on_cancelled = partial(self._io.report, self._io.add_chore, self._turn.close)
+            self._turn.on_closed = lambda _error: self._io.report(self._watch.stop)
+            self._turn.basic_consume(delays.TURN, "servicebus-keeper", no_ack=True, exclusive=True)
         return True
 
     def _use_parking(self, broker: AmqpConnection, queue: str) -> None:

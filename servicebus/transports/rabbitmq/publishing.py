@@ -58,20 +58,32 @@ class Publisher:
     def send(self, queue: str, envelope: Envelope, delay: timedelta | None) -> asyncio.Future[None]:
         return self._submit("", queue, envelope, delay)
 
+    async def send_with_brief_delay(self, queue: str, envelope: Envelope, delay: timedelta) -> None:
+        """The message keeps off the ladder unless its queue is full. The ladder's exit queue has room."""
+        try:
+            await self._submit("", queue, envelope, None, delays.due_after(delays.rungs_for(delay)))
+        except QueueNotFoundError:
+            raise
+        except MessageRefusedError:
+            await self.send(queue, envelope, delay)
+
     def publish(self, type_name: str, envelope: Envelope) -> asyncio.Future[None]:
         if h.PUBLISHED_AS in envelope.headers:  # the exchange says it
             envelope = envelope.with_headers({}, without={h.PUBLISHED_AS})
         return self._submit(topology.exchange_of(type_name), None, envelope, None)
 
     def _submit(
-        self, exchange: str, queue: str | None, envelope: Envelope, delay: timedelta | None
+        self,
+        exchange: str,
+        queue: str | None,
+        envelope: Envelope,
+        delay: timedelta | None,
+        due: dict[str, str] | None = None,
     ) -> asyncio.Future[None]:
         future: asyncio.Future[None] = self.io.loop.create_future()
         try:
             rungs = delays.rungs_for(delay) if delay else ()
-            header = properties.encode(
-                envelope, delays.headers_for(queue, rungs) if queue and rungs else None
-            )
+            header = properties.encode(envelope, delays.headers_for(queue, rungs) if queue and rungs else due)
             exchange = delays.name_of(rungs[0]) if rungs else exchange
             self.io.submit(_Publication(self, future, exchange, queue, rungs, header, envelope))
         except ServiceBusError as error:

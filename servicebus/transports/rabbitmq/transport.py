@@ -12,7 +12,7 @@ from servicebus.messages.addresses import is_reply_queue
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.contents import IContents
 from servicebus.ports.diagnostics import Examination
-from servicebus.ports.transport import IConnection, IConsumer, IDelivery, ListedQueue
+from servicebus.ports.transport import BriefDelay, IConnection, IConsumer, IDelivery, ListedQueue
 from servicebus.transports.rabbitmq import topology
 from servicebus.transports.rabbitmq.browsing import Browser
 from servicebus.transports.rabbitmq.consuming import RabbitMqConsumer
@@ -165,6 +165,8 @@ class _Connection:
                     await self._publishing.call(lambda broker: self._publisher.remove(broker, queue))
 
     def send(self, queue: str, envelope: Envelope, *, delay: timedelta | None = None) -> Awaitable[None]:
+        if isinstance(delay, BriefDelay):
+            return self._publisher.send_with_brief_delay(queue, envelope, delay)
         return self._publisher.send(queue, envelope, delay)
 
     def publish(self, type_name: str, envelope: Envelope) -> Awaitable[None]:
