@@ -27,7 +27,7 @@ log = get_logger(__name__)
 PARKED_AT = 5
 # This lets the original's acknowledgement reach the broker before the copy can cause another crash.
 _PAUSE = BriefDelay(milliseconds=250)
-# A suspect must not wait in a worker, where another message's crash would count against it.
+# After a second crash, a copy must not wait in a worker, where a third would count against it too.
 _PAUSE_IN_THE_BROKER = timedelta(milliseconds=250)
 _SHORT_ISOLATION = 1.0
 _LONG_ISOLATION = 20.0
@@ -143,7 +143,7 @@ class Suspects:
         is_suspect = message.suspect or count >= SUSPECT_AT
         queue = suspects_queue(self.endpoint) if is_suspect else self.endpoint
         copy = message.envelope.with_headers({h.INTERRUPTION_COUNT: count})
-        pause = _PAUSE_IN_THE_BROKER if is_suspect else _PAUSE
+        pause = _PAUSE if count == 1 else _PAUSE_IN_THE_BROKER
         try:
             # A worker is given its next suspect only when the broker has the acknowledgement of the last.
             await self._sender.requeue(queue, copy, None if message.suspect else pause)

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from urllib.parse import urlsplit
 
+import amqp
 import pytest
 
 from servicebus import Bus
 from servicebus.errors import QueueNotFoundError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.transport import BriefDelay
-from servicebus.transports.rabbitmq import RabbitMqTransport, consuming, delays, probing
+from servicebus.transports.rabbitmq import RabbitMqTransport, consuming, delays, keeping, probing
 from tests.servers import rabbitmq_clients as clients
 from tests.waiting import eventually
 
@@ -211,7 +212,8 @@ async def test_a_brief_delay_to_a_deleted_queue_says_so(amqp_url):
                 await connection.send("gone", HELLO, delay=PAUSE)
 
 
-async def test_the_turn_is_taken_again_after_its_queue_is_deleted(amqp_url):
+async def test_a_turn_that_ends_is_taken_again_without_the_long_pause(amqp_url, monkeypatch):
+    monkeypatch.setattr(keeping, "_PAUSES_IN_A_LIFETIME", 0.001)
     async with RabbitMqTransport(amqp_url).connect() as connection:
         await connection.declare("orders")
         await connection._check_for_worker("orders")
@@ -221,3 +223,17 @@ async def test_the_turn_is_taken_again_after_its_queue_is_deleted(amqp_url):
             other.queue_delete(delays.TURN)
             await eventually(lambda: keeper._watch._probe != first)
             assert other.queue_declare(delays.TURN, passive=True).consumer_count == 1
+
+
+async def test_a_stored_copy_with_a_brief_delay_opens_whole(amqp_url):
+    headers = {"MessageId": "m-1", "InterruptionCount": 1}
+    stored = amqp.Message(
+        b"{}", application_headers=headers | {"servicebus.delay.times": "1790000000000+250"}
+    )
+    async with RabbitMqTransport(amqp_url).connect() as connection:
+        await connection.declare("orders")
+        with clients.plain_channel(amqp_url) as other:
+            other.basic_publish(stored, routing_key="orders")
+        async with clients.consuming(connection, "orders") as consumer:
+            envelope = (await consumer.next()).envelope
+    assert (envelope.body, envelope.headers) == (b"{}", headers)

@@ -39,6 +39,7 @@ class QueueKeeper:
         self._queues_expire = False
         self._said_at: dict[str, float] = {}
         self._turn: Channel | None = None
+        self._turn_ended = asyncio.Event()
         self._watch = LadderWatch(publisher)
         self._reading: Channel | None = None
         self._declared: dict[str, dict[str, object] | None] = {}
@@ -80,7 +81,10 @@ class QueueKeeper:
         pause, since = _SHORTEST_PAUSE, monotonic()
         state: canary.State = "well"
         while True:
-            await asyncio.sleep(pause)
+            await asyncio.sleep(_SHORTEST_PAUSE)
+            # After a restart the rungs need their probe soon, however long the pause has grown.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._turn_ended.wait(), pause - _SHORTEST_PAUSE)
             try:
                 await self._use_queues()
                 if state != "deleted":  # It is left so, for the other workers and `doctor` to see.
@@ -103,6 +107,7 @@ class QueueKeeper:
         last_turn = self._turn
         if await self._io.call(self._take_turn):
             delay_queues += map(delays.name_of, delays.RUNGS)
+        self._turn_ended.clear()
         if self._turn is not last_turn and self._has_turn:
             self._watch.start()
         parking = {it.error_queue for it in list(self._publisher.endpoints.values()) if it.error_queue}
@@ -123,6 +128,10 @@ class QueueKeeper:
             raise failure
         if waiting := await self._io.call(partial(topology.depth, queue=delays.UNDELIVERABLE)):
             self._say("error", "Delayed messages found no queue", queue=delays.UNDELIVERABLE, count=waiting)
+
+    def _end_turn(self) -> None:
+        self._watch.stop()
+        self._turn_ended.set()
 
     def _note(self, state: canary.State) -> None:
         self._queues_expire |= state == "deleted"
@@ -164,7 +173,7 @@ class QueueKeeper:
             self._turn.on_message = lambda _method, _header, body: self._io.report(self._watch.hear, body)
             # If its queue is deleted, the turn ends and can be taken again.
             self._turn.on_cancelled = partial(self._io.report, self._io.add_chore, self._turn.close)
-            self._turn.on_closed = lambda _error: self._io.report(self._watch.stop)
+            self._turn.on_closed = lambda _error: self._io.report(self._end_turn)
             self._turn.basic_consume(delays.TURN, "servicebus-keeper", no_ack=True, exclusive=True)
         return True
 
