@@ -6,9 +6,12 @@ import random
 import shutil
 import socket
 import subprocess
+from collections import deque
 from pathlib import Path
 
 INSTALLED = Path(__file__).parents[2] / ".servers"
+_MOST_CLAIMS = 100
+_claims = deque()
 
 forbidden = False
 """Set in the quick run, which must pass on a machine that has no servers."""
@@ -43,13 +46,24 @@ def check_allowed():
 def free_port():
     # Below the range that outgoing connections use, so a restarted server finds its port still free.
     while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
+        if claim_port(port := random.SystemRandom().randrange(10_000, 32_000)):
+            return port
+
+
+def claim_port(port):
+    """The UDP port of the same number keeps other tests off it, while its server starts or is down."""
+    claim = socket.socket(type=socket.SOCK_DGRAM)
+    try:
+        claim.bind(("127.0.0.1", port))
         with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
+            probe.bind(("127.0.0.1", port))
+    except OSError:
+        claim.close()
+        return False
+    _claims.append(claim.detach())
+    if len(_claims) > _MOST_CLAIMS:
+        os.close(_claims.popleft())
+    return True
 
 
 def skip_or_fail(missing):

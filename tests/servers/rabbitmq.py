@@ -39,7 +39,7 @@ class RabbitMq:
     ):
         self._programs = find_program("rabbitmq-server", package, folder=folder).parent
         self.directory = Path(tempfile.mkdtemp(prefix="servicebus-rabbitmq-"))
-        self.port, self.tls_port, self.http_port, self._dist_port, epmd_port = _distinct_ports(5)
+        self.port, self.tls_port, self.http_port, self._dist_port, epmd_port = (free_port() for _ in range(5))
         self.node = f"rabbit{self.port}@localhost"
         self.url = self.url_of("%2F")
         self._peer = peer
@@ -238,13 +238,6 @@ def _end(process):
 def _listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def _distinct_ports(count):
-    ports = set()
-    while len(ports) < count:
-        ports.add(free_port())
-    return ports
 
 
 def rabbitmq_or_skip(config=None, **options):
