@@ -5,6 +5,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import amqp
@@ -18,6 +19,7 @@ from servicebus.transports.rabbitmq import RabbitMqTransport, consuming, delays,
 from tests.servers import rabbitmq_clients as clients
 from tests.waiting import eventually
 
+MANUAL = Path(__file__).parents[2] / "docs" / "rabbitmq.md"
 HELLO = Envelope(b"{}", {"MessageId": "m-1"})
 PAUSE = BriefDelay(milliseconds=250)
 HELD_UP = "RabbitMQ holds up retries and delayed messages"
@@ -108,9 +110,10 @@ async def test_a_held_up_rung_stops_no_redelivered_message_and_is_reported(
 @pytest.mark.slow
 async def test_the_advised_setting_ends_the_wait(rabbitmq, amqp_url):
     setting = "dead_letter_worker_publisher_confirm_timeout"
-    assert setting in delays.HELD_UP_ADVICE
+    assert f"{setting} to 10000" in delays.HELD_UP_ADVICE
+    config = MANUAL.read_text().split("```erlang\n")[1].split(".\n```")[0]
     usual = rabbitmq.ctl("eval", f"element(2, application:get_env(rabbit, {setting})).").strip()
-    rabbitmq.ctl("eval", f"application:set_env(rabbit, {setting}, 1000).")
+    rabbitmq.ctl("eval", f"application:set_env({config.replace('10000', '1000')}).")
     try:
         await hold_up_a_rung(rabbitmq, amqp_url)
     finally:
