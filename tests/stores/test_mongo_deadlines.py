@@ -58,6 +58,26 @@ async def test_handlers_whose_connections_die_in_a_statement_run_again(url):
             await eventually(lambda: entries(url) == list("abcdefg"), within=15)
 
 
+async def test_a_call_does_not_queue_behind_connections_that_a_partition_left_half_open(url):
+    with Relay(url) as relay:
+        # With the monitor and the deadlines out of reach, nothing ends the dead connections.
+        store = MongoSagaStore(relay.url.replace("MS=500", "MS=600000"), timeout=timedelta(seconds=60))
+        async with store:
+            ask = store._connector.current().server_time
+            before = len(relay._peers)
+            relay.partition()
+            calls = [asyncio.create_task(ask()) for _ in range(12)]
+            try:
+                await eventually(lambda: len(relay._dead) >= before + 8, within=10)
+                relay.heal()
+                assert await asyncio.wait_for(ask(), 10)
+            finally:
+                relay.heal()
+                for call in calls:
+                    call.cancel()
+                await asyncio.gather(*calls, return_exceptions=True)
+
+
 async def test_rolling_back_and_closing_do_not_wait_for_a_silent_server(url):
     async def fail_in_silence():
         async with store, store.transaction() as session:

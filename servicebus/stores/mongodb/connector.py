@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import pymongo
 from pymongo import AsyncMongoClient
+from pymongo.common import MAX_POOL_SIZE
 from pymongo.errors import PyMongoError
 from pymongo.topology_description import TopologyDescription
 
@@ -80,11 +81,14 @@ def _dial(url: str, seconds: float, cleanup: AsyncExitStack) -> Any:
             await client.close()
 
     # When its monitor gets no answer within the first of these, the driver cuts the statements under way.
-    deadlines = {"connectTimeoutMS": max(seconds, 1) * 1000, "socketTimeoutMS": _STATEMENT_SECONDS * 1000}
+    options = {"connectTimeoutMS": max(seconds, 1) * 1000, "socketTimeoutMS": _STATEMENT_SECONDS * 1000}
     # A timeout does not clear the pool. After a partition, each idle connection would fail one more call.
-    deadlines["maxIdleTimeMS"] = deadlines["connectTimeoutMS"]
+    options["maxIdleTimeMS"] = options["connectTimeoutMS"]
+    # After a partition, calls that queue for a turn to connect can make the driver pause its pool again and
+    # again, for a minute or more. With as many turns as the pool has connections, none queues.
+    options["maxConnecting"] = MAX_POOL_SIZE
     query = url.partition("?")[2].lower()
-    defaults: dict[str, Any] = {name: it for name, it in deadlines.items() if name.lower() not in query}
+    defaults: dict[str, Any] = {name: it for name, it in options.items() if name.lower() not in query}
     try:
         client: AsyncMongoClient[Any] = AsyncMongoClient(url, **defaults)
         cleanup.push_async_callback(close)
