@@ -46,7 +46,8 @@ def _copy_it(url: str, count: int) -> None:
     with MongoClient(url) as client:
         database = client.get_default_database()
         sagas, timeouts = database["serviceconnect.sagas"], database["servicebus.timeouts"]
-        saga, timeout = sagas.find_one(), timeouts.find_one()
+        # The bus keeps rows of its own among the sagas, such as the worker's heartbeat.
+        saga, timeout = sagas.find_one({"_id.correlationId": "first"}), timeouts.find_one()
         for done in range(1, count, 10_000):
             keys = new_keys(min(10_000, count - done))
             sagas.insert_many(
@@ -54,4 +55,4 @@ def _copy_it(url: str, count: int) -> None:
                 for key in ({"correlationId": key} for key in keys)
             )
             timeouts.insert_many(timeout | {"_id": key} for key in keys)
-        expect("The open sagas", sagas.estimated_document_count(), count)
+        expect("The open sagas", sagas.count_documents({"_id.dataType": saga["_id"]["dataType"]}), count)
