@@ -73,7 +73,7 @@ class IConnection(Protocol):
         """It finishes once the broker has the message for good. Calls made in order arrive in order.
 
         A delayed message is never early, does not wait behind a longer delay, and is held by no consumer.
-        The order and the consumer are not promised for a `BriefDelay`.
+        A message with a `BriefDelay` may arrive out of order, and may wait in its consumer.
         Raises `QueueNotFoundError`, or `MessageRefusedError` if the broker will not take it.
         """
 

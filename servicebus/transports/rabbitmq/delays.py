@@ -9,8 +9,8 @@ and a consumer sends round again what comes early. Each destination has an exit 
 messages wait while it is full, so that they jam no rung.
 
 A broker that starts can move a message before the next queue is up, and tries again only after 3 minutes.
-With 32 such messages, the whole rung waits. No client can end that wait, so workers report it, and what a
-crash has interrupted keeps off the ladder.
+With 32 such messages, the whole rung waits. No client can end that wait, so workers report it. A message
+that is interrupted for the first time skips the ladder.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ HELD_UP_ADVICE: Final = (
 _TIMES = f"{PREFIX}times"
 _LONGEST = timedelta(days=730)
 _FRESH_FOR = 10.0
-"""Until it is so many seconds old, a brief delay runs from its arrival. A slow send must not use it up."""
+"""A brief delay sent within these seconds starts on arrival, so that a slow send does not use it up."""
 
 
 def _span(rung: int) -> str:
@@ -123,7 +123,7 @@ def how_early(headers: Mapping[str, Any]) -> Early | None:
 
 
 def how_late(headers: Mapping[str, Any]) -> float:
-    """Give the seconds that a message stayed on the ladder once it was due. Its own queue's are left out."""
+    """Give the seconds that a message stayed on the ladder after it was due."""
     # The first release sends its retries down its own ladder, with our stale times still on them.
     on_our_ladder = str(headers.get("x-first-death-queue")).startswith(f"{PREFIX}v2.")
     if not on_our_ladder or (times := _read_times(headers)) is None:

@@ -57,7 +57,8 @@ class Ladder:
         topology.declare_exchange(broker, delays.DUE, "direct", {"alternate-exchange": delays.UNDELIVERABLE})
         broker.spare.queue_bind(queue, delays.DUE, queue)
         topology.declare_exchange(broker, delays.BOTTOM, "headers", {"alternate-exchange": delays.DUE})
-        way_out = queue  # These two are never full, and an exit queue would outlive a reply queue.
+        way_out = queue
+        # Reply queues and the keeper's queue are never full. An exit queue would also outlive a reply queue.
         if not is_reply_queue(queue) and queue != delays.TURN:
             way_out = delays.exit_of(queue)
             self._declare_queue(way_out, 0, delays.DUE, {"x-dead-letter-routing-key": queue})
