@@ -32,6 +32,7 @@ _TAG = "servicebus"
 _BREATHER = 1.0
 _LOG_EVERY = 30.0
 _NOTABLY_LATE = 30.0
+_QUEUE_STARTS_WITHIN = 4.0
 _TIMER_ERROR = 0.002
 """A sleep can end this much too soon, and the rest would then go down the ladder."""
 
@@ -62,7 +63,7 @@ class RabbitMqConsumer(BaseConsumer):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[IConsumer]:
         try:
-            await self._io.call(self._subscribe)
+            await self._subscribe_first()
             self._resubscriber = asyncio.create_task(
                 self._keep_subscribed(), name=f"consume {self._queue}", context=contextvars.Context()
             )
@@ -73,6 +74,17 @@ class RabbitMqConsumer(BaseConsumer):
                 self._resubscriber.cancel()
                 await self._finish_early()
             await self._io.finish_chore(self._close)
+
+    async def _subscribe_first(self) -> None:
+        """A quorum queue that another worker has just made can be declared before it can be read."""
+        async for attempt in tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(BrokerUnavailableError),
+            wait=tenacity.wait_exponential(multiplier=0.1),
+            stop=tenacity.stop_before_delay(_QUEUE_STARTS_WITHIN),
+            reraise=True,
+        ):
+            with attempt:
+                await self._io.call(self._subscribe)
 
     async def stop(self) -> None:
         self.stopped = True

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from amqp.exceptions import AccessRefused, NotFound, PreconditionFailed
 
@@ -91,7 +92,7 @@ def depth(broker: AmqpConnection, queue: str) -> int:
 def counts(broker: AmqpConnection, queue: str) -> tuple[int, int]:
     """Count the messages that are waiting, and the consumers."""
     try:
-        found = broker.spare.queue_declare(queue, passive=True)
+        found = _send_declare(broker, queue, passive=True)
     except NotFound as error:
         raise missing(queue, error) from None
     return found.message_count, found.consumer_count
@@ -99,18 +100,32 @@ def counts(broker: AmqpConnection, queue: str) -> tuple[int, int]:
 
 def missing(queue: str, error: NotFound) -> Exception:
     """RabbitMQ also answers "not found" for a queue whose node is down."""
-    if "NOT_FOUND - no queue" in reason_of(error):
+    if _is_absent(error):
         return QueueNotFoundError.of(queue)
     return BrokerUnavailableError(f"Queue {queue!r} is out of reach: {reason_of(error)}. Try again.")
 
 
+def _is_absent(error: NotFound) -> bool:
+    return "NOT_FOUND - no queue" in reason_of(error)
+
+
+def _send_declare(broker: AmqpConnection, name: str, **options: object) -> Any:
+    """If another client makes the queue at that very moment, RabbitMQ says once that its node is down."""
+    try:
+        return broker.spare.queue_declare(name, **options)
+    except NotFound as error:
+        if _is_absent(error):
+            raise
+    return broker.spare.queue_declare(name, **options)
+
+
 def declare_queue(broker: AmqpConnection, name: str, arguments: Mapping[str, object]) -> None:
     try:
-        broker.spare.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
+        _send_declare(broker, name, durable=True, auto_delete=False, arguments=arguments)
     except (PreconditionFailed, AccessRefused) as refusal:
         # Its owner gave it other arguments, or we may use queues but not make them.
         try:
-            broker.spare.queue_declare(name, passive=True)
+            _send_declare(broker, name, passive=True)
         except NotFound:
             raise refusal from None
 
