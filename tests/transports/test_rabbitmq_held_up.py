@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,33 +10,18 @@ from urllib.parse import urlsplit
 import amqp
 import pytest
 
-from servicebus import Bus
 from servicebus.errors import QueueNotFoundError
 from servicebus.messages.envelope import Envelope
 from servicebus.ports.transport import BriefDelay
 from servicebus.transports.rabbitmq import RabbitMqTransport, consuming, delays, keeping, probing
 from tests.servers import rabbitmq_clients as clients
+from tests.transports.test_rabbitmq_policies import Charge, payments
 from tests.waiting import eventually
 
 MANUAL = Path(__file__).parents[2] / "docs" / "rabbitmq.md"
 HELLO = Envelope(b"{}", {"MessageId": "m-1"})
 PAUSE = BriefDelay(milliseconds=250)
 HELD_UP = "RabbitMQ holds up retries and delayed messages"
-
-
-@dataclass
-class Charge:
-    number: int
-
-
-def payments(url, handled):
-    bus = Bus("payments", transport=url, store="memory://")
-
-    @bus.handler
-    async def charge(message: Charge, context) -> None:
-        handled.append(message.number)
-
-    return bus
 
 
 def pid_of(url, queue):
