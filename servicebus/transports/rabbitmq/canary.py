@@ -39,15 +39,21 @@ FINDINGS: Final[dict[State, Remark]] = {
 
 def look(broker: AmqpConnection) -> State:
     """This runs on an I/O thread."""
-    state: State = "emptied"
+    if _read(broker) == "well":
+        return "well"
+    # It is read again, because another worker may have placed it since.
+    return _read(broker) if topology.has_exchange(broker, NAME) else "absent"
+
+
+def _read(broker: AmqpConnection) -> State:
     try:
         # A quorum queue that is slow to answer counts as empty, so it is asked more than once.
         for _ in range(3):
             if topology.depth(broker, NAME):
                 return "well"
     except QueueNotFoundError:
-        state = "deleted"
-    return state if topology.has_exchange(broker, NAME) else "absent"
+        return "deleted"
+    return "emptied"
 
 
 async def place(publisher: Publisher) -> None:

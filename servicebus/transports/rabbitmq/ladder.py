@@ -43,6 +43,8 @@ class Ladder:
         for name in map(delays.name_of, delays.RUNGS):
             # Removing a binding that is not there changes nothing, and needs what a publish needs.
             self._broker.spare.exchange_unbind(destination=name, source=name)
+        # Workers start together, so another may have just made the queues that this one found.
+        self.safe_from = monotonic() + _INFANCY
 
     def distrust(self) -> None:
         self._exchanges.clear()
