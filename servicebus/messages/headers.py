@@ -73,6 +73,7 @@ CONFLICT_COUNT: Final = "ConflictCount"
 WAITED_FOR_SAGA: Final = "WaitedForSagaMs"
 WAITED_FOR_HANDLER: Final = "WaitedForHandlerMs"
 INTERRUPTION_COUNT: Final = "InterruptionCount"
+INTERRUPTED_BY_OUTAGES: Final = "InterruptedByOutages"  # These are not in the count above.
 FAILED_IN_OUTAGE: Final = "FailedInOutage"  # It failed while its limit was tripped.
 NOTED: Final = "DeliveryNoted"  # A store has a note on it, which its end must bring up to date.
 HANDLED_BY: Final = "HandledBy"
@@ -93,7 +94,10 @@ PARKED_AS: Final = "ParkedAs"
 UNREADABLE: Final = "UnreadableProperties"
 
 COUNTS: Final = frozenset(
-    {RETRY_COUNT, CONFLICT_COUNT, WAITED_FOR_SAGA, WAITED_FOR_HANDLER, INTERRUPTION_COUNT, FAILED_IN_OUTAGE}
+    {
+        *(RETRY_COUNT, CONFLICT_COUNT, WAITED_FOR_SAGA, WAITED_FOR_HANDLER),
+        *(INTERRUPTION_COUNT, INTERRUPTED_BY_OUTAGES, FAILED_IN_OUTAGE),
+    }
 )
 FAILURE: Final = frozenset(
     {

@@ -5,6 +5,7 @@
 - A crash counts against every message in hand. Those that two crashes have interrupted run a part at a time,
   so that a third counts against fewer.
 - After three, a message moves to a queue of suspects, and only crashes there can park it.
+- An outage of the broker is no crash, and has a count of its own.
 - A worker starts one suspect at a time, and other messages wait a little while it runs.
 """
 
@@ -20,11 +21,13 @@ from servicebus.messages.readable import check_readable
 from servicebus.pipeline.incoming import Handled, Proceed, Received
 from servicebus.pipeline.lines import PATIENCE, REVIEW_SECONDS, SUSPECT_AT, Line
 from servicebus.pipeline.sender import Sender
-from servicebus.ports.transport import BriefDelay
+from servicebus.ports.transport import BriefDelay, IReturnedByOutages
 
 log = get_logger(__name__)
 
 PARKED_AT = 5
+# Later outages count as crashes, since a handler that freezes its process ends the connection each time.
+_EXCUSED_OUTAGES = 20
 # This lets the original's acknowledgement reach the broker before the copy can cause another crash.
 _PAUSE = BriefDelay(milliseconds=250)
 # After a second crash, a copy must not wait in a worker, where a third would count against it too.
@@ -45,6 +48,15 @@ def seconds_alone(suspect: Envelope) -> float:
 
 def _is_blamed(suspect: Envelope) -> bool:
     return suspect.count(h.INTERRUPTION_COUNT) > SUSPECT_AT
+
+
+def _counts_after_interruption(message: Received) -> dict[str, int]:
+    envelope, delivery = message.envelope, message.delivery
+    crashes, outages = envelope.count(h.INTERRUPTION_COUNT), envelope.count(h.INTERRUPTED_BY_OUTAGES)
+    by_outage = isinstance(delivery, IReturnedByOutages) and delivery._follows_an_outage
+    if by_outage and outages < _EXCUSED_OUTAGES:
+        return {h.INTERRUPTION_COUNT: crashes, h.INTERRUPTED_BY_OUTAGES: outages + 1}
+    return {h.INTERRUPTION_COUNT: crashes + 1 if message.suspect else min(crashes + 1, SUSPECT_AT)}
 
 
 class Suspects:
@@ -126,9 +138,8 @@ class Suspects:
 
     async def _send_counted_copy(self, message: Received) -> bool:
         check_readable(message.envelope)  # No broker is sure to take a copy of an unreadable one.
-        count = message.envelope.count(h.INTERRUPTION_COUNT) + 1
-        if not message.suspect:
-            count = min(count, SUSPECT_AT)
+        counts = _counts_after_interruption(message)
+        count = counts[h.INTERRUPTION_COUNT]
         if count >= PARKED_AT:
             raise WorkerCrashError(
                 f"Workers died or lost the broker {count} times while handling this message, the last "
@@ -142,8 +153,8 @@ class Suspects:
         task.add_done_callback(lambda _: counted.cancel())
         is_suspect = message.suspect or count >= SUSPECT_AT
         queue = suspects_queue(self.endpoint) if is_suspect else self.endpoint
-        copy = message.envelope.with_headers({h.INTERRUPTION_COUNT: count})
-        pause = _PAUSE if count == 1 else _PAUSE_IN_THE_BROKER
+        copy = message.envelope.with_headers(counts)
+        pause = _PAUSE if count <= 1 else _PAUSE_IN_THE_BROKER
         try:
             # A worker is given its next suspect only when the broker has the acknowledgement of the last.
             await self._sender.requeue(queue, copy, None if message.suspect else pause)

@@ -39,6 +39,15 @@ class IDelivery(Protocol):
         """
 
 
+@runtime_checkable
+class IReturnedByOutages(Protocol):
+    """This delivery's broker takes back every held message when a connection is lost."""
+
+    @property
+    def _follows_an_outage(self) -> bool:
+        """This says whether the worker has just had to reconnect, which would explain a redelivery."""
+
+
 class IConsumer(Protocol):
     @property
     def active(self) -> bool:

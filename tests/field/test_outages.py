@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +12,7 @@ from servicebus import BrokerUnavailableError, RetryLater, StoreUnavailableError
 from servicebus.messages import headers as h
 from servicebus.pipeline import suspects
 from servicebus.transports import InMemoryTransport
+from servicebus.transports.rabbitmq import deliveries
 from tests.core.counting import Add, Counted, FailingStore, Open, books_of, counter
 from tests.field.site import open_site, quickly, saga
 from tests.servers.rabbitmq_clients import Relay
@@ -122,6 +125,63 @@ async def test_a_short_delay_does_not_wait_behind_a_long_one_and_neither_is_held
     assert [key for key, _ in runs] == ["hour", "soon", "soon"]
     assert runs[2][1] - runs[1][1] >= timedelta(milliseconds=299)
     assert await site.connection.depth("counting") == 0
+
+
+@asynccontextmanager
+async def behind_a_relay(amqp_url, headers):
+    """A worker holds one message. `interrupt()` cuts its connections, and waits for the next run."""
+    runs, finish = [], asyncio.Event()
+
+    async def interrupt():
+        before = len(runs)
+        relay.cut()
+        await eventually(lambda: len(runs) > before)
+
+    with Relay(amqp_url) as relay:
+        async with open_site(amqp_url, "memory://") as site:
+            bus = site.bus(transport=relay.url, shutdown_timeout=timedelta(milliseconds=10))
+
+            @bus.handler
+            async def hold(message: Open, context):
+                names = (h.INTERRUPTION_COUNT, h.INTERRUPTED_BY_OUTAGES)
+                runs.append(tuple(context.headers.get(name) for name in names))
+                await finish.wait()
+
+            async with bus.consuming():
+                queue = "counting.Suspects" if headers.get(h.INTERRUPTION_COUNT) else "counting"
+                await site.send_raw("Open", b'{"Key": "a"}', {"MessageId": "m-1", **headers}, to=queue)
+                await eventually(lambda: runs)
+                yield SimpleNamespace(site=site, runs=runs, relay=relay, interrupt=interrupt)
+                finish.set()
+
+
+async def test_lost_connections_bring_a_message_no_closer_to_being_parked(amqp_url):
+    async with behind_a_relay(amqp_url, {}) as held:
+        for _ in range(suspects.PARKED_AT + 1):
+            await held.interrupt()
+
+        assert {crashes for crashes, _ in held.runs} == {None, 0}
+        assert held.runs[-1][1] > 1
+        assert await held.site.poisoned() == []
+
+
+async def test_a_lost_connection_does_not_park_a_suspect(amqp_url, monkeypatch):
+    monkeypatch.setattr(suspects, "_LONG_ISOLATION", 0.1)
+    async with behind_a_relay(amqp_url, {h.INTERRUPTION_COUNT: suspects.PARKED_AT - 1}) as held:
+        await held.interrupt()
+
+        assert (held.runs, await held.site.poisoned()) == ([(4, None), (4, 1)], [])
+
+
+@pytest.mark.parametrize(("outages", "lingers"), [(20, 30), (0, 0)], ids=["too many", "long ago"])
+async def test_outages_do_not_excuse_every_interruption(amqp_url, monkeypatch, outages, lingers):
+    monkeypatch.setattr(deliveries, "_OUTAGE_LINGERS", lingers)
+    headers = {h.INTERRUPTION_COUNT: suspects.PARKED_AT - 1, h.INTERRUPTED_BY_OUTAGES: outages}
+    async with behind_a_relay(amqp_url, headers) as held:
+        held.relay.cut()
+
+        [parked] = await held.site.poisoned(1)
+        assert parked.error_type.endswith("WorkerCrashError")
 
 
 @pytest.mark.parametrize("milliseconds", [10, 0.001], ids=["brief", "over before intake has stopped"])

@@ -4,6 +4,7 @@ import math
 import struct
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
+from time import monotonic
 from typing import Any
 
 from servicebus.messages import headers as h
@@ -15,6 +16,8 @@ from servicebus.transports.rabbitmq.topology import exchange_of
 
 _DELIVER = struct.Struct(">Q?B")
 _LADDER = delays.PREFIX.encode()
+_OUTAGE_LINGERS = 30.0
+"""The broker goes on dealing messages to dead connections until it misses their heartbeats."""
 
 
 class Delivery:
@@ -36,6 +39,10 @@ class Delivery:
     def held(self) -> bool:
         return self._deliveries.is_open
 
+    @property
+    def _follows_an_outage(self) -> bool:
+        return monotonic() - self._deliveries.reconnected_at < _OUTAGE_LINGERS
+
     def ack(self) -> None:
         if not self._acked and self._deliveries.is_open:
             self._acked = True
@@ -45,7 +52,7 @@ class Delivery:
 class DeliveryChannel:
     """Deliveries are held on one channel. A tag never leaves its channel, so none can be used stale.
 
-    Only `acknowledge` and `is_open` are for the event loop.
+    Only `acknowledge`, `is_open` and `reconnected_at` are for the event loop.
     """
 
     def __init__(
@@ -59,6 +66,7 @@ class DeliveryChannel:
         on_lost: Callable[[Exception], None],
     ) -> None:
         self._io = io
+        self.reconnected_at = io.reconnected_at
         # ServiceConnect fills its error and audit queues through exchanges of the same name.
         self._not_types = {b""} if queue in subscribed else {b"", queue.encode()}
         self._subscribed = subscribed

@@ -7,11 +7,13 @@ keeps the heartbeats going however long the loop is busy. It connects when a job
 import asyncio
 import contextlib
 import contextvars
+import math
 import os
 import socket
 import threading
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 import tenacity
@@ -45,6 +47,7 @@ class IoThread:
         self.settings = settings
         self.started = False
         """Once a worker has passed its checks, a refused request is an outage too."""
+        self.reconnected_at = -math.inf
         self._admitted = admitted
         self.loop = asyncio.get_running_loop()
         self._purpose = purpose
@@ -225,6 +228,7 @@ class IoThread:
             connection, reply_timeout=self.settings.reply_timeout, before_waiting=self._send_reports
         )
         if again:
+            self.reconnected_at = monotonic()
             address = self.settings.addresses[self._address].netloc
             log.info("Reconnected to RabbitMQ", broker=address, purpose=self._purpose)
         return True
