@@ -117,6 +117,8 @@ class Handled(msgspec.Struct, frozen=True):
     after_ack: Sequence[Callable[[], Awaitable[None]]] = ()
     filtered: int = 0
     """How many handlers middleware kept it from."""
+    taken_back: bool = False
+    """It has neither run nor been copied. Acknowledging would delete a timeout whose lease has ended."""
 
 
 Proceed: TypeAlias = Callable[[Received], Awaitable[Handled]]

@@ -130,7 +130,8 @@ class Pipeline:
                 context.run(log.warning, event, exc_info=failed.failure.error)
                 return
             await Within(context, self._failures.retry_or_park(failed, delivery))
-        delivery.ack()
+        if not handled.taken_back:
+            delivery.ack()
         for follow_up in handled.after_ack:
             await follow_up()
 

@@ -21,7 +21,7 @@ from servicebus.messages.readable import check_readable
 from servicebus.pipeline.incoming import Handled, Proceed, Received
 from servicebus.pipeline.lines import PATIENCE, REVIEW_SECONDS, SUSPECT_AT, Line
 from servicebus.pipeline.sender import Sender
-from servicebus.ports.transport import BriefDelay, IReturnedByOutages
+from servicebus.ports.transport import BriefDelay, IKnowsOfOutages
 
 log = get_logger(__name__)
 
@@ -53,7 +53,7 @@ def _is_blamed(suspect: Envelope) -> bool:
 def _counts_after_interruption(message: Received) -> dict[str, int]:
     envelope, delivery = message.envelope, message.delivery
     crashes, outages = envelope.count(h.INTERRUPTION_COUNT), envelope.count(h.INTERRUPTED_BY_OUTAGES)
-    by_outage = isinstance(delivery, IReturnedByOutages) and delivery._follows_an_outage
+    by_outage = isinstance(delivery, IKnowsOfOutages) and delivery._follows_an_outage
     if by_outage and outages < _EXCUSED_OUTAGES:
         return {h.INTERRUPTION_COUNT: crashes, h.INTERRUPTED_BY_OUTAGES: outages + 1}
     return {h.INTERRUPTION_COUNT: crashes + 1 if message.suspect else min(crashes + 1, SUSPECT_AT)}
@@ -116,9 +116,11 @@ class Suspects:
         while self.isolating and not message.suspect:
             await self._others_may_start.wait()
         if message.delivery.redelivered and h.UNDELIVERED not in envelope.headers:
-            # With no room for the copy, only running the message lets a full broker drain.
-            if await self._send_counted_copy(message) or not message.delivery.held:
+            if message.delivery.held and await self._send_counted_copy(message):
                 return Handled()
+            if not message.delivery.held:
+                return Handled(taken_back=True)
+            # With no room for the copy, only running the message lets a full broker drain.
         elif not message.suspect and envelope.count(h.INTERRUPTION_COUNT) >= SUSPECT_AT - 1:
             return await self._run_among_few(proceed, message)
         return await proceed(message)
@@ -141,8 +143,9 @@ class Suspects:
         counts = _counts_after_interruption(message)
         count = counts[h.INTERRUPTION_COUNT]
         if count >= PARKED_AT:
+            times = count + message.envelope.count(h.INTERRUPTED_BY_OUTAGES)
             raise WorkerCrashError(
-                f"Workers died or lost the broker {count} times while handling this message, the last "
+                f"Workers died or lost the broker {times} times while handling this message, the last "
                 f"{count - SUSPECT_AT} of them after it was set apart as a suspect. Look for an exit, a "
                 "native crash or a lack of memory in its handlers."
             )

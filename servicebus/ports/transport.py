@@ -40,12 +40,12 @@ class IDelivery(Protocol):
 
 
 @runtime_checkable
-class IReturnedByOutages(Protocol):
+class IKnowsOfOutages(Protocol):
     """This delivery's broker takes back every held message when a connection is lost."""
 
     @property
     def _follows_an_outage(self) -> bool:
-        """This says whether the worker has just had to reconnect, which would explain a redelivery."""
+        """This says whether it came again soon after the worker had to reconnect."""
 
 
 class IConsumer(Protocol):

@@ -1,15 +1,19 @@
 """Messages that come back after a crash."""
 
 import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 
+from servicebus import BrokerUnavailableError
 from servicebus.messages import headers as h
 from servicebus.pipeline import suspects
 from servicebus.pipeline.sender import Sender
+from servicebus.stores import InMemorySagaStore
 from servicebus.transports import InMemoryTransport
-from tests.core.counting import Open
-from tests.field.site import open_site
+from tests.core.counting import Open, counter
+from tests.field.site import ClockAhead, open_site, saga
 from tests.waiting import eventually
 
 
@@ -74,3 +78,40 @@ async def test_a_slow_suspect_has_the_worker_to_itself_once_it_has_been_blamed(
         await eventually(lambda: len(finished) == 2)
 
     assert finished == order
+
+
+@dataclass
+class Overdue: ...
+
+
+async def test_an_interrupted_timeout_is_kept_if_its_lease_ends_while_the_broker_is_down(site, monkeypatch):
+    clock, store, requeue = ClockAhead(timedelta()), InMemorySagaStore(), Sender.requeue
+
+    async def set_timeout(message, data, context):
+        context.request_timeout(Overdue(), after=timedelta(hours=1))
+
+    async def outlast_the_lease(*_):
+        monkeypatch.setattr(Sender, "requeue", requeue)
+        clock.by += timedelta(minutes=1)
+        raise BrokerUnavailableError("It did not confirm.")
+
+    tally = counter(hook=set_timeout)
+
+    @tally.on_timeout
+    async def overdue(message: Overdue, data, context):
+        data.seen.append("Overdue")
+
+    bus = site.bus(tally, store=store, clock=clock)
+    async with bus.consuming():
+        await bus.send(Open("a"))
+        await eventually(lambda: store.timeouts.next_due("counting"))
+    clock.by = timedelta(hours=2)
+    assert await store.timeouts.claim_due(
+        "counting", clock.now(), 1, timedelta(seconds=30)
+    )  # Its worker dies.
+    clock.by += timedelta(minutes=1)
+    monkeypatch.setattr(Sender, "requeue", outlast_the_lease)
+
+    async with bus.consuming():
+        assert (await saga(bus, tally, "a", lambda data: len(data.seen) > 1)).seen == ["Open", "Overdue"]
+    assert Sender.requeue is requeue

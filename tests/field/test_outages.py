@@ -173,15 +173,16 @@ async def test_a_lost_connection_does_not_park_a_suspect(amqp_url, monkeypatch):
         assert (held.runs, await held.site.poisoned()) == ([(4, None), (4, 1)], [])
 
 
-@pytest.mark.parametrize(("outages", "lingers"), [(20, 30), (0, 0)], ids=["too many", "long ago"])
-async def test_outages_do_not_excuse_every_interruption(amqp_url, monkeypatch, outages, lingers):
-    monkeypatch.setattr(deliveries, "_OUTAGE_LINGERS", lingers)
+@pytest.mark.parametrize(("outages", "ago"), [(20, 0), (0, 40)], ids=["too many", "long ago"])
+async def test_outages_do_not_excuse_every_interruption(amqp_url, monkeypatch, outages, ago):
+    monkeypatch.setattr(deliveries, "monotonic", lambda: time.monotonic() + ago)
     headers = {h.INTERRUPTION_COUNT: suspects.PARKED_AT - 1, h.INTERRUPTED_BY_OUTAGES: outages}
     async with behind_a_relay(amqp_url, headers) as held:
         held.relay.cut()
 
         [parked] = await held.site.poisoned(1)
         assert parked.error_type.endswith("WorkerCrashError")
+        assert f"lost the broker {suspects.PARKED_AT + outages} times" in parked.reason
 
 
 @pytest.mark.parametrize("milliseconds", [10, 0.001], ids=["brief", "over before intake has stopped"])

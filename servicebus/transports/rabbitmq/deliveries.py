@@ -17,11 +17,13 @@ from servicebus.transports.rabbitmq.topology import exchange_of
 _DELIVER = struct.Struct(">Q?B")
 _LADDER = delays.PREFIX.encode()
 _OUTAGE_LINGERS = 30.0
-"""The broker goes on dealing messages to dead connections until it misses their heartbeats."""
 
 
 class Delivery:
-    __slots__ = ("_acked", "_deliveries", "_tag", "early", "envelope", "late", "published", "redelivered")
+    __slots__ = (
+        *("_acked", "_deliveries", "_follows_an_outage", "_tag"),
+        *("early", "envelope", "late", "published", "redelivered"),
+    )
 
     def __init__(
         self, deliveries: "DeliveryChannel", tag: int, envelope: Envelope, redelivered: bool, published: bool
@@ -31,6 +33,7 @@ class Delivery:
         self.published = published
         self.early: delays.Early | None = None
         self.late = 0.0
+        self._follows_an_outage = redelivered and deliveries.follows_an_outage
         self._deliveries = deliveries
         self._tag = tag
         self._acked = False
@@ -38,10 +41,6 @@ class Delivery:
     @property
     def held(self) -> bool:
         return self._deliveries.is_open
-
-    @property
-    def _follows_an_outage(self) -> bool:
-        return monotonic() - self._deliveries.reconnected_at < _OUTAGE_LINGERS
 
     def ack(self) -> None:
         if not self._acked and self._deliveries.is_open:
@@ -52,7 +51,7 @@ class Delivery:
 class DeliveryChannel:
     """Deliveries are held on one channel. A tag never leaves its channel, so none can be used stale.
 
-    Only `acknowledge`, `is_open` and `reconnected_at` are for the event loop.
+    Only `acknowledge` and `is_open` are for the event loop.
     """
 
     def __init__(
@@ -66,7 +65,6 @@ class DeliveryChannel:
         on_lost: Callable[[Exception], None],
     ) -> None:
         self._io = io
-        self.reconnected_at = io.reconnected_at
         # ServiceConnect fills its error and audit queues through exchanges of the same name.
         self._not_types = {b""} if queue in subscribed else {b"", queue.encode()}
         self._subscribed = subscribed
@@ -83,6 +81,12 @@ class DeliveryChannel:
     @property
     def unacknowledged(self) -> int:
         return len(self._held)
+
+    @property
+    def follows_an_outage(self) -> bool:
+        """The broker goes on dealing messages to dead connections until it misses their heartbeats."""
+        lingers = max(_OUTAGE_LINGERS, 4 * self._io.settings.heartbeat)
+        return monotonic() - self._io.reconnected_at < lingers
 
     def acknowledge(self, tag: int) -> None:
         self._finished.append(tag)
