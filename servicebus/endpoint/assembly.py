@@ -63,7 +63,7 @@ def build_pipeline(session: Session, runtime: Runtime, moves: Moves) -> Pipeline
     stores = {
         it.data_type: it.timeouts for it in session.adapters.storages.values() if it.timeouts is not None
     }
-    recurring = only_with(h.RECURRENCE, partial(restore_recurring, registry.name, stores))
+    recurring = only_with(h.RECURRENCE, partial(restore_recurring, runtime, stores))
     before_match = [chunks, recurring, *moves.steps()]
     pipeline = Pipeline(runtime, handlers, registry.message_types(), before_match, around_run)
     pipeline.failure_observers.append(moves.hear)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from itertools import islice
 from typing import TypeAlias
@@ -97,10 +98,10 @@ class Timeouts(TimerKind):
 
 
 async def restore_recurring(
-    endpoint: str, stores: Mapping[str, ITimeoutStore], proceed: Proceed, message: Received
+    runtime: Runtime, stores: Mapping[str, ITimeoutStore], proceed: Proceed, message: Received
 ) -> Handled:
     """A worker of the first release moves a recurring timeout's row to the queue. This step puts it back."""
-    envelope = message.envelope
+    envelope, endpoint = message.envelope, runtime.endpoint
     saga = SagaAddress.parse(envelope.text(h.SAGA_TIMEOUT))
     if h.TICK_OF in envelope.headers or saga is None or saga.data_type not in stores:
         return await proceed(message)
@@ -116,5 +117,7 @@ async def restore_recurring(
         headers=users_headers(envelope) | ours,
         kind="timeout",
     )
-    await stores[saga.data_type].schedule(row_of(moved_to(row, at, 0)))
+    # It gets an id of its own, since that worker may have yet to delete the old row, and would take this too.
+    restored = replace(row_of(moved_to(row, at, 0)), id=f"{row.id}:{runtime.random.getrandbits(64):016x}")
+    await stores[saga.data_type].schedule(restored)
     return Handled()

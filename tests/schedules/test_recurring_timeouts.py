@@ -168,14 +168,19 @@ async def test_only_a_tick_whose_worker_died_counts_as_interrupted():
         assert await hours(bus, process) == [1, 2, 3, 4]
 
 
-async def test_a_row_that_a_worker_of_the_first_release_passed_on_recurs_again():
+@pytest.mark.parametrize("order", ["delete, send", "send, delete", "send, send"])
+async def test_a_row_that_a_worker_of_the_first_release_passed_on_recurs_again(order):
     async with open_fleet() as fleet:
         await fleet.start(bus := including(process := subscriptions(), fleet.bus()))
         await bus.send(Subscribe())
         await fleet.settle()
         (row,) = await fleet.store.timeouts.claim_due("app", START + HOUR, 1, MINUTE)
-        await fleet.store.timeouts.delete(row.id)
-        await fleet.connection.send("app", read_payload(row.payload).envelope())
+        for step in order.split(", "):
+            if step == "delete":
+                await fleet.store.timeouts.delete(row.id)
+            else:
+                await fleet.connection.send("app", read_payload(row.payload).envelope())
+            await fleet.settle()
 
         await fleet.advance(HOUR, times=3)
 
