@@ -7,6 +7,7 @@ from functools import partial
 from typing import Final
 
 import msgspec
+from msgspec.structs import replace
 
 from servicebus.endpoint.registry import Registry
 from servicebus.endpoint.session import Session
@@ -52,6 +53,8 @@ class SagaForwarder:
         return proceed(message)
 
     def _homes_for(self, envelope: Envelope) -> list[_Home]:
+        if _passed(envelope)[-1:] == [self._endpoint]:  # The saga has had its copy.
+            return []
         address = SagaAddress.parse(envelope.text(h.SAGA_TIMEOUT) or envelope.text(h.RESPONSE_ID))
         if address is not None and address.data_type in self._homes:
             homes = [self._homes[address.data_type]]
@@ -82,9 +85,14 @@ class SagaForwarder:
                     f"and it cannot be sent there: {error}"
                 ) from None
             session.telemetry.count(metrics.FORWARDED, self._endpoint)
-        with suppress(UnhandledMessageError):
-            return await proceed(message)
-        return Handled()
+        try:
+            handled = await proceed(message)
+        except UnhandledMessageError:
+            return Handled()
+        # If a handler here has failed, its copy is for that handler alone, even on a worker that lacks it.
+        mark = {h.FORWARDED_BY: passed}
+        failed = [replace(it, envelope=it.envelope.with_headers(mark)) for it in handled.failed]
+        return replace(handled, failed=failed)
 
 
 def types_to_forward(

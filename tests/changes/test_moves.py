@@ -175,6 +175,31 @@ async def test_what_comes_to_the_old_service_for_a_moved_saga_is_sent_on(site):
 
 
 @pytest.mark.parametrize("addresses", ["sqlite"], indirect=True)
+async def test_a_retry_for_the_old_services_own_handler_is_not_dropped_by_a_worker_that_lacks_it(site):
+    async with site.bus(subscription(), name="billing").consuming() as before:
+        request = await started(site, before, "ada")
+    new = site.bus(process := subscription(**KEPT), name="subscriptions")
+    old, without = (site.bus(name="billing", retry=RetryPolicy(attempts=1)) for _ in range(2))
+
+    @old.handler
+    async def note(message: Charged, context):
+        raise ValueError("The ledger is away.")
+
+    async with new.consuming():
+        await endpoint_row(new, lambda row: row.sagas)
+        async with old.consuming():
+            await endpoint_row(old, lambda row: not row.sagas)
+            reply = {"ResponseMessageId": request.text("RequestMessageId")}
+            await site.send_raw("Charged", b"{}", reply, to="billing")
+            [parked] = await site.poisoned(1)
+        async with without.consuming():
+            await eventually(lambda: without._workers[0].jobs[1].work.__self__._forwarder._homes)
+            await site.connection.send("billing", parked.revived())
+            assert (await site.poisoned(2))[1].error_type.endswith("UnhandledMessageError")
+        await account_has(new, process, receipts=1)
+
+
+@pytest.mark.parametrize("addresses", ["sqlite"], indirect=True)
 async def test_a_timeout_that_the_old_service_claims_is_sent_on_and_the_rest_then_follow(site):
     stays, clock = subscription(data_type="billing.Other"), ClockAhead(timedelta(0))
     new = site.bus(process := subscription(**KEPT), name="subscriptions")
