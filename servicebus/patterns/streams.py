@@ -179,7 +179,10 @@ class StreamReceiver:
         envelope = message.envelope
         name = envelope.type_name or ""
         if name in self._handlers and (is_chunk(envelope) or name not in self._handled):
-            return run_handlers(self._runtime, replace(message, handlers=[self._handlers[name]]))
+            if message.delivery.redelivered:  # The broker took no counted copy, so no header says it is back.
+                envelope = envelope.with_headers({h.INTERRUPTION_COUNT: envelope.count(h.INTERRUPTION_COUNT)})
+            chunk = replace(message, envelope=envelope, handlers=[self._handlers[name]])
+            return run_handlers(self._runtime, chunk)
         if is_chunk(envelope):
             raise UnhandledMessageError(
                 f"Endpoint {self._runtime.endpoint!r} has no handler for a stream of {name!r}. "
@@ -254,8 +257,13 @@ class _StreamHandler:
         effects = Effects(runtime.router, scope, runtime.clock.now())
         context = ConsumeContext(incoming, effects, runtime.router)
         try:
-            # A stream cannot be put off, since its earlier chunks are gone. It has a limit of its own.
-            await self._function.call(runtime, effects, (stream, context))
+            try:
+                # A stream cannot be put off, since its earlier chunks are gone. It has a limit of its own.
+                await self._function.call(runtime, effects, (stream, context))
+            except Filtered as filtered:
+                # The pipeline would retry if these were not sent, and find the stream over.
+                await runtime.sender.deliver(filtered.messages)
+                raise Filtered((), filtered.drop) from None
             await runtime.sender.deliver(effects.messages)
         except (TerminalError, Filtered):
             raise

@@ -2,11 +2,20 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
-from servicebus import Bus, ConfigurationError, QueueNotFoundError, UsageError
+from servicebus import (
+    BrokerUnavailableError,
+    Bus,
+    ConfigurationError,
+    MessageRefusedError,
+    QueueNotFoundError,
+    UsageError,
+)
 from servicebus.patterns import streams
+from servicebus.pipeline.sender import Sender
 from servicebus.testing import Harness
 from tests.waiting import eventually
 
@@ -200,6 +209,47 @@ async def test_a_first_chunk_that_the_broker_took_back_still_answers_for_its_str
     await chunk(network, 1, end=True, StreamFault="disk full")
 
     assert {it.envelope.count("InterruptionCount") for it in await network.poisoned(2)} == {0, 1}
+
+
+@pytest.mark.parametrize("transport_url", ["memory://"])
+async def test_so_does_one_that_runs_uncounted(network, reader, monkeypatch):
+    refused = []
+
+    async def refuse(*arguments):
+        refused.append(arguments)
+        raise MessageRefusedError("The queue is full.")
+
+    await chunk(network, 0)
+    await eventually(lambda: reader.taken)
+    monkeypatch.setattr(Sender, "requeue", refuse)
+    [worker] = reader.bus._workers
+    [first] = worker.receiver.in_hand.values()
+    again = SimpleNamespace(envelope=first.envelope, redelivered=True, published=False, held=True, ack=list)
+    worker.receiver.receive(again)
+    await eventually(lambda: refused)
+    await chunk(network, 1, end=True, StreamFault="disk full")
+
+    assert len(await network.poisoned(2)) == 2
+
+
+@pytest.mark.parametrize("transport_url", ["memory://"])
+async def test_a_filtered_stream_is_parked_if_what_the_middleware_sent_cannot_leave(network, monkeypatch):
+    reader, deliver = Reader(network.bus("reader")), Sender.deliver
+
+    async def fail(sender, messages):
+        if messages:
+            raise BrokerUnavailableError("It is down.")
+        await deliver(sender, messages)
+
+    @reader.bus.incoming
+    async def refuse(message, context, proceed):
+        context.publish(Read(0))
+
+    monkeypatch.setattr(Sender, "deliver", fail)
+    await network.start(reader.bus)
+    await chunk(network, 0)
+
+    assert "It is down." in (await network.poisoned())[0].reason
 
 
 async def test_streams_that_have_arrived_whole_do_not_count_towards_the_limit():
