@@ -61,10 +61,13 @@ class FailureRouter:
             _log_retry(failed, decision)
         copy = self._runtime.sender.notes.retrying(copy, failed.failure, decision)
         send = partial(self._runtime.sender.requeue, self._runtime.endpoint, copy, decision.delay)
+        # A message that was only put off has done nothing to be parked for, so it waits for room.
+        blameless = isinstance(error, PutOff | Postpone)
         try:
-            # A message that was only put off has done nothing to be parked for, so it waits for room.
-            await self._persist(send, original, through_refusals=isinstance(error, PutOff | Postpone))
+            await self._persist(send, original, through_refusals=blameless)
         except MessageRefusedError:
+            if blameless:  # The original is no longer held, and will come again.
+                raise
             await self._park(failed, copy, max(copy.count(h.RETRY_COUNT), 1), original)
             return
         if isinstance(error, PutOff):
