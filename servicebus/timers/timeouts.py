@@ -73,9 +73,9 @@ class Timeouts(TimerKind):
                 break
         if not await self._is_live(saga, row.id):
             return None
-        if isinstance(self.store, ITimeoutLeases):
+        if isinstance(self.store, ITimeoutLeases) and claim.row.id == row.id:
             return Reschedule(from_millis(next_at), moved_to(row, next_at, claim.row.claims))
-        # This store cannot move a row, so the next tick gets one of its own.
+        # The next tick gets a row of its own if the store cannot move one. Restored rows merge in this way.
         id, payload = tick_of(row, next_at).id, write_payload(moved_to(row, next_at, 0))
         await self.store.schedule(TimeoutRecord(id, self.queue, from_millis(next_at), payload))
         return None if id != claim.row.id else Reschedule(claim.until, row)

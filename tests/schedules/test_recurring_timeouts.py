@@ -185,6 +185,8 @@ async def test_a_row_that_a_worker_of_the_first_release_passed_on_recurs_again(o
         await fleet.advance(HOUR, times=3)
 
         assert await hours(bus, process) == [1, 2, 3]
+        rows = await fleet.store.timeouts.claim_due("app", START + DAY, 10, MINUTE)
+        assert len(rows) == (1 if "delete" in order else 2)
 
 
 async def test_a_tick_in_a_queue_has_an_address_that_the_first_release_leaves_for_a_newer_worker():
