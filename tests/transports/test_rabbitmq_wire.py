@@ -261,3 +261,15 @@ async def test_delayed_messages_for_a_deleted_queue_are_kept_and_jam_nothing(con
 
 async def has_depth(connection, queue, expected):
     return await connection.depth(queue) == expected
+
+
+async def test_a_copy_for_a_base_class_says_so_to_a_worker_that_has_not_subscribed_to_it(
+    amqp_url, connection
+):
+    headers = {"TypeName": "Shop.Placed", "MessageType": "Publish"}
+    async with RabbitMqTransport(amqp_url).connect() as newer:
+        await newer.declare("orders", subscriptions=["Shop.Event"])
+        await newer.publish("Shop.Event", Envelope(b"{}", headers | {"PublishedAs": "Shop.Event"}))
+
+    async with consuming(connection, "orders") as consumer:
+        assert (await consumer.next()).envelope.headers == headers | {"PublishedAs": "ShopEvent"}

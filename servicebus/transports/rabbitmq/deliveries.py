@@ -12,7 +12,7 @@ from servicebus.messages.envelope import Envelope
 from servicebus.transports.rabbitmq import delays, properties
 from servicebus.transports.rabbitmq.connection import AmqpConnection, Channel
 from servicebus.transports.rabbitmq.io_thread import IoThread
-from servicebus.transports.rabbitmq.topology import exchange_of
+from servicebus.transports.rabbitmq.topology import FOR_AN_ANCESTOR, exchange_of
 
 _DELIVER = struct.Struct(">Q?B")
 _LADDER = delays.PREFIX.encode()
@@ -131,8 +131,10 @@ class DeliveryChannel:
         delayed = exchange.startswith(_LADDER) if exchange else _LADDER in header
         delay: dict[str, Any] | None = {} if delayed else None
         envelope = properties.decode(header, body, delay)
-        # An exchange that an operator has bound to the queue is no type's.
-        if published and (name := exchange.decode(errors="replace")) in self._subscribed:
+        if for_an_ancestor := FOR_AN_ANCESTOR in envelope.headers:
+            envelope = envelope.with_headers({}, without={FOR_AN_ANCESTOR})
+        # An exchange that this worker does not know may be an operator's, or one that newer code has bound.
+        if published and ((name := exchange.decode(errors="replace")) in self._subscribed or for_an_ancestor):
             envelope = _labelled(envelope, name)
         delivery = Delivery(self, tag, envelope, redelivered, published)
         if delay:

@@ -68,8 +68,8 @@ class Publisher:
             await self.send(queue, envelope, delay)
 
     def publish(self, type_name: str, envelope: Envelope) -> asyncio.Future[None]:
-        if h.PUBLISHED_AS in envelope.headers:  # the exchange says it
-            envelope = envelope.with_headers({}, without={h.PUBLISHED_AS})
+        if h.PUBLISHED_AS in envelope.headers:  # The exchange says it, and Node would echo it on a reply.
+            envelope = envelope.with_headers({topology.FOR_AN_ANCESTOR: "true"}, without={h.PUBLISHED_AS})
         return self._submit(topology.exchange_of(type_name), None, envelope, None)
 
     def _submit(

@@ -14,6 +14,8 @@ from servicebus.transports.rabbitmq.dialing import reason_of
 
 UNUSED_MILLISECONDS = 60_000
 """A temporary queue outlives its last consumer by this long."""
+FOR_AN_ANCESTOR = "servicebus.ancestor"
+"""A copy with this header was published to the exchange of one of its type's base classes."""
 
 
 @dataclass(frozen=True, slots=True)
