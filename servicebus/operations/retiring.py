@@ -107,10 +107,15 @@ class Retirement:
             )
         return survey
 
+    def _bus_with(self, data_type: str) -> str | None:
+        """The bus that the operator named may include the saga before any of its workers has started."""
+        bus = self._system.bus
+        return bus.name if bus and bus.name != self._name and data_type in bus.saga_stores else None
+
     async def _orphans(self, survey: Survey) -> dict[str, int]:
-        name, bus = self._name, self._system.bus
+        name = self._name
         included = {it for other, row in survey.rows.items() if other != name for it in row.sagas}
-        included.update(bus.saga_stores if bus and bus.name != name else ())
+        included.update(filter(self._bus_with, survey.data_types))
         own, found = survey.rows.get(name, EndpointState()), {}
         for data_type, store in survey.data_types.items():
             if data_type not in included and (data_type in own.sagas or data_type.rpartition(".")[0] == name):
@@ -200,7 +205,7 @@ class Retirement:
             # A saga that goes on elsewhere still needs its timers.
             with suppress(StoredFormatError):
                 if (saga := saga_of(read_payload(row.payload))) is not None:
-                    into = survey.home_of(saga.data_type, self._name)
+                    into = survey.home_of(saga.data_type, self._name) or self._bus_with(saga.data_type)
         if into is None or queue.kind in ("schedule", "list"):
             await queue.store.delete(row.id)
             return

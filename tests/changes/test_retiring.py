@@ -288,3 +288,18 @@ async def test_the_recipe_runs_as_written(site, cli, monkeypatch):  # noqa: F811
         ["subscriptions", "--into", "subscriptions"],
     ):
         assert (await run("endpoints", "retire", *refused, "--yes", "--bus", "a:b")).returncode == 2
+
+
+@on_sqlite
+async def test_timers_go_to_the_named_bus_that_includes_their_saga_though_it_has_never_run(site):
+    await site.connection.declare("payments")
+    async with site.bus(subscription(), name="billing").consuming() as old, old.store as store:
+        await old.send(Subscribe("ada"))
+        await eventually(store.timeouts._queues)
+
+    new = site.bus(subscription(**KEPT), name="subscriptions")
+    async with system_of(new) as system:
+        await Retirement(system, "billing", None, "errors").carry_out()
+
+    async with new.store as store:
+        assert list(await store.timeouts._queues()) == ["subscriptions"]
