@@ -1,6 +1,7 @@
 """The servers, and a fresh track on them for each run."""
 
 import asyncio
+import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -32,7 +33,8 @@ class Rig(ExitStack):
 
     @cached_property
     def mongodb(self) -> MongoDb:
-        return self.enter_context(MongoDb(cache_gb=4))
+        # The plain environment, so that the server runs just as it was built.
+        return self.enter_context(MongoDb(cache_gb=4, env=os.environ))
 
     @cached_property
     def postgres(self) -> Postgres:

@@ -25,6 +25,10 @@ _LONGEST = (
     "hosting/",
     "test_packaging",
     "demo/",
+    "simulation/",
+    "workflows/search/",
+    "stores/test_mongo_contract",
+    "transports/test_rabbitmq_",
 )
 
 

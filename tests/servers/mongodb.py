@@ -73,7 +73,7 @@ class _Started:
 
 
 class MongoDb(_Started):
-    """One mongod."""
+    """One mongod. Unless it is given an `env`, it runs `without_yields` wherever there is a C compiler."""
 
     program_name = "mongod"
 
@@ -84,7 +84,7 @@ class MongoDb(_Started):
         self.folder = Path(tempfile.mkdtemp(prefix="servicebus-mongodb-"))
         self.user, self.password = user, password
         self.process = None
-        self._env = env
+        self._env = env or (without_yields(self.folder) if shutil.which("cc") else None)
         self._needs_user = user is not None
         self._options = ["--dbpath", self.folder, "--wiredTigerCacheSizeGB", str(cache_gb), *options]
         self._options += ["--setParameter", "shutdownTimeoutMillisForSignaledShutdown=0"]
