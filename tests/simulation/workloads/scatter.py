@@ -67,6 +67,8 @@ class Scatter(Workload):
         self._told = defaultdict(list)
         """By a request's stamp: each run that was given its outcome, and which."""
         self._replied, self._parked, self._gone = set(), set(), set()
+        self._request_ids = {}
+        """By stamp. A repeat that starts an expired saga anew sends the same ids under new stamps."""
 
     def buses(self):
         process = Process("Ask", TallyData, correlate_by="key", keep_completed=self.settings.keep_completed)
@@ -159,6 +161,7 @@ class Scatter(Workload):
 
     async def answer(self, message: Request, context):
         run = self.ledger.begin(None, f"Request {message.stamp}", context.now)
+        self._request_ids[message.stamp] = context.message_id
         if message.fate == "fail":
             raise TerminalError(_NO_PICTURE)
         if message.fate == "dawdle" and context.attempt == 1:
@@ -214,17 +217,25 @@ class Scatter(Workload):
             outcomes = self._outcomes(stamp)
             replies = outcomes.count("gathered") + outcomes.count("late")
             self.ledger.require(replies <= 1, Check.ANSWERS, f"the reply to {stamp} was given as {outcomes}")
-            if stamp in self._replied and not replies and (stamp, "reply") not in self._gone:
+            heard = self._outcomes_of_its_id(stamp)
+            answered = heard & {"gathered", "late"} or (stamp, "reply") in self._gone
+            if stamp in self._replied and not answered:
                 yield Check.ANSWERS, f"the reply to {stamp} was lost"
             failures = outcomes.count("failure")
             self.ledger.require(failures <= 1, Check.ANSWERS, f"the failure of {stamp} was told twice")
             if failures and stamp not in self._parked:
                 yield Check.ANSWERS, f"the failure of {stamp} was told, and it was not parked"
-            if stamp in self._parked and not failures and (stamp, "failure") not in self._gone:
+            if stamp in self._parked and "failure" not in heard and (stamp, "failure") not in self._gone:
                 yield Check.ANSWERS, f"{stamp} was parked, and its saga was not told"
 
     def _outcomes(self, stamp):
         return [outcome for run, outcome in self._told.get(stamp, ()) if run.saved]
+
+    def _outcomes_of_its_id(self, stamp):
+        """Requests with one id have answers with one id, and a saga takes only the first of those."""
+        id = self._request_ids.get(stamp)
+        same = {stamp, *(it for it, its_id in self._request_ids.items() if its_id == id)}
+        return {outcome for it in same for outcome in self._outcomes(it)}
 
     def _is_open(self, number):
         saga = self.ledger.sagas.get(self.ledger.runs[number].key)
