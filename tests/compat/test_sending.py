@@ -32,7 +32,7 @@ def id_in(name):
     return json.loads(MESSAGES[name]["body"])["CorrelationId"]
 
 
-async def matches(node, queue, name, *, differing=("Language",), **instead):
+async def matches(node, queue, name, *, differing=("Language",), added=(), **instead):
     """Take the queue's next message, and hold it against a recording."""
     ours, theirs = await eventually(lambda: node.basic_get(queue, no_ack=True)), MESSAGES[name] | instead
     assert [ours.delivery_info[key] for key in ("exchange", "routing_key")] == [
@@ -43,7 +43,7 @@ async def matches(node, queue, name, *, differing=("Language",), **instead):
     # .NET sets a message_id too.
     assert ours.properties.keys() - {"application_headers", "message_id"} == theirs["properties"].keys()
     assert all(ours.properties[key] == it for key, it in theirs["properties"].items() if key != "timestamp")
-    assert ours.headers.keys() == theirs["headers"].keys()
+    assert ours.headers.keys() == {*theirs["headers"], *added}
     for key, recorded in theirs["headers"].items():
         assert recorded["type"] == "longstr"
         assert bytes([len(key)]) + key.encode() + b"S" in ours.raw
@@ -80,7 +80,8 @@ async def test_a_polymorphic_publish(bus, node):
     await bus.publish(shop.OrderShipped(id_in("polymorphic_own_exchange"), "post"))
 
     own = await matches(node, "shipping", "polymorphic_own_exchange")
-    parents = await matches(node, "billing", "polymorphic_parent_exchange")
+    # Our own workers need the one extra header, to know this copy while a deploy adds its handler.
+    parents = await matches(node, "billing", "polymorphic_parent_exchange", added={"servicebus.ancestor"})
     assert own["MessageId"] == parents["MessageId"]
 
 

@@ -69,7 +69,8 @@ class Publisher:
 
     def publish(self, type_name: str, envelope: Envelope) -> asyncio.Future[None]:
         if h.PUBLISHED_AS in envelope.headers:  # The exchange says it, and Node would echo it on a reply.
-            envelope = envelope.with_headers({topology.FOR_AN_ANCESTOR: "true"}, without={h.PUBLISHED_AS})
+            mark = {} if type_name == envelope.type_name else {topology.FOR_AN_ANCESTOR: "true"}
+            envelope = envelope.with_headers(mark, without={h.PUBLISHED_AS})
         return self._submit(topology.exchange_of(type_name), None, envelope, None)
 
     def _submit(
