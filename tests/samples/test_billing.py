@@ -37,7 +37,7 @@ from tests.waiting import eventually
 
 MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
 TRIAL = 14 * DAY
-TERMS = {"customer": "ada", "monthly_cents": 3100, "zone": "Europe/Berlin"}
+TERMS = {"customer": "C-1", "monthly_cents": 3100, "zone": "Europe/Berlin"}
 
 
 @pytest.fixture(autouse=True)
@@ -142,7 +142,7 @@ async def test_the_month_in_which_the_trial_ends_is_charged_once(ledger, day, ho
 
 async def test_a_month_that_is_issued_again_is_not_charged_again(world):
     for days in (0, 30, 0):  # It is new, then open, and then long paid.
-        await world.harness.deliver(IssueInvoice("S-1", "2030-01", "ada", 3100))
+        await world.harness.deliver(IssueInvoice("S-1", "2030-01", "C-1", 3100))
         await world.live(days)
 
     assert (await world.status(), len(world.harness.sent_of(Charge))) == ("paid", 1)
@@ -195,7 +195,7 @@ async def test_a_new_card_pays_each_month_that_is_owed_once(world, ledger):
     for _ in range(10):
         await world.harness.advance(DAY)
         for payment in ledger.values():
-            payment.customer = "ada"
+            payment.customer = "C-1"
         await world.settle()
 
     assert cents_in(ledger) == {"S-1:2030-01:4": 1000, "S-1:2030-02:2": 3100}
@@ -256,7 +256,7 @@ async def test_an_unknown_webhook_is_parked_and_an_unsigned_one_refused(world):
 
 async def test_a_crowd_keeps_to_the_limit_and_lost_webhooks_are_reconciled(world, ledger):
     for n in range(120):
-        await world.harness.deliver(SignUp(f"S-{n}", "broke" if n % 2 else "ada", 3100, "UTC"))
+        await world.harness.deliver(SignUp(f"S-{n}", "broke" if n % 2 else "C-1", 3100, "UTC"))
     await world.harness.advance(TRIAL + MINUTE)
     await provider.settle(webhooks=False)
     assert await past_due(world.web) == []
@@ -272,7 +272,7 @@ async def test_a_crowd_keeps_to_the_limit_and_lost_webhooks_are_reconciled(world
 @pytest.mark.parametrize(("customers", "fault", "most_calls"), [(40, 503, 80), (1, 503, 15), (1, 429, 721)])
 async def test_an_hours_outage_parks_nothing(world, ledger, customers, fault, most_calls):
     for n in range(customers):
-        await world.harness.deliver(SignUp(f"S-{n}", "ada", 3100, "UTC"))
+        await world.harness.deliver(SignUp(f"S-{n}", "C-1", 3100, "UTC"))
     world.fault = fault
     await world.harness.advance(TRIAL + HOUR)
     assert 1 < len(world.calls) <= most_calls
@@ -388,26 +388,26 @@ async def test_on_postgresql_alone_with_a_worker_killed_in_a_charge(
         for worker in psutil.Process(supervisor.pid).children():
             worker.kill()
         killed.set()
-        await eventually(lambda: statuses_are({"ada": "charging"}), within=60)
+        await eventually(lambda: statuses_are({"C-1": "charging"}), within=60)
         assert list(charges.values()) == [2]
 
         assert (await web.put("/subscriptions/S-2", json=terms | {"customer": "broke-1"})).is_success
-        await eventually(lambda: statuses_are({"ada": "charging", "broke-1": "charging"}))
+        await eventually(lambda: statuses_are({"C-1": "charging", "broke-1": "charging"}))
         await provider.settle()
-        await eventually(lambda: statuses_are({"ada": "paid", "broke-1": "declined"}))
+        await eventually(lambda: statuses_are({"C-1": "paid", "broke-1": "declined"}))
 
         assert (await web.put("/subscriptions/S-3", json=terms | {"customer": "broke-2"})).is_success
         await eventually(is_in_doubt)
         await run("errors", "retry", "--all", "--include-told")
-        await eventually(lambda: statuses_are({"ada": "paid", "broke-1": "declined", "broke-2": "charging"}))
+        await eventually(lambda: statuses_are({"C-1": "paid", "broke-1": "declined", "broke-2": "charging"}))
         await provider.settle(webhooks=False)
         assert [customer for customer, _ in await past_due(web)] == ["broke-1"]
         await run("schedules", "run", "reconciliation", "--bus", service)
-        await eventually(lambda: statuses_are({"ada": "paid", "broke-1": "declined", "broke-2": "declined"}))
+        await eventually(lambda: statuses_are({"C-1": "paid", "broke-1": "declined", "broke-2": "declined"}))
 
         assert [customer for customer, _ in await past_due(web)] == ["broke-1", "broke-2"]
         assert (await web.delete("/subscriptions/S-1")).status_code == 204
         assert (await web.put("/subscriptions/S-1", json=terms)).json()["status"] == "cancelled"
-        assert [it.customer for it in ledger.values()] == ["ada", "broke-1", "broke-2"]
+        assert [it.customer for it in ledger.values()] == ["C-1", "broke-1", "broke-2"]
         assert json.loads(await run("errors", "list", "--json"))["total"] == 0
         assert list(tmp_path.iterdir()) == []
