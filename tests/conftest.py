@@ -20,3 +20,14 @@ def _unset_django():
     yield
     if (conf := sys.modules.get("django.conf")) is not None:
         conf.settings._wrapped = conf.empty
+
+
+@pytest.fixture(autouse=True)
+def _no_database_in_the_checkout(pytestconfig):
+    """A bus with no URLs keeps its sagas in this file, where the next run of the tests would meet them."""
+    database = pytestconfig.rootpath / "servicebus.db"
+    was_there = database.exists()
+    yield
+    assert was_there or not database.exists(), (
+        f"This test, or one running beside it, made {database}. Give its bus a transport and a store."
+    )

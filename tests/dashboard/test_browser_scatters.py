@@ -52,9 +52,9 @@ async def test_a_waiting_scatter_is_read_its_request_retried_and_its_saga_cancel
 
 
 @pytest.mark.slow
-async def test_a_scatters_replies_are_folded_in_the_timeline():
-    process = albums()
-    bus = images(bus_with(process, name="images"), silent={0})
+async def test_a_scatters_replies_are_folded_in_the_timeline(tmp_path):
+    process, url = albums(), f"sqlite:///{tmp_path}/bus.db"
+    bus = images(bus_with(process, name="images", transport=url, store=url), silent={0})
     async with bus.consuming(), serving(bus, port=0) as address, chromium() as browser:
         await bus.send(Upload("a", 31))
         await bus.wait(process, "a", until=lambda _: True)
