@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -23,9 +24,9 @@ def _unset_django():
 
 
 @pytest.fixture(autouse=True)
-def _no_database_in_the_checkout(pytestconfig):
+def _no_database_in_the_checkout():
     """A bus with no URLs keeps its sagas in this file, where the next run of the tests would meet them."""
-    database = pytestconfig.rootpath / "servicebus.db"
+    database = Path(__file__).parents[1] / "servicebus.db"
     was_there = database.exists()
     yield
     assert was_there or not database.exists(), (

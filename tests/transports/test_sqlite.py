@@ -103,7 +103,8 @@ async def test_a_burst_is_spread_over_the_consumers(connection, path, monkeypatc
 
         await one_commit(path, *(send() for _ in range(20)))
         await eventually(lambda: len(first) + len(second) == 20)
-    assert (len(first), len(second)) == (10, 10)
+        # Counted before either leaves, because the one that stays may take over the other's messages.
+        assert (len(first), len(second)) == (10, 10)
     assert registered(path) == 0
 
 
