@@ -26,6 +26,7 @@ def _unset_django():
 @pytest.fixture(autouse=True)
 def _no_database_in_the_checkout():
     """A bus with no URLs keeps its sagas in this file, where the next run of the tests would meet them."""
+    # With `pytestconfig`, every test would have `request`, and tiers.py would mark too many as slow.
     database = Path(__file__).parents[1] / "servicebus.db"
     was_there = database.exists()
     yield
